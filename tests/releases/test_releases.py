@@ -3,14 +3,18 @@
 Each folder here is one release's. To add the current version's, run this file. Never change one.
 """
 
+import copy
+import io
 import tempfile
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import nbformat
 import pytest
 import torch
 from nbclient import NotebookClient
+from torch import nn
 from torch.testing import assert_close
 
 import sparsegrad_lab as sg
@@ -53,6 +57,43 @@ LAYERS = {  # how to build each, and its input's shape
 }
 
 
+def planned_with_replays(**options):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.GELU()) for _ in range(8)))
+    fitted = sg.fit_budget(model, torch.randn(512, 8), 150_000, **options)
+    assert fitted.schedule.forward_calls > len(fitted.bounds)
+    return fitted
+
+
+def with_checkpointed_blocks():
+    model = sg.models.transformer(8, 1)
+    model.block1.forward = partial(sg.checkpoint, model.block1.forward)
+    return model
+
+
+def sparsified(model, pick="top", **options):
+    policy = sg.TinyProp(0.1, 0.9, 0.8, pick=pick, decay=0.9)
+    return sg.sparsify(model, policy, dense_head=False, **options)
+
+
+SUBCLASS = nn.modules.linear.NonDynamicallyQuantizableLinear  # its sparse class is made on demand
+MODELS = LAYERS | {  # a pickle names classes and attributes, so it has more ways to break
+    "mlp": (lambda: sg.models.mlp([4]), IMAGES),
+    "dense rnn": (lambda: sg.models.rnn(8), IMAGES),
+    "Fixed": (lambda: sg.sparsify(sg.models.cnn1d(), sg.Fixed(0.2)), IMAGES),
+    **{
+        f"sparsify, {pick}": (lambda pick=pick: sparsified(sg.models.cnn2d(), pick), IMAGES)
+        for pick in ("top", "random", "sampled", "shared")
+    },
+    "sparse_grad": (lambda: sparsified(nn.Linear(6, 20), sparse_grad=True), (3, 6)),
+    "sparse subclass": (lambda: sparsified(SUBCLASS(6, 20)), (3, 6)),
+    "densify": (lambda: sg.densify(sparsified(nn.Linear(6, 20))), (3, 6)),
+    "from_linear": (lambda: sg.BlockSparseLinear.from_linear(nn.Linear(8, 6), 2, 0.5), (3, 8)),
+    "fit_budget with replays": (planned_with_replays, (16, 8)),
+    "fit_budget for a sum": (lambda: planned_with_replays(loss_fn=torch.sum), (16, 8)),
+    "checkpointed blocks": (with_checkpointed_blocks, IMAGES),
+}
+
+
 def step(layer, x, g):
     """The input's gradient depends on Y_max, so it shows whether that was restored."""
     x = x.clone().requires_grad_()
@@ -60,10 +101,20 @@ def step(layer, x, g):
     return y.detach(), torch.autograd.grad(y, x, g)[0]
 
 
+def seeded_step(model, x, g):
+    """The output, and every gradient."""
+    torch.manual_seed(0)
+    x = x.clone().requires_grad_()
+    y = model(x)
+    grads = torch.autograd.grad(y, [x, *model.parameters()], g)
+    return [y.detach(), *(grad.to_dense() for grad in grads)]
+
+
 def test_there_is_a_release_and_it_covers_every_layer():
     classes = (getattr(sg, name) for name in sg.__all__)
     layers = {c.__name__ for c in classes if isinstance(c, type) and issubclass(c, torch.nn.Module)}
     assert layers <= set(torch.load(HERE / sg.__version__ / "states.pt"))
+    assert set(MODELS) == set(torch.load(HERE / sg.__version__ / "models.pt"))
 
 
 @each_release
@@ -72,6 +123,18 @@ def test_state_dicts_load_and_behave_as_they_did(release):
         layer = LAYERS[name][0]()
         layer.load_state_dict(saved["state"])
         assert_close(step(layer, saved["x"], saved["g"]), saved["result"], atol=1e-5, rtol=1e-4)
+
+
+@each_release
+@pytest.mark.filterwarnings("ignore:this schedule was planned for")
+def test_pickled_models_open_and_train_as_they_did(release):
+    for name, saved in torch.load(release / "models.pt").items():
+        model = torch.load(io.BytesIO(saved["pickle"].numpy().tobytes()), weights_only=False)
+        assert list(model.state_dict()) == saved["keys"], name
+        assert repr(model), name
+        for each in (copy.deepcopy(model), model):
+            result = seeded_step(each, saved["x"], saved["g"])
+            assert_close({name: result}, {name: saved["result"]}, atol=1e-4, rtol=1e-4)
 
 
 def code_of(path):
@@ -91,19 +154,41 @@ def test_a_copied_lesson_folder_is_kept_and_still_runs(release, tmp_path):
             NotebookClient(nbformat.read(path, 4), timeout=600).execute()
 
 
-def keep_this_release():
-    folder, states = HERE / sg.__version__, {}
-    folder.mkdir()
-    torch.manual_seed(0)
-    for name, (build, shape) in LAYERS.items():
-        layer, x = build(), torch.randn(shape)
-        with torch.no_grad():
-            for parameter in layer.parameters():  # so that no gate or norm is at its first value
-                parameter.add_(0.1 * torch.randn_like(parameter))
-        g = torch.randn_like(layer(x))
-        step(layer, x, 3 * g)
+def in_use(build, shape):
+    """A model that has taken a step, with an input and an output gradient for the next."""
+    model, x = build(), torch.randn(shape)
+    with torch.no_grad():
+        for parameter in model.parameters():  # so that no gate or norm is at its first value
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    g = torch.randn_like(model(x))
+    step(model, x, 3 * g)
+    return model, x, g
+
+
+def keep_states(folder):
+    states = {}
+    for name, how in LAYERS.items():
+        layer, x, g = in_use(*how)
         states[name] = {"state": layer.state_dict(), "x": x, "g": g, "result": step(layer, x, g)}
     torch.save(states, folder / "states.pt")
+
+
+def keep_models(folder):
+    models = {}
+    for name, how in MODELS.items():
+        model, x, g = in_use(*how)
+        torch.save(model, file := io.BytesIO())
+        models[name] = {
+            "pickle": torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8),
+            "keys": list(model.state_dict()),
+            "x": x,
+            "g": g,
+            "result": seeded_step(model, x, g),
+        }
+    torch.save(models, folder / "models.pt")
+
+
+def keep_lessons(folder):
     with (
         tempfile.TemporaryDirectory() as lessons,
         zipfile.ZipFile(folder / "lessons.zip", "x", zipfile.ZIP_DEFLATED) as archive,
@@ -114,4 +199,7 @@ def keep_this_release():
 
 
 if __name__ == "__main__":
-    keep_this_release()
+    (HERE / sg.__version__).mkdir()
+    torch.manual_seed(0)
+    for keep in (keep_states, keep_models, keep_lessons):
+        keep(HERE / sg.__version__)
