@@ -13,7 +13,7 @@ from sparsegrad_lab.checkpointing.checkpoint import checkpoint
 from sparsegrad_lab.checkpointing.grid import GridLinear, segments
 from sparsegrad_lab.checkpointing.grid_mlp import GridMLP
 from sparsegrad_lab.checkpointing.planners import revolve
-from sparsegrad_lab.checkpointing.recompute import recompute
+from sparsegrad_lab.checkpointing.recompute.tracer import recompute
 from sparsegrad_lab.checkpointing.replay import ReplayMismatch
 from sparsegrad_lab.data import load_dataset
 from sparsegrad_lab.meters.report import measure
@@ -22,8 +22,8 @@ from sparsegrad_lab.per_sample.gradients import clipped_grads, per_sample_grads,
 from sparsegrad_lab.per_sample.rules import register_rule
 from sparsegrad_lab.sparse.convert import densify, sparsify
 from sparsegrad_lab.sparse.layers import SparseGradConv1d, SparseGradConv2d, SparseGradLinear
+from sparsegrad_lab.sparse.observers import record
 from sparsegrad_lab.sparse.policies import Fixed, TinyProp
-from sparsegrad_lab.sparse.recording import record
 from sparsegrad_lab.training import evaluate, fit
 
 __version__ = "0.1.0"

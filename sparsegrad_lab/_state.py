@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparsegrad_lab._torch_private import BUFFERS, PARAMETERS
+
 
 @contextmanager
 def private_rng(seed: int | None = None) -> Iterator[None]:
@@ -39,7 +41,7 @@ def scratch_buffers(model: nn.Module) -> Iterator[None]:
     originals = [
         (module, name, buffer)
         for module in model.modules()
-        for name, buffer in module._buffers.items()
+        for name, buffer in getattr(module, BUFFERS).items()
         if buffer is not None and not nn.parameter.is_lazy(buffer)
     ]
     try:
@@ -58,7 +60,7 @@ def attributes_of(module: nn.Module) -> dict[str, Any]:
         # A result kept from the last step must not keep that step's graph alive.
         if type(value) is torch.Tensor and value.grad_fn is not None:
             attributes[name] = value.detach().requires_grad_()
-    return attributes | {name: dict(attributes[name]) for name in ("_parameters", "_buffers")}
+    return attributes | {name: dict(attributes[name]) for name in (PARAMETERS, BUFFERS)}
 
 
 @contextmanager
@@ -67,7 +69,7 @@ def attributes_replaced(snapshots: dict[nn.Module, dict[str, Any]]) -> Iterator[
     current = {module: vars(module) for module in snapshots}
     try:
         for module, attributes in snapshots.items():
-            tensors = {name: dict(attributes[name]) for name in ("_parameters", "_buffers")}
+            tensors = {name: dict(attributes[name]) for name in (PARAMETERS, BUFFERS)}
             object.__setattr__(module, "__dict__", attributes | tensors)
         yield
     finally:

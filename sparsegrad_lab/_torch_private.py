@@ -1,10 +1,11 @@
 """Every private torch name we use, so that a new torch release has one file to break."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple, Self
 
 import torch
+from torch import nn
 from torch._C._autograd import _profiler_enabled as profiler_is_running
 from torch._C._profiler import RecordScope, _EventType
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,6 +19,55 @@ transform_is_active = torch._C._are_functorch_transforms_active  # vmap, grad an
 outside_transforms = torch._C._DisableFuncTorch
 will_run = torch._C._will_engine_execute_node  # does this backward pass need the node?
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph  # during backward
+
+BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of every kind
+PARAMETERS, BUFFERS = "_parameters", "_buffers"  # the attributes in which a module keeps those
+FORWARDS = "forward", "_conv_forward"  # a subclass that overrides one computes in its own way
+
+
+def members(module: nn.Module) -> dict[str, Any]:
+    """The module's own dict of children. `named_children` would skip a repeated one."""
+    return module._modules
+
+
+class CustomState(nn.Module):
+    """A layer with a say in how it is saved, loaded and moved. Each hook is given torch's part."""
+
+    def _on_save(self, state: dict[str, Any], prefix: str) -> None:
+        """Add to a state dict that already has the parameters and buffers."""
+
+    def _on_load(
+        self, load: Callable[[], None], state: dict[str, Any], prefix: str, errors: list[str]
+    ) -> None:
+        """`state` is this layer's own copy. `load_state_dict` raises what is put in `errors`."""
+        load()
+
+    def _on_convert(self, convert: Callable[[], object]) -> None:
+        """For `to`, `half` and their like."""
+        convert()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self._on_save(destination, prefix)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        load = partial(super()._load_from_state_dict, state_dict, prefix, *args)
+        self._on_load(load, state_dict, prefix, args[-1])
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        self._on_convert(partial(super()._apply, fn, recurse))
+        return self
+
+
+class CustomConvolution:
+    """Ahead of a convolution class, sends it to `_convolve(plain, input, weight, bias, pads)`.
+
+    `plain()` is torch's result, and `pads` is (left, right) for each dimension from the last.
+    """
+
+    def _conv_forward(self: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any) -> Any:
+        plain = partial(super()._conv_forward, input, weight, bias)  # type: ignore[misc]
+        return self._convolve(plain, input, weight, bias, self._reversed_padding_repeated_twice)
 
 
 class OpWatcher(TorchDispatchMode):

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab._state import mode, private_rng
-from sparsegrad_lab.sparse.recording import tally
+from sparsegrad_lab.sparse.observers import tally
 
 LossFn = Callable[[Tensor, Tensor], Tensor]
 Batches = Iterable[Any]  # of (inputs, targets)

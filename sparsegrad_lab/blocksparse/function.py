@@ -1,6 +1,7 @@
 """A block-sparse product for autograd: forward beside backward."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,37 +25,37 @@ def _as(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
 
 
 class Product(torch.autograd.Function):
-    """With a `use` (see `grouping`), the weight's and the gate's gradients are left to that."""
+    """x is (samples, in), and the result and g are (samples, out). `products` multiplies."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        gate: Any,
-        bias: Any,
-        products: Any,
-        token: Any,
-        use: Any,
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, gate: Any, bias: Any, products: Any) -> Tensor:
         _, needs_weight, needs_gate = ctx.needs_input_grad[:3]
-        ctx.save_for_backward(x if needs_weight or needs_gate else None, weight, gate, token)
-        ctx.products, ctx.use = products, use
-        return products.forward(x, *_as(x.dtype, weight, gate), bias)
+        ctx.save_for_backward(x if needs_weight or needs_gate else None, weight, gate)
+        ctx.products = products
+        return multiply(x, weight, gate, bias, products)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, gate, _ = ctx.saved_tensors
-        needs_x, _, needs_gate, needs_bias = ctx.needs_input_grad[:4]
-        grad_x = grad_weight = grad_gate = None
-        if needs_x:
-            grad_x = ctx.products.input_gradient(g, *_as(g.dtype, weight, gate))
-        if ctx.use is not None and not torch.is_grad_enabled():
-            ctx.use(g, x, weight, gate)
-        elif x is not None:
-            U = ctx.products.add_outer(None, g, x, weight, None if needs_gate else gate)
-            grad_weight, grad_gate = through_gate(U, weight, gate, needs_gate)
-        return grad_x, grad_weight, grad_gate, g.sum(0) if needs_bias else None, None, None, None
+        x, weight, gate = ctx.saved_tensors
+        return *gradients(ctx.products, g, x, weight, gate, ctx.needs_input_grad), None
+
+
+def multiply(x: Tensor, weight: Tensor, gate: Any, bias: Any, products: Any) -> Tensor:
+    return products.forward(x, *_as(x.dtype, weight, gate), bias)
+
+
+def gradients(
+    products: Any, g: Tensor, x: Tensor | None, weight: Tensor, gate: Any, needs: tuple[bool, ...]
+) -> tuple[Tensor | None, ...]:
+    """Of the input, the weight, the gate and the bias. The middle two need x."""
+    needs_x, _, needs_gate, needs_bias = needs[:4]
+    grad_x = grad_weight = grad_gate = None
+    if needs_x:
+        grad_x = products.input_gradient(g, *_as(g.dtype, weight, gate))
+    if x is not None:
+        U = products.add_outer(None, g, x, weight, None if needs_gate else gate)
+        grad_weight, grad_gate = through_gate(U, weight, gate, needs_gate)
+    return grad_x, grad_weight, grad_gate, g.sum(0) if needs_bias else None
 
 
 def linear(
@@ -63,8 +64,7 @@ def linear(
     weight: Tensor,
     gate: Any,
     bias: Any,
-    token: Any = None,
-    use: Any = None,
+    function: Callable[..., Tensor] = Product.apply,
 ) -> Tensor:
     """(*, in) to (*, out). Under autocast the weight is cast inside, so that no copy is kept."""
     x, bias = autocast(input, bias)
@@ -77,7 +77,6 @@ def linear(
     leading = x.shape[:-1]
     rows = x if x.dim() == 2 else x.reshape(math.prod(leading), x.shape[-1])
     if transform_is_active():  # torch.func differentiates the plain torch product by itself
-        y = products.forward(rows, *_as(x.dtype, weight, gate), bias)
-    else:
-        y = Product.apply(rows, weight, gate, bias, products, token, use)
+        function = multiply
+    y = function(rows, weight, gate, bias, products)
     return y if x.dim() == 2 else y.view(*leading, y.shape[1])

@@ -17,7 +17,6 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -32,7 +31,7 @@ from sparsegrad_lab._torch_private import (
     version,
     will_run,
 )
-from sparsegrad_lab.blocksparse.function import linear, through_gate
+from sparsegrad_lab.blocksparse.function import gradients, linear, multiply, through_gate
 from sparsegrad_lab.blocksparse.layer import BlockSparseLinear
 from sparsegrad_lab.blocksparse.products import Whole
 
@@ -130,9 +129,9 @@ class _Calls:
             self.current = key, _Close.apply(weight, gate, segment), segment, gate
             self.segments += not replaying
         _, token, segment, _ = self.current
-        use = partial(segment.add, token.grad_fn, self.steps)
+        place = token, segment, self.steps
         self.steps += not replaying
-        return linear(products, input, weight, gate, bias, token, use)
+        return linear(products, input, weight, gate, bias, lambda *args: _Use.apply(*args, *place))
 
 
 _WHOLE, _EMPTY = Whole(), torch.empty(0, device="cpu")
@@ -163,9 +162,7 @@ class _Segment:
         self.products, self.needs_gate = products, needs_gate
         self.passes: weakref.WeakValueDictionary[Any, _Waiting] = weakref.WeakValueDictionary()
 
-    def add(self, node: Any, step: int, g: Tensor, x: Tensor, weight: Tensor, gate: Any) -> None:
-        if not will_run(node):  # autograd.grad was asked for something else
-            return
+    def add(self, step: int, g: Tensor, x: Tensor, weight: Tensor, gate: Any) -> None:
         if (waiting := self.passes.get(backward_pass())) is None:
             waiting = self.passes[backward_pass()] = _Waiting(weight, gate)
             after_this_pass(lambda: waiting)  # the only strong reference
@@ -188,6 +185,28 @@ class _Segment:
             self.multiply(waiting)
         U, waiting.U = waiting.U, None
         return through_gate(U, waiting.weight, waiting.gate, self.needs_gate)
+
+
+class _Use(torch.autograd.Function):
+    """One use of the weight. Backward hands its pair to the segment, and does no third product."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        x, weight, gate, bias, products, token, ctx.segment, ctx.step = args
+        # The token is saved so that torch's checkpoint notices a replay outside the context.
+        ctx.save_for_backward(x, weight, gate, token)
+        ctx.close = token.grad_fn
+        return multiply(x, weight, gate, bias, products)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, gate, _ = ctx.saved_tensors
+        grouped = not torch.is_grad_enabled()  # create_graph=True needs each product in the graph
+        products, needs = ctx.segment.products, ctx.needs_input_grad
+        found = gradients(products, g, None if grouped else x, weight, gate, needs)
+        if grouped and will_run(ctx.close):  # unless autograd.grad was asked for something else
+            ctx.segment.add(ctx.step, g, x, weight, gate)
+        return *found, None, None, None, None
 
 
 class _Close(torch.autograd.Function):

@@ -1,7 +1,7 @@
 """A linear layer that stores, and multiplies, only the blocks of its layout."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab._layers import OwnProducts, check_features, copy_of
-from sparsegrad_lab._torch_private import outside_transforms, version
+from sparsegrad_lab._torch_private import CustomState, outside_transforms, version
 from sparsegrad_lab.blocksparse import layouts
 from sparsegrad_lab.blocksparse.function import linear
 from sparsegrad_lab.blocksparse.products import Blocks
 
 
-class BlockSparseLinear(OwnProducts):
+class BlockSparseLinear(CustomState, OwnProducts):
     """(*, in_blocks × block_size) to (*, out_blocks × block_size).
 
     `layout` is boolean (out_blocks, in_blocks). `weight` is (blocks, b, b): the layout's blocks row
@@ -155,16 +155,17 @@ class BlockSparseLinear(OwnProducts):
         layer._adopt(layer.blocks)
         return layer.train(linear.training)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _on_convert(self, convert: Callable[[], object]) -> None:
         blocks, layout = self.blocks, self.layout
-        super()._apply(fn, recurse)
+        convert()
         if self.layout is not layout:  # to_empty() would wipe it, and type() make it a float
             self._adopt(blocks)
-        return self
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _on_load(
+        self, load: Callable[[], None], state: dict[str, Any], prefix: str, errors: list[str]
+    ) -> None:
         """Take the saved layout, with however many blocks it has. If it does not fit, nothing."""
-        layout, weight = state_dict.get(prefix + "layout"), state_dict.get(prefix + "weight")
+        layout, weight = state.get(prefix + "layout"), state.get(prefix + "weight")
         if layout is not None and not layout.is_meta:
             blocks, b = Blocks(layout.bool().numpy(force=True)), self.block_size
             count = len(blocks)
@@ -177,10 +178,10 @@ class BlockSparseLinear(OwnProducts):
             wrong = [
                 f"{prefix}{name} must have shape {tuple(shape)}, got {tuple(saved.shape)}"
                 for name, shape in shapes.items()
-                if (saved := state_dict.get(prefix + name)) is not None and saved.shape != shape
+                if (saved := state.get(prefix + name)) is not None and saved.shape != shape
             ]
             if wrong:
-                args[-1].extend(wrong)  # the list of errors that load_state_dict will raise
+                errors.extend(wrong)
                 return
             for parameter in (self.weight, self.gate) if weight is not None else ():
                 if parameter is not None and len(parameter) != count:
@@ -188,7 +189,7 @@ class BlockSparseLinear(OwnProducts):
                         parameter.new_ones(count, *parameter.shape[1:]),
                         None,
                     )
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        load()
 
     def extra_repr(self) -> str:
         return (

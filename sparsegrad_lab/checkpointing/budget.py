@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
+from sparsegrad_lab._ops import storage_of
+from sparsegrad_lab._torch_private import members
 from sparsegrad_lab.checkpointing.executor import Run
-from sparsegrad_lab.checkpointing.ops import storage_of
 from sparsegrad_lab.checkpointing.planners import square_root, store_all
 from sparsegrad_lab.checkpointing.rotor import BudgetTooSmall, optimal
 from sparsegrad_lab.checkpointing.schedule import Schedule, simulate
@@ -28,14 +29,14 @@ class Scheduled(nn.Module):
         self, sequential: nn.Sequential, measured: Profile, schedule: Schedule, example: Tensor
     ) -> None:
         super().__init__()
-        self._modules.update(sequential._modules)  # children() would skip a repeated module
+        members(self).update(members(sequential))
         self.training = sequential.training
         self.bounds, self.schedule, self.example_shape = measured.bounds, schedule, example.shape
         self.predicted_peak_bytes = measured.peak(schedule)
         self._counts_on_a_sum = not measured.chain.holds_output
 
     def forward(self, input: Tensor) -> Tensor:
-        modules: list = list(self._modules.values())
+        modules = list(members(self).values())
         if not torch.is_grad_enabled():
             return nn.Sequential(*modules).forward(input)
         stages = [nn.Sequential(*modules[a:b]).forward for a, b in pairwise(self.bounds)]
@@ -107,8 +108,8 @@ def fit_budget(
     with the smallest that can.
 
     `loss_fn(output)` is run once, to see what the loss needs. Without it the plan leaves room for
-    a mean square, unless plain equal segments would then replay less. In that case it counts on a
-    sum, and warns in backward if the loss turns out to need more.
+    a mean square, unless plain equal segments would then replay less. In that case it leaves room
+    only for `model(x).sum()`, and warns in backward if the loss turns out to need more.
     """
     check_chain("sequential", sequential)
     if not isinstance(example, Tensor):

@@ -2,7 +2,7 @@
 
 Torch's non-reentrant checkpoint does the work of dropping and refilling saved tensors. By itself
 it updates batch norm twice, replays spectral norm from the wrong vectors, misses a weight that
-changed before backward, and fails on an in-place first op. `Recording` closes those gaps.
+changed before backward, and fails on an in-place first op. `Snapshot` closes those gaps.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils import checkpoint as torch_checkpoint
 
 from sparsegrad_lab._torch_private import tree_flatten, tree_unflatten
-from sparsegrad_lab.checkpointing.replay import Recording, writable
+from sparsegrad_lab.checkpointing.replay import Snapshot, writable
 
 Output = TypeVar("Output")
 
@@ -65,7 +65,7 @@ class _Call:
     """One call of a function: the first time for real, and after that as a replay."""
 
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any, verify: bool) -> None:
-        self.fn, self.recording = fn, Recording(verify)
+        self.fn, self.snapshot = fn, Snapshot(verify)
         self.first: Any = args, kwargs
         leaves, self.structure = tree_flatten(self.first)
         # A tensor passed twice stays one tensor: attention, for one, tests `query is key`.
@@ -76,11 +76,11 @@ class _Call:
 
     def save_arguments(self) -> None:
         """Only after the first run do we know which arguments it overwrote."""
-        old = [self.recording.old_values.pop(tensor, None) for tensor in self.tensors]
+        old = [self.snapshot.old_values.pop(tensor, None) for tensor in self.tensors]
         self.overwritten = [values is not None for values in old]
         for tensor, overwritten in zip(self.tensors, self.overwritten, strict=True):
             if overwritten:
-                del self.recording.versions[tensor]
+                del self.snapshot.versions[tensor]
         self.saved = _save(
             *(t.detach() if v is None else v for t, v in zip(self.tensors, old, strict=True))
         )
@@ -91,11 +91,11 @@ class _Call:
             output = self._replay()
         else:
             (args, kwargs), self.first = self.first, None
-            with self.recording.watching(self.fn):
+            with self.snapshot.watching(self.fn):
                 output = self.fn(*args, **kwargs)
         # Torch ends a replay at the last tensor saved. RReLU saves its noise before drawing it,
         # and `verify` needs the whole run, so for those save one more.
-        if self.recording.generators or self.recording.log is not None:
+        if self.snapshot.generators or self.snapshot.log is not None:
             _save(torch.empty(0, device="cpu"))
         return output
 
@@ -109,5 +109,5 @@ class _Call:
         ]
         leaves = [value if place is None else tensors[place] for place, value in self.leaves]
         args, kwargs = tree_unflatten(leaves, self.structure)
-        with self.recording.replaying():
+        with self.snapshot.replaying():
             return self.fn(*args, **kwargs)

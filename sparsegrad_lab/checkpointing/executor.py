@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from sparsegrad_lab._torch_private import graph_is_retained, version
-from sparsegrad_lab.checkpointing.replay import Recording, ReplayMismatch, unchanged, writable
+from sparsegrad_lab.checkpointing.replay import ReplayMismatch, Snapshot, unchanged, writable
 from sparsegrad_lab.checkpointing.schedule import Schedule
 
 
@@ -39,7 +39,7 @@ class Run:
 
     def __init__(self, stages: Sequence[Callable[[Tensor], Tensor]], schedule: Schedule) -> None:
         self.stages, self.actions = stages, schedule.actions
-        self.recordings: dict[int, Recording] = {}
+        self.snapshots: dict[int, Snapshot] = {}
         self.placeholders: dict[int, list[weakref.ref[_Placeholder]]] = {}
         self.needs_grad: list[bool] = []
         self.stored: dict[int, tuple[Tensor, int]] = {}  # each with its version
@@ -62,7 +62,7 @@ class Run:
             else:
                 self.needs_grad.append(x.requires_grad)
                 x = self.stages[i](x) if kind == "record" else self._forget(i, x)
-        self.roots = {i: kept for i, kept in self.stored.items() if i - 1 not in self.recordings}
+        self.roots = {i: kept for i, kept in self.stored.items() if i - 1 not in self.snapshots}
         return x
 
     def _forget(self, i: int, x: Tensor) -> Tensor:
@@ -75,12 +75,12 @@ class Run:
             if (alive := run()) is not None:
                 alive.play_until(i)
 
-        run, recording = weakref.ref(self), self.recordings.setdefault(i, Recording())
+        run, snapshot = weakref.ref(self), self.snapshots.setdefault(i, Snapshot())
         slots = self.placeholders.setdefault(i, [])
-        with saved_tensors_hooks(pack, _Placeholder.fetch), recording.watching(self.stages[i]):
+        with saved_tensors_hooks(pack, _Placeholder.fetch), snapshot.watching(self.stages[i]):
             y = self.stages[i](x)
-        recording.versions.pop(x, None)  # replays are given an x of their own
-        if (old := recording.old_values.pop(x, None)) is not None:
+        snapshot.versions.pop(x, None)  # replays are given an x of their own
+        if (old := snapshot.old_values.pop(x, None)) is not None:
             if i:
                 raise RuntimeError(f"stage {i} overwrote its input, which it did not when planned")
             self.stored[0], self.overwrites_input = (old, version(old)), True
@@ -109,7 +109,7 @@ class Run:
             elif kind != "store":
                 in_hand = unchanged(*self.stored[i]) if i in self.stored else in_hand
                 # A stage that was recorded in the first sweep has kept its own tensors.
-                replayed = i in self.recordings and in_hand is not None
+                replayed = i in self.snapshots and in_hand is not None
                 in_hand = self._replay(i, in_hand, fill=kind == "record") if replayed else None
             self.position += 1
 
@@ -133,7 +133,7 @@ class Run:
                 stack.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
             with (
                 saved_tensors_hooks(pack, lambda _: torch.empty(0)),
-                self.recordings[i].replaying(),
+                self.snapshots[i].replaying(),
             ):
                 y = self.stages[i](x)
         if next(slots, None) is not None:

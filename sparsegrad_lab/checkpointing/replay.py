@@ -25,9 +25,9 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from sparsegrad_lab._ops import facts, storage_of, written
 from sparsegrad_lab._state import attributes_of, attributes_replaced
 from sparsegrad_lab._torch_private import OpWatcher, tensors_in, tree_map, version
-from sparsegrad_lab.checkpointing.ops import facts, storage_of, written
 
 
 class ReplayMismatch(RuntimeError):
@@ -41,7 +41,7 @@ class ReplayMismatch(RuntimeError):
         )
 
 
-class Recording:
+class Snapshot:
     """What one run of a function depended on. Run it under `watching`, then under `replaying`."""
 
     def __init__(self, verify: bool = False) -> None:
@@ -104,32 +104,32 @@ def writable(values: Tensor, requires_grad: bool) -> Tensor:
 
 
 class _FirstRun(OpWatcher):
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()
-        self.recording = recording
+        self.snapshot = snapshot
         self.made_here = WeakIdKeyDictionary()  # storages
         self.outside = WeakIdKeyDictionary()  # a storage -> the tensors first seen on it
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, recording, about = kwargs or {}, self.recording, facts(op)
+        kwargs, snapshot, about = kwargs or {}, self.snapshot, facts(op)
         inputs = tensors_in((args, *kwargs.values()))
         for tensor in inputs:
             storage = storage_of(tensor)
-            if storage not in self.made_here and tensor not in recording.versions:
-                recording.versions[tensor] = version(tensor)
+            if storage not in self.made_here and tensor not in snapshot.versions:
+                snapshot.versions[tensor] = version(tensor)
                 self.outside.setdefault(storage, []).append(weakref.ref(tensor))
         for target in written(op, args, kwargs):
             for reference in self.outside.get(storage_of(target), ()):
-                if (tensor := reference()) is not None and tensor not in recording.old_values:
-                    recording.old_values[tensor] = tensor.detach().clone()
+                if (tensor := reference()) is not None and tensor not in snapshot.old_values:
+                    snapshot.old_values[tensor] = tensor.detach().clone()
         if about.random:
             given = [a for a in (*args, *kwargs.values()) if isinstance(a, torch.Generator)]
             device = kwargs.get("device") or (inputs[0].device if inputs else "cpu")
             source = given[0] if given else torch.device(device)
-            if source not in recording.generators:
-                recording.generators[source] = _get_state(source)
-        if recording.log is not None and (entry := _fingerprint(op, args, kwargs)):
-            recording.log.append(entry)
+            if source not in snapshot.generators:
+                snapshot.generators[source] = _get_state(source)
+        if snapshot.log is not None and (entry := _fingerprint(op, args, kwargs)):
+            snapshot.log.append(entry)
 
         result = op(*args, **kwargs)
         for storage in map(storage_of, tensors_in([result])):
@@ -168,11 +168,11 @@ class _Redirect(TorchFunctionMode):
 def _fingerprint(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, int] | None:
     """An op's name and a checksum of what it reads. Equal inputs all along mean an equal run."""
     about = facts(op)
-    if op.is_view or about.name in ("_to_copy", "clone"):
+    if op.is_view or about.copies:
         return None  # autocast caches casts; whatever reads these next is checked anyway
     # Memory that is about to be filled, or that only lends its shape, may hold anything.
     skipped = written(op, args, kwargs)
-    if about.name.endswith("_like") or about.name.startswith("new_"):
+    if about.shape_only:
         skipped = [args[0]]
     constants = [a for a in (*args, *kwargs.values()) if isinstance(a, int | float | str)]
     checksum = zlib.crc32(repr(constants).encode())

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from sparsegrad_lab._ops import storage_of
 from sparsegrad_lab._state import private_rng, untouched
 from sparsegrad_lab._torch_private import version
-from sparsegrad_lab.checkpointing.ops import storage_of
-from sparsegrad_lab.checkpointing.replay import Recording, writable
+from sparsegrad_lab.checkpointing.replay import Snapshot, writable
 from sparsegrad_lab.checkpointing.schedule import Chain, Schedule, Stage, simulate
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import trace_memory
@@ -110,17 +110,17 @@ def _measure(
     block: nn.Module, x: Tensor, gradients: int, ending: Callable[[Tensor], Tensor]
 ) -> tuple[Stage, int, Tensor]:
     """The stage, the bytes that its replay has to put aside, and its output."""
-    recording, given = Recording(), writable(x, x.requires_grad)
+    snapshot, given = Snapshot(), writable(x, x.requires_grad)
     outputs: list[Tensor] = []
 
     def forget() -> None:
-        with _saving_nothing(), recording.watching(block):
+        with _saving_nothing(), snapshot.watching(block):
             outputs.append(block(given))
 
     forward_peak = trace_memory(forget).peak_bytes
     y = outputs.pop().detach()
     output = storage_of(y).nbytes()
-    state = sum(t.nbytes for t in (*recording.old_values.values(), *recording.generators.values()))
+    state = sum(t.nbytes for t in (*snapshot.old_values.values(), *snapshot.generators.values()))
 
     given = writable(x, x.requires_grad)
     leaves = [t for t in (given, *block.parameters()) if t.requires_grad]

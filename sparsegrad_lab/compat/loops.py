@@ -8,7 +8,7 @@ from torch import nn
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab.compat.layers import TinyPropLayer
-from sparsegrad_lab.sparse.recording import tally
+from sparsegrad_lab.sparse.observers import tally
 from sparsegrad_lab.training import Batches, LossFn, run_epoch
 
 

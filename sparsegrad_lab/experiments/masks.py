@@ -19,9 +19,9 @@ from sparsegrad_lab._state import private_rng
 from sparsegrad_lab.experiments.workload import Workload, built_in, fashion, workload
 from sparsegrad_lab.sparse.convert import sparsify
 from sparsegrad_lab.sparse.layers import SparseGradLayer
+from sparsegrad_lab.sparse.observers import SeenMask, record
 from sparsegrad_lab.sparse.paths import force_path
 from sparsegrad_lab.sparse.policies import Fixed, TinyProp
-from sparsegrad_lab.sparse.recording import Record, record
 
 BATCH_SIZE = 32
 LEARNING_RATE = 3e-3
@@ -158,7 +158,7 @@ class MaskExperiment:
         if not self.names:
             raise ValueError("model must have a trainable Linear, Conv1d or Conv2d layer, got none")
 
-    def _backward(self) -> dict[str, Record]:
+    def _backward(self) -> dict[str, SeenMask]:
         self.model.zero_grad()
         for name, layer in self.layers.items():
             layer.Y_max = self.Y_max[name]
@@ -186,7 +186,7 @@ class MaskExperiment:
             dense_gradient=_array(self.dense_records[settings.layer].gradient.abs()),
         )
 
-    def _describe(self, name: str, seen: Record) -> LayerResult:
+    def _describe(self, name: str, seen: SeenMask) -> LayerResult:
         layer = self.layers[name]
         low, high = layer.policy.share(np.array([0.0, 1.0]), 1.0, layer.depth)
         ours, dense = self._weight_grad(name).float(), self.dense_grads[name].float()

@@ -18,9 +18,9 @@ from torch.utils.data import default_collate
 
 from sparsegrad_lab._state import private_rng
 from sparsegrad_lab.sparse.convert import sparsify
+from sparsegrad_lab.sparse.observers import record, tally
 from sparsegrad_lab.sparse.paths import force_path
 from sparsegrad_lab.sparse.policies import Fixed, Policy
-from sparsegrad_lab.sparse.recording import record, tally
 from sparsegrad_lab.training import evaluate
 
 BATCH_SIZE, LEARNING_RATE, READINGS = 32, 3e-3, 10

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from sparsegrad_lab._state import private_rng
-from sparsegrad_lab.checkpointing.graph import COMPUTED, Node, Trace
-from sparsegrad_lab.checkpointing.recompute import recompute
+from sparsegrad_lab.checkpointing.recompute.trace import COMPUTED, Node, Trace
+from sparsegrad_lab.checkpointing.recompute.tracer import recompute
 
 SIZE = 512  # every tensor is SIZE × SIZE, which is 1 MiB
 # Kept as text, so that the picture and `code()` show exactly what runs.

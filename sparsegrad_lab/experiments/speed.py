@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from sparsegrad_lab.meters.timing import side_by_side
 from sparsegrad_lab.sparse.convert import sparsify
+from sparsegrad_lab.sparse.observers import record
 from sparsegrad_lab.sparse.paths import force_path
 from sparsegrad_lab.sparse.policies import Fixed, Policy
-from sparsegrad_lab.sparse.recording import record
 
 SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.6, 0.9)
 KINDS = ("linear", "convolution")

@@ -16,7 +16,7 @@ from sparsegrad_lab.blocksparse.grouping import can_group
 from sparsegrad_lab.checkpointing.budget import MOST_MODULES
 from sparsegrad_lab.checkpointing.grid_mlp import GridMLP
 from sparsegrad_lab.experiments.anatomy import Anatomy
-from sparsegrad_lab.per_sample.expanded import refuse_batch_norm
+from sparsegrad_lab.per_sample.refusals import refuse_batch_norm
 from sparsegrad_lab.sparse.convert import convertible
 
 BLOCK_SIZE = 32

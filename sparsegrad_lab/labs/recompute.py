@@ -5,8 +5,8 @@ from typing import Any
 
 import ipywidgets
 
-from sparsegrad_lab.checkpointing.graph import RECOMPUTE
-from sparsegrad_lab.checkpointing.recompute import CLASSES, STRATEGIES
+from sparsegrad_lab.checkpointing.recompute.trace import RECOMPUTE
+from sparsegrad_lab.checkpointing.recompute.tracer import CLASSES, STRATEGIES
 from sparsegrad_lab.experiments.recompute import FUNCTIONS, SIZE, RecomputeResult, play
 from sparsegrad_lab.labs import controls
 from sparsegrad_lab.labs.shell import Lab

@@ -8,12 +8,13 @@ strides. An op that mixes samples, or that we do not know, leaves its name on it
 """
 
 import weakref
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparsegrad_lab import _ops
+from sparsegrad_lab._ops import facts
 from sparsegrad_lab._torch_private import (
     OpWatcher,
     argument_names,
@@ -32,87 +33,47 @@ class Axis(NamedTuple):
 
 
 Where = Axis | str | None  # a string says why samples may be mixed; None is "the same for all"
-
-# Besides torch's own pointwise ops. In-place forms are found without their underscore.
-ELEMENTWISE = """_to_copy copy clone fill zero masked_fill where bernoulli uniform normal
-    native_dropout
-    rrelu_with_noise _prelu_kernel gelu silu mish elu celu leaky_relu hardtanh hardswish hardsigmoid
-    softplus threshold log_sigmoid_forward mse_loss smooth_l1_loss huber_loss binary_cross_entropy
-    binary_cross_entropy_with_logits"""
-ALONG_A_DIM = """sum mean prod amax amin max min argmax argmin any all var std var_mean logsumexp
-    linalg_vector_norm _softmax _safe_softmax _log_softmax cumsum sort topk flip roll glu cat stack
-    gather scatter"""
-SAMPLE_BY_SAMPLE = (
-    "pool",
-    "upsample",
-    "_pad1d",
-    "_pad2d",
-    "_pad3d",
-    "nll_loss",
-    "scaled_dot_product",
-    "native_group_norm",
-    "im2col",
-)
-PRODUCTS = {
-    "mm": "ik,kj,ij",
-    "addmm": "ij,ik,kj,ij",
-    "bmm": "bik,bkj,bij",
-    "baddbmm": "bij,bik,bkj,bij",
-    "mv": "ik,k,i",
-}
 BATCH_NORM = "batch norm in training mode"
-
-
-@cache
-def _family(op: Any) -> tuple[str, str]:
-    name = op.overloadpacket.__name__.removesuffix("_")
-    if op.is_view or name == "_unsafe_view" or name.startswith("new_"):
-        return name, "free"
-    if torch.Tag.pointwise in op.tags or name in ELEMENTWISE.split() or name.endswith("_like"):
-        return name, "elementwise"
-    if name in ALONG_A_DIM.split():
-        return name, "along"
-    return name, "first" if name == "convolution" or any(
-        p in name for p in SAMPLE_BY_SAMPLE
-    ) else ""
 
 
 def _moved(op: Any, args: Any, kwargs: Any, x: Tensor, dim: int, out: Tensor) -> int | None:
     """Where `dim` of the input x ends up in the output, if the op keeps its slices apart."""
-    name, family = _family(op)
-    if family == "elementwise":
-        return dim + out.dim() - x.dim()
-    if name in PRODUCTS:
-        *inputs, output = PRODUCTS[name].split(",")
-        found = {
-            output.find(s[dim - x.dim()]) for s, a in zip(inputs, args, strict=False) if a is x
-        }
-        return found.pop() if len(found) == 1 else None
-    if family == "along":
-        given = dict(zip(argument_names(op), args, strict=False)) | kwargs
-        dims = given.get("dim", given.get("dims", 0 if name in ("cat", "stack") else None))
-        dims = [
-            d % max(x.dim(), out.dim()) for d in ([dims] if isinstance(dims, int) else dims or ())
-        ]
-        if name == "stack":
-            return dim + (dims[0] <= dim)
-        return (
-            dim - (out.dim() < x.dim()) * sum(d < dim for d in dims)
-            if dims and dim not in dims
-            else None
-        )
-    if name == "embedding":
-        return dim if x is args[1] else None
-    if family == "first" and name != "convolution":
-        return 0 if dim == 0 else None
-    if x is not args[0]:
+    about = facts(op)
+    match about.mixing:
+        case _ops.ELEMENTWISE:
+            return dim + out.dim() - x.dim()
+        case _ops.PRODUCT:
+            *inputs, output = about.subscripts.split(",")
+            letters = (s[dim - x.dim()] for s, a in zip(inputs, args, strict=False) if a is x)
+            found = set(map(output.find, letters))
+            return found.pop() if len(found) == 1 else None
+        case _ops.ALONG:
+            return _beside(
+                about.name, dict(zip(argument_names(op), args, strict=False)) | kwargs, x, dim, out
+            )
+        case _ops.LOOKUP if x is args[1]:
+            return dim
+        case _ops.FIRST if dim == 0:
+            return 0
+        case _ops.CONVOLUTION if dim == 0 and x is args[0]:
+            return 0
+        case _ops.BATCH_NORM if x is args[0]:  # instance norm calls it with samples as channels
+            return dim if dim == 1 or args[5] is False else None
+        case _ops.TRAILING | _ops.PADDING if x is args[0]:
+            mixed = len(args[1]) // (2 if about.mixing == _ops.PADDING else 1)
+            return dim if dim < x.dim() - mixed else None
+    return None
+
+
+def _beside(name: str, given: dict[str, Any], x: Tensor, dim: int, out: Tensor) -> int | None:
+    """`_moved` for an op that works along some dimensions, and may add or remove them."""
+    dims = given.get("dim", given.get("dims", 0 if name in ("cat", "stack") else None))
+    dims = [d % max(x.dim(), out.dim()) for d in ([dims] if isinstance(dims, int) else dims or ())]
+    if name == "stack":
+        return dim + (dims[0] <= dim)
+    if not dims or dim in dims:
         return None
-    if name.endswith("batch_norm"):  # instance norm calls it with the samples as channels
-        return dim if dim == 1 or args[5] is False else None
-    last = {"native_layer_norm": 1, "_fused_rms_norm": 1, "constant_pad_nd": 2}.get(name)
-    if last:
-        return dim if dim < x.dim() - len(args[1]) // last else None
-    return 0 if name == "convolution" and dim == 0 else None
+    return dim - (out.dim() < x.dim()) * sum(d < dim for d in dims)
 
 
 class InputOverwritten(Exception):
@@ -151,12 +112,13 @@ class Tracker(OpWatcher):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name, family = _family(op)
+        about = facts(op)
+        reads = about.mixing != _ops.VIEW
         for target in declared_writes(op, args, kwargs):
-            if family != "free" and any(target.untyped_storage() is s for s in self.read_only):
+            if reads and any(target.untyped_storage() is s for s in self.read_only):
                 raise InputOverwritten
         result = op(*args, **kwargs)
-        if family == "free" or (backward_pass() is not None and not torch.is_grad_enabled()):
+        if not reads or (backward_pass() is not None and not torch.is_grad_enabled()):
             return result
         self.may_replay |= saves_are_hooked() or not torch.is_grad_enabled()
         inputs = [
@@ -169,16 +131,18 @@ class Tracker(OpWatcher):
                 step = self._step(op, args, kwargs, inputs, out)
                 before = self.steps.setdefault(out.untyped_storage(), step)
                 if step != before and isinstance(before, int):
-                    self.steps[out.untyped_storage()] = step if isinstance(step, str) else name
+                    self.steps[out.untyped_storage()] = (
+                        step if isinstance(step, str) else about.name
+                    )
         return result
 
     def _step(self, op: Any, args: Any, kwargs: Any, inputs: list[Any], out: Tensor) -> int | str:
-        name, axes = _family(op)[0], set()
+        about, axes = facts(op), set()
         for x, where in inputs:
             if isinstance(where, str):
                 return where
             dim = _moved(op, args, kwargs, x, where.dim, out)
             if dim is None or not 0 <= dim < out.dim() or out.shape[dim] != x.shape[where.dim]:
-                return BATCH_NORM if name.endswith("batch_norm") else name
+                return BATCH_NORM if about.mixing == _ops.BATCH_NORM else about.name
             axes.add(out.stride(dim) * where.inner)
-        return axes.pop() if len(axes) == 1 and 0 not in axes else name
+        return axes.pop() if len(axes) == 1 and 0 not in axes else about.name

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab._torch_private import backward_pass
-from sparsegrad_lab.per_sample.expanded import Session, refuse_batch_norm
+from sparsegrad_lab.per_sample.expanded import Session
+from sparsegrad_lab.per_sample.refusals import refuse_batch_norm
 from sparsegrad_lab.per_sample.terms import Term
 
 

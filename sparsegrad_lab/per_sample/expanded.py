@@ -1,6 +1,6 @@
 """Expanded weights: parameters that collect one gradient per sample.
 
-The idea is PyTorch's (`torch.nn.utils._expanded_weights`); the code is not. For a while, each
+The idea is that of PyTorch's own expanded weights, but the code is not. For a while, each
 parameter is replaced by a wrapper that intercepts the function it is passed to. The function runs
 on the plain weight, so autograd computes the input's gradient as usual, and a *tap* on its output
 hands the output gradient to the op's rule. We depart from the original in following the batch
@@ -16,10 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab import _checks
-from sparsegrad_lab._layers import OwnProducts
 from sparsegrad_lab._state import attributes_of, attributes_replaced
 from sparsegrad_lab._torch_private import (
+    PARAMETERS,
     backward_pass,
     leaf_subclass,
     tensors_in,
@@ -27,36 +26,10 @@ from sparsegrad_lab._torch_private import (
     unwrapped,
     view_base,
 )
-from sparsegrad_lab.per_sample.axes import BATCH_NORM, Axis, Tracker
-from sparsegrad_lab.per_sample.rules import RULES, Rule
+from sparsegrad_lab.per_sample import refusals
+from sparsegrad_lab.per_sample.axes import Axis, Tracker
+from sparsegrad_lab.per_sample.rules import RULES, Rule, op_name
 from sparsegrad_lab.per_sample.terms import Dense, Term, regroup
-
-STRAY = (
-    "a weight is used outside any rule: by a custom autograd.Function, or through a reference "
-    "kept outside its module"
-)
-
-
-class Unsupported(RuntimeError):
-    """No rule covers this use of a weight. The three functions then take their fallback."""
-
-    def __str__(self) -> str:
-        return f"{self.args[0]}. per_sample_grads takes a slower route that handles this"
-
-
-def batch_norm_error(where: str) -> ValueError:
-    return ValueError(
-        f"{where} normalises over the batch, so one sample's gradient depends on the others. Use "
-        "GroupNorm or LayerNorm instead, or give it running statistics and call .eval() on it"
-    )
-
-
-def refuse_batch_norm(model: nn.Module) -> None:
-    _checks.module("model", model)
-    for name, module in model.named_modules():
-        is_batch_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
-        if is_batch_norm and (module.training or module.running_mean is None):
-            raise batch_norm_error(f"Batch norm {name!r} ({type(module).__name__})")
 
 
 class ExpandedWeight(Tensor):
@@ -71,14 +44,9 @@ class ExpandedWeight(Tensor):
             weights = [t for t in tensors_in((args, *kwargs.values())) if isinstance(t, cls)]
             if op in RULES and torch.is_grad_enabled():
                 return weights[0].session.call(op, args, kwargs)
-            result = op(*args, **kwargs)  # reading a shape, say, does no harm
-            if any(t.grad_fn is not None for t in tensors_in([result])):
-                raise Unsupported(f"there is no per-sample rule for a weight in {_name(op)}")
+            result = op(*args, **kwargs)
+            refusals.refuse_without_rule(op, result)
             return result
-
-
-def _name(op: Any) -> str:
-    return str(op.__self__.__name__ if op.__name__ == "__get__" else op.__name__)
 
 
 @cache
@@ -116,17 +84,13 @@ class Session:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        for name, module in self.model.named_modules():
-            if isinstance(module, OwnProducts):
-                raise Unsupported(
-                    f"there is no per-sample rule for {type(module).__name__} {name!r}"
-                )
+        refusals.refuse_own_products(self.model)
         attributes = {module: attributes_of(module) for module in self.model.modules()}
         with ExitStack() as stack:
             for own in attributes.values():
-                for name, parameter in own["_parameters"].items():
+                for name, parameter in own[PARAMETERS].items():
                     if parameter is not None and parameter.requires_grad:
-                        own["_parameters"][name] = self._wrap(parameter)
+                        own[PARAMETERS][name] = self._wrap(parameter)
             stack.enter_context(attributes_replaced(attributes))
             stack.enter_context(self.model.register_forward_pre_hook(self._enter, with_kwargs=True))
             stack.enter_context(self.model.register_forward_hook(self._leave, always_call=True))
@@ -136,8 +100,7 @@ class Session:
             yield
 
     def _wrap(self, parameter: nn.Parameter) -> ExpandedWeight:
-        if isinstance(parameter, ExpandedWeight):
-            raise ValueError("the model is already expanded: batch sizes and reductions cannot mix")
+        refusals.refuse_second_expansion(parameter, ExpandedWeight)
         if parameter not in self.wrappers:
             plain = parameter.detach()
             wrapper: Any = leaf_subclass(ExpandedWeight, plain)
@@ -148,15 +111,10 @@ class Session:
     @contextmanager
     def guarded(self) -> Iterator[None]:
         """Refuse in backward, if a gradient reaches a weight by a way that no rule saw."""
-
-        def refuse(grad: Tensor | None) -> None:
-            if grad is not None:
-                raise Unsupported(STRAY)
-
         with ExitStack() as stack:
             with unwrapped():
                 for tensor in (*self.wrappers, *self.wrappers.values()):
-                    stack.enter_context(tensor.register_hook(refuse))
+                    stack.enter_context(tensor.register_hook(refusals.refuse_stray))
             yield
 
     def _enter(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -165,12 +123,7 @@ class Session:
         tensors = tensors_in((args, *kwargs.values()))
         batched = {id(t): self._batched(t) for t in tensors if self._fits(t)}
         if tensors and not batched and not any(self.tracker.where(t) for t in tensors):
-            raise ValueError(
-                f"batch_size={self.B} does not match dimension {self.batch_dim} of the model's "
-                f"input, of shape {tuple(tensors[0].shape)}"
-                + " (0-dimensional)"
-                * (tensors[0].dim() == 0)
-            )
+            refusals.refuse_other_batch(tensors[0], self.B, self.batch_dim)
         return tree_map(lambda value: batched.get(id(value), value), (args, kwargs))
 
     def _fits(self, x: Tensor) -> bool:
@@ -188,31 +141,17 @@ class Session:
 
     def axis(self, x: Tensor, what: str) -> Axis:
         where = self.tracker.where(x) if self.B > 1 and x.numel() else Axis(0)
-        if where == BATCH_NORM:
-            raise batch_norm_error("Batch norm in training mode")
-        if isinstance(where, str):
-            raise Unsupported(f"{what} comes after {where}, which may mix samples")
-        if where is None:
-            raise Unsupported(f"{what} is the same for all samples, as a broadcast lookup is")
-        return where
+        return refusals.refuse_mixed(where, what)
 
     def call(self, op: Any, args: Any, kwargs: Any) -> Tensor:
-        rule, name = RULES[op], _name(op)
+        rule, name = RULES[op], op_name(op)
         first = _argument_names(rule)[0]
         given = dict(zip(_argument_names(rule), args, strict=False)) | kwargs
         x = given.pop(first)
-        if not isinstance(x, Tensor) or isinstance(x, ExpandedWeight) or x.dim() == 0:
-            kind = "0-dimensional" if type(x) is Tensor else f"a {type(x).__name__}"
-            raise Unsupported(f"the input of {name} must be a batch of samples, but is {kind}")
         weights = {key: value for key, value in given.items() if isinstance(value, ExpandedWeight)}
-        for key, value in given.items():
-            if key in weights and value.session is not self:
-                raise Unsupported(f"{name} mixes weights of two contexts, and so their reductions")
-            if key not in weights and isinstance(value, Tensor) and value.requires_grad:
-                raise Unsupported(f"{name} has a trainable plain {key} beside expanded weights")
+        sessions = (weight.session for weight in weights.values())
+        refusals.refuse_odd_call(name, x, given, ExpandedWeight, sessions)
         given |= {key: weight.plain for key, weight in weights.items()}
-        if x.is_complex() or given.get("max_norm") or x.layout != torch.strided:
-            raise Unsupported(f"the rule for {name} covers no max_norm, complex or sparse input")
 
         if not self.depth and self._fits(x):  # called beside the model, and not inside it
             x = self._batched(x)
@@ -245,6 +184,6 @@ class Session:
 
 def _is_unbatched(op: Any, x: Tensor, given: dict[str, Any]) -> bool:
     """With one sample nothing is tracked, and an op may have been given it with no batch."""
-    if _name(op).startswith("conv"):
+    if op_name(op).startswith("conv"):
         return bool(x.dim() < given["weight"].dim())
-    return x.dim() <= len(given.get("normalized_shape", [0] * (_name(op) == "linear")))
+    return x.dim() <= len(given.get("normalized_shape", [0] * (op_name(op) == "linear")))

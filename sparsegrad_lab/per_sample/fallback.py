@@ -5,67 +5,17 @@ checkpoints, control flow that depends on the data), a plain loop does.
 """
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from sparsegrad_lab._state import untouched
 from sparsegrad_lab._torch_private import tensors_in
-
-LossFn = Callable[[Any, Any], Tensor]
-
-
-@dataclass(frozen=True)
-class Problem:
-    model: nn.Module
-    loss_fn: LossFn
-    inputs: tuple[Tensor, ...]
-    targets: Tensor | None
-    batch_dim: int
-    target_dim: int
-
-    @property
-    def size(self) -> int:
-        return self.inputs[0].shape[self.batch_dim]
-
-    @cached_property
-    def parameters(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-
-    def losses(self, outputs: Any, targets: Any, count: int) -> Tensor:
-        losses = self.loss_fn(outputs, targets)
-        if (
-            not isinstance(losses, Tensor)
-            or losses.shape[:1] != (count,)
-            or losses.numel() != count
-        ):
-            got = tuple(losses.shape) if isinstance(losses, Tensor) else losses
-            raise ValueError(
-                f"loss_fn must return one loss per sample, of shape ({count},), got {got}; "
-                'use reduction="none", and sum over any other dimensions'
-            )
-        return losses
-
-    def loss_of_one(self, parameters: dict[str, Tensor], inputs: Any, target: Any) -> Tensor:
-        batch = tuple(x.unsqueeze(self.batch_dim).clone() for x in inputs)
-        outputs = torch.func.functional_call(self.model, parameters, batch)
-        return self.losses(
-            outputs, None if target is None else target.unsqueeze(self.target_dim), 1
-        ).sum()
-
-    def part(self, first: int, count: int) -> tuple[Any, Any]:
-        """These samples, with the batch dimension first."""
-        inputs = tuple(x.movedim(self.batch_dim, 0)[first : first + count] for x in self.inputs)
-        if self.targets is None:
-            return inputs, None
-        return inputs, self.targets.movedim(self.target_dim, 0)[first : first + count]
+from sparsegrad_lab.per_sample.problem import Problem
 
 
 def leaves_of(loss: Tensor) -> list[Tensor] | None:

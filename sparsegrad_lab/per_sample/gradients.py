@@ -14,25 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab import _checks
-from sparsegrad_lab._state import private_rng, scratch_buffers, untouched
-from sparsegrad_lab._torch_private import tensors_in
+from sparsegrad_lab._state import scratch_buffers
 from sparsegrad_lab.per_sample.axes import InputOverwritten
-from sparsegrad_lab.per_sample.expanded import (
-    STRAY,
-    ExpandedWeight,
-    Session,
-    Unsupported,
-    refuse_batch_norm,
-)
-from sparsegrad_lab.per_sample.fallback import (
-    LossFn,
-    Problem,
-    by_loop,
-    by_vmap,
-    differentiate,
-    leaves_of,
-)
+from sparsegrad_lab.per_sample.expanded import ExpandedWeight, Session
+from sparsegrad_lab.per_sample.fallback import by_loop, by_vmap, differentiate, leaves_of
+from sparsegrad_lab.per_sample.problem import LossFn, Problem, pose
+from sparsegrad_lab.per_sample.refusals import STRAY, Unsupported
 from sparsegrad_lab.per_sample.terms import Dense, Term, combine, compact
 
 CHUNK_FLOATS = 2**25  # of per-sample gradients that the fallback holds at once, for norms
@@ -48,7 +35,7 @@ def per_sample_grads(
     model: nn.Module, loss_fn: LossFn, inputs: Any, targets: Any, *, batch_dim: int = 0
 ) -> Gradients:
     """{name: (B, *shape)} for every trainable parameter."""
-    problem, result = _problem(model, loss_fn, inputs, targets, batch_dim), Gradients()
+    problem, result = pose(model, loss_fn, inputs, targets, batch_dim), Gradients()
     (terms,) = _terms(problem, result, chunk=problem.size)
     for name, parameter in problem.parameters.items():
         shape = problem.size, *parameter.shape
@@ -62,7 +49,7 @@ def per_sample_norms(
     model: nn.Module, loss_fn: LossFn, inputs: Any, targets: Any, *, batch_dim: int = 0
 ) -> Tensor:
     """(B,): the norm of each sample's gradient, over all trainable parameters together."""
-    problem, taken = _problem(model, loss_fn, inputs, targets, batch_dim), Gradients()
+    problem, taken = pose(model, loss_fn, inputs, targets, batch_dim), Gradients()
     norms = torch.cat([_norms(terms, problem) for terms in _terms(problem, taken)])
     vars(norms).update(route=taken.route, reason=taken.reason)
     return norms
@@ -83,7 +70,7 @@ def clipped_grads(
     """
     if isinstance(max_norm, bool) or not hasattr(max_norm, "__float__") or not max_norm > 0:
         raise ValueError(f"max_norm must be a number above 0, got {max_norm!r}")
-    problem, result = _problem(model, loss_fn, inputs, targets, batch_dim), Gradients()
+    problem, result = pose(model, loss_fn, inputs, targets, batch_dim), Gradients()
     parameters, sums = problem.parameters, dict[str, Tensor]()
     for terms in _terms(problem, result):
         scale = (max_norm / _norms(terms, problem)).clamp_(max=1)
@@ -160,38 +147,3 @@ def _try_rules(problem: Problem) -> dict[str, Term]:
         with suppress(InputOverwritten):
             return _by_rules(problem, tuple(x.detach() for x in problem.inputs))
     return _by_rules(problem, tuple(x.clone() for x in problem.inputs)) if problem.size else {}
-
-
-def _problem(
-    model: nn.Module, loss_fn: LossFn, inputs: Any, targets: Any, batch_dim: int
-) -> Problem:
-    refuse_batch_norm(model)
-    dim = _checks.integer("batch_dim", batch_dim, 0)
-    tensors = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
-    if not tensors or not all(isinstance(x, Tensor) for x in tensors):
-        raise TypeError(f"inputs must be a tensor or a tuple of tensors, got {inputs!r:.80}")
-    if not (targets is None or isinstance(targets, Tensor)):
-        raise TypeError(f"targets must be a tensor or None, got {targets!r:.80}")
-    sizes = {x.shape[dim] if x.dim() > dim else None for x in tensors}
-    if len(sizes) > 1 or None in sizes:
-        shapes = [tuple(x.shape) for x in tensors]
-        raise ValueError(
-            f"inputs must all have the batch along dimension {dim}, got shapes {shapes}"
-        )
-    tensors, target_dim = tuple(x.detach() for x in tensors), 0
-    if targets is not None:
-        targets = targets.detach()
-        fits = [d for d in {0, dim} if targets.dim() > d and targets.shape[d] in sizes]
-        if not fits:
-            raise ValueError(
-                f"targets must hold {sizes.pop()} samples, got shape {tuple(targets.shape)}"
-            )
-        target_dim = max(fits)
-        if len(fits) > 1 and len(targets) > 1:  # both fit: take the one that the output uses
-            with untouched(model), private_rng(), torch.no_grad():
-                output = tensors_in([model(*(x.narrow(dim, 0, 1).clone() for x in tensors))])[0]
-            target_dim = 0 if len(output) == 1 else dim
-    problem = Problem(model, loss_fn, tensors, targets, dim, target_dim)
-    if not problem.parameters:
-        raise ValueError("model must have a parameter that requires a gradient, got none")
-    return problem

@@ -32,6 +32,11 @@ def register_rule(*ops: Callable[..., Any]) -> Callable[[Rule], Rule]:
     return register
 
 
+def op_name(op: Any) -> str:
+    """A property, such as `weight.T`, arrives as its getter."""
+    return str(op.__self__.__name__ if op.__name__ == "__get__" else op.__name__)
+
+
 def rows(tensor: Tensor, features: int = 1) -> Tensor:
     """(B, *anything, *features) as (B, T, *features)."""
     return tensor.unsqueeze(1).flatten(1, -1 - features)

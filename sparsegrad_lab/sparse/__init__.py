@@ -1,5 +1,5 @@
 """Sparse *gradients*: the forward pass is exact, and backward keeps a few entries per sample.
 
 Read in this order: policies (how many), selection (which), functions (the backward pass),
-paths (which way is fastest), kernels, layers, recording, convert.
+paths (three ways to multiply), layers, observers, convert. The kernels are only there for speed.
 """

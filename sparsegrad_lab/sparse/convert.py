@@ -17,6 +17,7 @@ from torch.nn.utils import parametrize
 from sparsegrad_lab import _checks
 from sparsegrad_lab._layers import OwnProducts
 from sparsegrad_lab._state import private_rng, scratch_buffers
+from sparsegrad_lab._torch_private import FORWARDS
 from sparsegrad_lab.sparse.layers import (
     SparseGradConv1d,
     SparseGradConv2d,
@@ -137,7 +138,7 @@ def _obstacle(layer: nn.Module) -> str | None:
         return f"there is no sparse {type(layer).__name__}"
     if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
         return "a lazy layer that has not run yet; pass example="
-    for method in ("forward", "_conv_forward"):
+    for method in FORWARDS:
         stock = (getattr(base, method, None), getattr(base.plain, method, None))
         if method in vars(layer) or getattr(type(layer), method, None) not in stock:
             return f"{type(layer).__name__} has its own {method}"

@@ -5,6 +5,7 @@ input to the one form that `functions` handles, and to remember Y_max between st
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -13,21 +14,17 @@ from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab._layers import OwnProducts, autocast
-from sparsegrad_lab.sparse import recording
+from sparsegrad_lab._torch_private import CustomConvolution, CustomState
 from sparsegrad_lab.sparse.functions import SparseConv, SparseLinear
 from sparsegrad_lab.sparse.geometry import Geometry
-from sparsegrad_lab.sparse.paths import choose_path, choose_selector
 from sparsegrad_lab.sparse.policies import Policy, check_policy
-from sparsegrad_lab.sparse.selection import Selection, plan_budget, select
+from sparsegrad_lab.sparse.selection import Rule
 
 
-class SparseGradLayer(recording.Observable, OwnProducts):
+class SparseGradLayer(Rule, CustomState, OwnProducts):
     """What the sparse layers share. `policy` and `depth` are read when backward runs."""
 
     plain: ClassVar[type[nn.Module]]  # what `densify` turns the layer into
-    depth: int
-    # A float and not a buffer: `model.half()` would round a buffer, or overflow it.
-    Y_max: float
 
     def __init__(self, *args: Any, policy: Policy, depth: int = 0) -> None:
         super().__init__(*args)
@@ -42,21 +39,6 @@ class SparseGradLayer(recording.Observable, OwnProducts):
     def policy(self, policy: Policy) -> None:
         self._policy = check_policy(policy)
 
-    def _select(
-        self, g: Tensor, x: Tensor | None, weight: Tensor | None, fan_in: int, groups: int = 1
-    ) -> tuple[Selection, str]:
-        """What backward keeps of g, and the path that should multiply it."""
-        policy, selector = self.policy, choose_selector(g, fan_in)
-        budget = plan_budget(
-            selector.errors(g), g.shape[1:].numel(), policy, self.Y_max, self.depth
-        )
-        if budget.finite:
-            self.Y_max = budget.Y_max
-        kept = select(g, budget, policy.pick, selector)
-        path = choose_path(kept, x, weight, fan_in, groups)
-        self._notify(g, budget, kept, path)
-        return kept, path
-
     def reset_parameters(self) -> None:
         super().reset_parameters()  # type: ignore[misc]
         self.Y_max = 0.0
@@ -64,18 +46,19 @@ class SparseGradLayer(recording.Observable, OwnProducts):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, policy={self.policy}, depth={self.depth}"
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def _on_save(self, state: dict[str, Any], prefix: str) -> None:
         like = next(self.parameters(), torch.empty(0))
         dtype = torch.promote_types(like.real.dtype, torch.float32)
-        destination[prefix + "Y_max"] = torch.tensor(self.Y_max, dtype=dtype, device=like.device)
+        state[prefix + "Y_max"] = torch.tensor(self.Y_max, dtype=dtype, device=like.device)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        saved = state_dict.pop(prefix + "Y_max", None)  # torch hands each module a copy
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    def _on_load(
+        self, load: Callable[[], None], state: dict[str, Any], prefix: str, errors: list[str]
+    ) -> None:
+        saved = state.pop(prefix + "Y_max", None)
+        load()
         if saved is not None and not saved.is_meta and math.isfinite(saved):
             self.Y_max = float(saved)
-        elif prefix + "weight" in state_dict:  # a plain layer's weights come with no history
+        elif prefix + "weight" in state:  # a plain layer's weights come with no history
             self.Y_max = 0.0
 
 
@@ -118,13 +101,14 @@ class SparseGradLinear(SparseGradLayer, nn.Linear):
         else:
             x, weight, bias = autocast(input, self.weight, self.bias)
         if x.dim() == 2:
-            return SparseLinear.apply(x, weight, bias, self)
+            return SparseLinear.apply(x, weight, bias, self, self.sparse_grad)
         *leading, features = x.shape
-        rows = SparseLinear.apply(x.reshape(math.prod(leading), features), weight, bias, self)
+        x = x.reshape(math.prod(leading), features)
+        rows = SparseLinear.apply(x, weight, bias, self, self.sparse_grad)
         return rows.view(*leading, rows.shape[1])
 
 
-class _SparseGradConv(SparseGradLayer):
+class _SparseGradConv(CustomConvolution, SparseGradLayer):
     def __init__(
         self,
         in_channels: int,
@@ -145,14 +129,15 @@ class _SparseGradConv(SparseGradLayer):
         sizes = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
         super().__init__(*sizes, bias, padding_mode, device, dtype, policy=policy, depth=depth)
 
-    def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _convolve(
+        self: Any, plain: Any, input: Tensor, weight: Tensor, bias: Any, pads: list[int]
+    ) -> Tensor:
         unbatched = input.dim() == weight.dim() - 1
         if not torch.is_grad_enabled() or not (unbatched or input.dim() == weight.dim()):
-            return self.plain._conv_forward(self, input, weight, bias)
+            return plain()
         x = input.unsqueeze(0) if unbatched else input
 
         # The convolution itself pads only with zeros, and equally on both sides.
-        pads = self._reversed_padding_repeated_twice  # (left, right) from the last dimension
         padding = tuple(pads[-2::-2])
         if self.padding_mode != "zeros" or pads[::2] != pads[1::2]:
             x = F.pad(x, pads, "constant" if self.padding_mode == "zeros" else self.padding_mode)

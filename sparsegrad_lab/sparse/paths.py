@@ -1,70 +1,166 @@
-"""The one place that decides how a backward pass is computed. Every path gives the same gradients.
+"""Three ways to multiply the kept entries, and the one place that chooses between them.
 
     masked   dense products on the masked gradient: any device and dtype, differentiable again
     narrow   dense products on the kept units alone, when the whole batch shares them
     kernel   compiled CPU kernels that visit only the kept entries
 
-`record` shows which one ran.
+The masked path defines the right answer, but skips no work, since a dense product multiplies
+the zeros too. The other two turn dropped entries into time. `record` shows which one ran.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab._kernels import can_take
-from sparsegrad_lab.sparse import selection
-from sparsegrad_lab.sparse.selection import Selection
+from sparsegrad_lab.sparse.geometry import Geometry
+from sparsegrad_lab.sparse.selection import IN_TORCH, Ranking, Selection
 
-PATHS = ("masked", "narrow", "kernel")
+Gradients = tuple[Any, ...]  # of the input, the weight and a convolution's bias; None if unwanted
+Needs = tuple[bool, ...]  # whether each of those is wanted
 TINY = 500_000  # multiply-adds in a dense product; below this, compiling is not worth the wait
-_forced: ContextVar[str | None] = ContextVar("forced_path", default=None)
+
+
+def dense_products(g: Tensor, x: Tensor | None, weight: Tensor | None) -> Gradients:
+    """g is (samples, out), x is (samples, in) and weight is (out, in)."""
+    grad_x = None if weight is None else g @ weight.conj()
+    grad_weight = None if x is None else g.T @ x.conj()
+    return grad_x, grad_weight
+
+
+class Path:
+    """The masked path, and the interface of the others."""
+
+    name = "masked"
+
+    def linear(self, kept: Selection, x: Tensor | None, weight: Tensor | None) -> Gradients:
+        """Each gradient is computed if its factor is given."""
+        return dense_products(kept.masked(), x, weight)
+
+    def conv(
+        self, kept: Selection, x: Tensor, weight: Tensor, geometry: Geometry, needs: Needs
+    ) -> Gradients:
+        masked = kept.masked()
+        # Unlike the linear layer's, this bias sums the masked gradient, as in TinyProp's code.
+        grad_bias = masked.sum([0, *range(2, masked.dim())]) if needs[2] else None
+        return *geometry.gradients(masked, x, weight, *needs[:2]), grad_bias
+
+    def row_sparse(
+        self, kept: Selection, x: Tensor, weight: Tensor | None, dtype: torch.dtype
+    ) -> Gradients:
+        """`linear`, with the weight's gradient as a sparse tensor of the rows that were kept."""
+        shape = kept.mask.shape[1], x.shape[1]
+        units, kept, weight = _kept_units(kept, weight)
+        grad_x, rows = self.linear(kept, x, weight)
+        return grad_x, torch.sparse_coo_tensor(
+            units[None], rows.to(dtype), shape, is_coalesced=True, check_invariants=False
+        )
+
+
+MASKED = Path()
+
+
+class Narrow(Path):
+    """Leaves out the units that no sample kept, and takes the masked path on what remains."""
+
+    name = "narrow"
+
+    def linear(self, kept: Selection, x: Tensor | None, weight: Tensor | None) -> Gradients:
+        units, narrowed, weight = _kept_units(kept, weight)
+        grad_x, rows = MASKED.linear(narrowed, x, weight)
+        return grad_x, _spread(rows, units, kept)
+
+    def conv(
+        self, kept: Selection, x: Tensor, weight: Tensor, geometry: Geometry, needs: Needs
+    ) -> Gradients:
+        units, narrowed, weight = _kept_units(kept, weight)
+        grad_x, *by_unit = MASKED.conv(narrowed, x, weight, geometry, needs)
+        return grad_x, *(_spread(rows, units, kept) for rows in by_unit)
+
+    def row_sparse(
+        self, kept: Selection, x: Tensor, weight: Tensor | None, dtype: torch.dtype
+    ) -> Gradients:
+        return MASKED.row_sparse(kept, x, weight, dtype)  # which is narrow already
+
+
+class Kernel(Path):
+    """Imports its kernels on first use: Numba takes a second to load, and more to compile."""
+
+    name = "kernel"
+
+    def linear(self, kept: Selection, x: Tensor | None, weight: Tensor | None) -> Gradients:
+        from sparsegrad_lab.sparse.kernels import linear_gradients
+
+        return linear_gradients(kept, x, weight)
+
+    def conv(
+        self, kept: Selection, x: Tensor, weight: Tensor, geometry: Geometry, needs: Needs
+    ) -> Gradients:
+        from sparsegrad_lab.sparse.kernels import conv_gradients
+
+        return conv_gradients(kept, x, weight, geometry, needs)
+
+
+NARROW, KERNEL = Narrow(), Kernel()
+PATHS = {path.name: path for path in (MASKED, NARROW, KERNEL)}
+_forced: ContextVar[Path | None] = ContextVar("forced_path", default=None)
+
+
+def _kept_units(kept: Selection, weight: Tensor | None) -> tuple[Tensor, Selection, Any]:
+    """The units that any sample kept, and the selection and the weight cut down to them."""
+    units = kept.mask.any(0).nonzero()[:, 0] if kept.units is None else kept.units
+    values, mask = kept.values.index_select(1, units), kept.mask.index_select(1, units)
+    rows = None if weight is None else weight.index_select(0, units)
+    return units, replace(kept, values=values, mask=mask, units=None), rows
+
+
+def _spread(rows: Tensor | None, units: Tensor, whole: Selection) -> Tensor | None:
+    """The kept units' rows, among zeros for the others."""
+    if rows is None:
+        return None
+    return rows.new_zeros(whole.mask.shape[1], *rows.shape[1:]).index_copy_(0, units, rows)
 
 
 @contextmanager
 def force_path(path: str) -> Iterator[None]:
     """On the CPU, take this path wherever it can run, fast or not. "masked" never compiles."""
     _checks.one_of("path", path, PATHS)
-    token = _forced.set(path)
+    token = _forced.set(PATHS[path])
     try:
         yield
     finally:
         _forced.reset(token)
 
 
-@cache
-def kernels() -> Any:
-    """Imported on first use: Numba takes a second to load, and the first time, more to compile."""
-    from sparsegrad_lab.sparse import kernels
-
-    return kernels
-
-
 def _compilable(*tensors: Tensor | None) -> bool:
-    return _forced.get() in (None, "kernel") and can_take(*tensors)
+    return _forced.get() in (None, KERNEL) and can_take(*tensors)
 
 
-def choose_selector(g: Tensor, fan_in: int) -> Any:
-    """The module whose `errors` and `top_mask` to use: plain torch, or their compiled twins."""
-    large = g.numel() * fan_in >= TINY
-    return kernels() if (large or _forced.get()) and _compilable(g) else selection
+def choose_ranking(g: Tensor, fan_in: int) -> Ranking:
+    if (g.numel() * fan_in >= TINY or _forced.get()) and _compilable(g):
+        from sparsegrad_lab.sparse.kernels import COMPILED
+
+        return COMPILED
+    return IN_TORCH
 
 
 def choose_path(
-    kept: Selection, x: Tensor | None, weight: Tensor | None, fan_in: int, groups: int
-) -> str:
+    kept: Selection, x: Tensor | None, weight: Tensor | None, fan_in: int, groups: int = 1
+) -> Path:
     """`fan_in` is the multiply-adds that one kept entry costs in each product."""
     g, density, forced = kept.values, kept.density, _forced.get()
     shared = kept.units is not None or g.shape[:-1] == (1,)  # one row shares with itself
-    if shared and groups == 1 and forced in (None, "narrow") and (forced or density <= 0.6):
-        return "narrow"
+    if shared and groups == 1 and forced in (None, NARROW) and (forced or density <= 0.6):
+        return NARROW
     # Measured: per multiply-add the kernels are 2.5 times slower than dense code, and listing
     # an entry costs as much as 100 of them. Depthwise filters are too short to vectorise.
     pays = 2.5 * density * (fan_in + 100) < fan_in and (groups == 1 or fan_in >= 32)
     if (forced or (pays and g.numel() * fan_in >= TINY)) and _compilable(g, x, weight):
-        return "kernel"
-    return "masked"
+        return KERNEL
+    return MASKED

@@ -8,14 +8,31 @@ sampling: it trades their bias for variance. `random` is the control.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sparsegrad_lab.sparse.policies import Policy
+
+
+class Rule:
+    """What selection knows of a layer. It is read when backward runs, which also raises Y_max."""
+
+    policy: Policy
+    depth: int
+    # A float and not a buffer: `model.half()` would round a buffer, or overflow it.
+    Y_max: float
+
+
+class Ranking(NamedTuple):
+    """The two passes over a gradient that take time. The kernels have a twin of each."""
+
+    errors: Callable[[Tensor], np.ndarray]
+    top_mask: Callable[[Tensor, np.ndarray], Tensor]
 
 
 @dataclass(frozen=True)
@@ -37,6 +54,7 @@ class Selection:
     values: Tensor  # the gradient itself, except that `sampled` scales it up
     mask: Tensor
     K: np.ndarray  # (samples,) entries kept
+    budget: Budget
     units: Tensor | None = None  # the kept units or channels, if all samples share them
 
     @property
@@ -96,13 +114,16 @@ def top_mask(scores: Tensor, K: np.ndarray) -> Tensor:
     return (above | (tied & (tied.cumsum(1) <= places_left))).reshape(scores.shape)
 
 
-def pick_top(g: Tensor, budget: Budget, tools: Any) -> Selection:
-    return Selection(g, tools.top_mask(g, budget.K), budget.K)
+IN_TORCH = Ranking(errors, top_mask)
 
 
-def pick_random(g: Tensor, budget: Budget, tools: Any) -> Selection:
+def pick_top(g: Tensor, budget: Budget, ranking: Ranking) -> Selection:
+    return Selection(g, ranking.top_mask(g, budget.K), budget.K, budget)
+
+
+def pick_random(g: Tensor, budget: Budget, ranking: Ranking) -> Selection:
     lots = torch.rand(g.shape, dtype=torch.float32, device=g.device)
-    return Selection(g, tools.top_mask(lots, budget.K), budget.K)
+    return Selection(g, ranking.top_mask(lots, budget.K), budget.K, budget)
 
 
 def keep_probability(magnitude: Tensor, total: int) -> Tensor:
@@ -116,35 +137,40 @@ def keep_probability(magnitude: Tensor, total: int) -> Tensor:
     return (magnitude / cut).clamp_(max=1)
 
 
-def pick_sampled(g: Tensor, budget: Budget, tools: Any) -> Selection:
+def pick_sampled(g: Tensor, budget: Budget, ranking: Ranking) -> Selection:
     p = keep_probability(_magnitude(g), int(budget.K.sum()))
     mask = torch.rand(g.shape, dtype=p.dtype, device=g.device) < p
     values = (g / p.where(mask, 1)).to(g.dtype)  # so that each entry's expected value is g
-    return Selection(values, mask, mask.flatten(1).count_nonzero(1).cpu().numpy())
+    return Selection(values, mask, mask.flatten(1).count_nonzero(1).cpu().numpy(), budget)
 
 
-def pick_shared(g: Tensor, budget: Budget, tools: Any) -> Selection:
+def pick_shared(g: Tensor, budget: Budget, ranking: Ranking) -> Selection:
     units = g.shape[1]
     share = min(max(budget.ratio.mean(), budget.ratio.min()), budget.ratio.max())  # exact if equal
     count = np.rint([units * share]).clip(1, units).astype(np.int64)
     if g.dim() == 2:
         sums = _magnitude(g)
     else:  # each feature map's sum, with no copy of the whole gradient
-        sums = torch.from_numpy(tools.errors(g.flatten(0, 1))).view(-1, units).to(g.device)
-    chosen = tools.top_mask(sums.sum(0, keepdim=True), count)
+        sums = torch.from_numpy(ranking.errors(g.flatten(0, 1))).view(-1, units).to(g.device)
+    chosen = ranking.top_mask(sums.sum(0, keepdim=True), count)
     mask = chosen.view(1, units, *[1] * (g.dim() - 2)).expand(g.shape)
-    return Selection(g, mask, count.repeat(len(g)) * (budget.N // units), chosen[0].nonzero()[:, 0])
+    K = count.repeat(len(g)) * (budget.N // units)
+    return Selection(g, mask, K, budget, chosen[0].nonzero()[:, 0])
 
 
 _PICKS = {"top": pick_top, "random": pick_random, "sampled": pick_sampled, "shared": pick_shared}
 
 
-def select(g: Tensor, budget: Budget, pick: str, tools: Any) -> Selection:
-    """`tools` has `errors` and `top_mask`: this module, or the kernels."""
+def select(g: Tensor, rule: Rule, ranking: Ranking) -> Selection:
+    """What a layer keeps of the gradient g at its output."""
+    policy = rule.policy
+    budget = plan_budget(ranking.errors(g), g.shape[1:].numel(), policy, rule.Y_max, rule.depth)
+    if budget.finite:
+        rule.Y_max = budget.Y_max
     # Two picks pool the batch, so one sample's inf or NaN leaves them nothing to compare.
     if min(budget.K.tolist(), default=budget.N) == budget.N or (
-        not budget.finite and pick in ("sampled", "shared")
+        not budget.finite and policy.pick in ("sampled", "shared")
     ):
         everything = torch.ones((), dtype=torch.bool, device=g.device).expand(g.shape)
-        return Selection(g, everything, np.full(len(g), budget.N))
-    return _PICKS[pick](g, budget, tools)
+        return Selection(g, everything, np.full(len(g), budget.N), budget)
+    return _PICKS[policy.pick](g, budget, ranking)

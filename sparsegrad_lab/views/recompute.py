@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.patches import FancyArrowPatch, Patch, Rectangle
 
-from sparsegrad_lab.checkpointing.graph import COMPUTED, Node
+from sparsegrad_lab.checkpointing.recompute.trace import COMPUTED, Node
 from sparsegrad_lab.experiments.recompute import FUNCTIONS, Frame, Playback, RecomputeResult
 from sparsegrad_lab.views.base import View, caption
 from sparsegrad_lab.views.style import DENSE, DROPPED, PALE, RECOMPUTED, STORED

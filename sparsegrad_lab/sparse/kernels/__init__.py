@@ -7,5 +7,8 @@ loop), linear, conv. The plumbing (registers, the compiler, threads) is in `_ker
 from sparsegrad_lab.sparse.kernels.conv import conv_gradients
 from sparsegrad_lab.sparse.kernels.linear import linear_gradients
 from sparsegrad_lab.sparse.kernels.select import errors, top_mask
+from sparsegrad_lab.sparse.selection import Ranking
 
-__all__ = ["conv_gradients", "errors", "linear_gradients", "top_mask"]
+__all__ = ["COMPILED", "conv_gradients", "linear_gradients"]
+
+COMPILED = Ranking(errors, top_mask)

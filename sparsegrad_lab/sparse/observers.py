@@ -13,23 +13,22 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
-from sparsegrad_lab.sparse.selection import Budget, Selection
+from sparsegrad_lab.sparse.selection import Rule, Selection
 
-Observer = Callable[[Tensor, Budget, Selection, str], None]  # the gradient first, the path last
-_observers: dict[nn.Module, list[Observer]] = {}
+Observer = Callable[[Tensor, Selection, str], None]  # the gradient, what was kept, and the path
+_observers: dict[Rule, list[Observer]] = {}
 
 
-class Observable(nn.Module):
-    def _notify(self, g: Tensor, budget: Budget, kept: Selection, path: str) -> None:
-        for observer in _observers.get(self, ()):
-            observer(g, budget, kept, path)
+def notify(rule: Rule, g: Tensor, kept: Selection, path: str) -> None:
+    for observer in _observers.get(rule, ()):
+        observer(g, kept, path)
 
 
 @contextmanager
 def _observe(model: nn.Module, observer: Callable[..., None]) -> Iterator[list[str]]:
-    """Call `observer(name, g, budget, kept, path)` in each backward pass. Yields the names."""
+    """Call `observer(name, g, kept, path)` in each backward pass. Yields the layers' names."""
     _checks.module("model", model)
-    layers = {name: m for name, m in model.named_modules() if isinstance(m, Observable)}
+    layers: dict[str, Rule] = {n: m for n, m in model.named_modules() if isinstance(m, Rule)}
     attached = {layer: partial(observer, name) for name, layer in layers.items()}
     for layer, callback in attached.items():
         _observers.setdefault(layer, []).append(callback)
@@ -43,7 +42,7 @@ def _observe(model: nn.Module, observer: Callable[..., None]) -> Iterator[list[s
 
 
 @dataclass(frozen=True)
-class Record:
+class SeenMask:
     """One backward pass through one layer."""
 
     gradient: Tensor  # before masking: (samples, out) or (samples, channels, *positions)
@@ -56,22 +55,22 @@ class Record:
 
 
 @contextmanager
-def record(model: nn.Module) -> Iterator[dict[str, list[Record]]]:
+def record(model: nn.Module) -> Iterator[dict[str, list[SeenMask]]]:
     """Collect what each sparse layer keeps in the backward passes run inside the context.
 
-    Yields {layer name: [Record, ...]}, with a record for each use of the layer in the order
-    backward reaches them. Every record holds a copy of the gradient, so keep the context short.
+    Yields {layer name: [SeenMask, ...]}, with one for each use of the layer in the order that
+    backward reaches them. Each holds a copy of the gradient, so keep the context short.
     """
-    records: dict[str, list[Record]] = {}
+    seen: dict[str, list[SeenMask]] = {}
 
-    def keep(name: str, g: Tensor, budget: Budget, kept: Selection, path: str) -> None:
-        K, ratio, Y = map(torch.tensor, (kept.K, budget.ratio, budget.Y))
+    def keep(name: str, g: Tensor, kept: Selection, path: str) -> None:
+        K, ratio, Y = map(torch.tensor, (kept.K, kept.budget.ratio, kept.budget.Y))
         gradient, mask = g.detach().clone(), kept.mask.contiguous()
-        records[name].append(Record(gradient, mask, K, ratio, Y, budget.Y_max, path))
+        seen[name].append(SeenMask(gradient, mask, K, ratio, Y, kept.budget.Y_max, path))
 
     with _observe(model, keep) as names:
-        records.update({name: [] for name in names})
-        yield records
+        seen.update({name: [] for name in names})
+        yield seen
 
 
 @dataclass
@@ -92,12 +91,12 @@ def tally(model: nn.Module) -> Iterator[dict[str, Tally]]:
     """Like `record`, but keeps only running sums, so it can stay on for a whole epoch."""
     tallies: dict[str, Tally] = {}
 
-    def add(name: str, g: Tensor, budget: Budget, kept: Selection, path: str) -> None:
+    def add(name: str, g: Tensor, kept: Selection, path: str) -> None:
         sums = tallies[name]
-        sums.samples += len(budget.K)
-        sums.ratio += float(budget.ratio.sum())
-        sums.K += int(kept.K.sum())
-        sums.N += budget.N * len(budget.K)
+        sums.samples += len(kept.K)
+        sums.ratio += float(kept.budget.ratio.sum())
+        sums.K += kept.count
+        sums.N += kept.mask.numel()
 
     with _observe(model, add) as names:
         tallies.update({name: Tally() for name in names})

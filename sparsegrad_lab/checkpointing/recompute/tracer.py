@@ -1,4 +1,4 @@
-"""Op-level checkpointing: store what is costly to make, and replay what is cheap.
+"""`recompute`: a watcher that gives cheap ops a recipe, and a hook that saves it for backward.
 
 The strategy is that of Burn's autodiff (tracel-ai/burn, pull request 1239). There each op declares
 what it needs. Here a watcher notes where every tensor comes from, and a saved-tensor hook swaps a
@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
+from sparsegrad_lab._ops import facts, storage_of, written
 from sparsegrad_lab._torch_private import OpWatcher, tensors_in, view_base
-from sparsegrad_lab.checkpointing.graph import COMPUTED, RECOMPUTE, Node, Trace
-from sparsegrad_lab.checkpointing.ops import facts, storage_of, written
-from sparsegrad_lab.checkpointing.retro import Request, Retro, Use
+from sparsegrad_lab.checkpointing.recompute.retro import Request, Retro, Use
+from sparsegrad_lab.checkpointing.recompute.trace import COMPUTED, RECOMPUTE, Node, Trace
 
 STRATEGIES = ("balanced", "none")
 CLASSES = ("compute-bound", "memory-bound")
@@ -73,20 +73,20 @@ class _Tracer(OpWatcher):
         if op.is_view:
             return op(*args, **kwargs)
         about = facts(op)
-        recording = torch.is_grad_enabled()  # off in backward, and inside an autograd.Function
-        inputs = tensors_in([*args, *kwargs.values()]) if recording else []
+        tracked = torch.is_grad_enabled()  # off in backward, and inside an autograd.Function
+        inputs = tensors_in([*args, *kwargs.values()]) if tracked else []
         origins = [self.origin(tensor) for tensor in inputs]
         targets = written(op, args, kwargs)
         for target in targets:
             self.forget(target)
         result = op(*args, **kwargs)
-        if not recording:
+        if not tracked:
             return result
 
         chosen = self.overrides.get(len(self.trace.nodes)) or self.overrides.get(about.name)
         replayable = (
             self.balanced
-            and (chosen == "memory-bound" if chosen else about.memory_bound)
+            and (chosen == "memory-bound" if chosen else about.cheap)
             and not (about.random or targets or (kwargs and tensors_in([*kwargs.values()])))
             and isinstance(result, Tensor)
             # As in Burn: replaying on an untracked operand would pin a value nobody else needs.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sparsegrad_lab._torch_private import alias, version, without_autocast
-from sparsegrad_lab.checkpointing.graph import COMPUTED, Node, Trace
+from sparsegrad_lab.checkpointing.recompute.trace import COMPUTED, Node, Trace
 from sparsegrad_lab.checkpointing.replay import unchanged
 
 

@@ -1,0 +1,100 @@
+"""Where a rule would give a wrong answer, and what the user is told.
+
+`Unsupported` sends the three functions to their fallback, and stops `expand_weights`. Batch norm
+is a ValueError everywhere, since under it no route has an answer.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsegrad_lab import _checks
+from sparsegrad_lab._layers import OwnProducts
+from sparsegrad_lab._torch_private import BatchNorm, tensors_in
+from sparsegrad_lab.per_sample.axes import BATCH_NORM, Axis, Where
+from sparsegrad_lab.per_sample.rules import op_name
+
+STRAY = (
+    "a weight is used outside any rule: by a custom autograd.Function, or through a reference "
+    "kept outside its module"
+)
+
+
+class Unsupported(RuntimeError):
+    """No rule covers this use of a weight. The three functions then take their fallback."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}. per_sample_grads takes a slower route that handles this"
+
+
+def batch_norm_error(where: str) -> ValueError:
+    return ValueError(
+        f"{where} normalises over the batch, so one sample's gradient depends on the others. Use "
+        "GroupNorm or LayerNorm instead, or give it running statistics and call .eval() on it"
+    )
+
+
+def refuse_batch_norm(model: nn.Module) -> None:
+    _checks.module("model", model)
+    for name, module in model.named_modules():
+        if isinstance(module, BatchNorm) and (module.training or module.running_mean is None):
+            raise batch_norm_error(f"Batch norm {name!r} ({type(module).__name__})")
+
+
+def refuse_own_products(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, OwnProducts):
+            raise Unsupported(f"there is no per-sample rule for {type(module).__name__} {name!r}")
+
+
+def refuse_second_expansion(parameter: nn.Parameter, expanded: type) -> None:
+    if isinstance(parameter, expanded):
+        raise ValueError("the model is already expanded: batch sizes and reductions cannot mix")
+
+
+def refuse_other_batch(x: Tensor, batch_size: int, batch_dim: int) -> None:
+    raise ValueError(
+        f"batch_size={batch_size} does not match dimension {batch_dim} of the model's input, of "
+        f"shape {tuple(x.shape)}{'' if x.dim() else ' (0-dimensional)'}"
+    )
+
+
+def refuse_without_rule(op: Any, result: Any) -> None:
+    """Reading a weight's shape, say, does no harm. A result that needs a gradient does."""
+    if any(tensor.grad_fn is not None for tensor in tensors_in([result])):
+        raise Unsupported(f"there is no per-sample rule for a weight in {op_name(op)}")
+
+
+def refuse_stray(grad: Tensor | None) -> None:
+    """A hook for a weight. Rules leave it without a gradient, so one has come by another way."""
+    if grad is not None:
+        raise Unsupported(STRAY)
+
+
+def refuse_odd_call(
+    name: str, x: Any, given: dict[str, Any], expanded: type, sessions: Iterable[Any]
+) -> None:
+    """A rule needs a real, dense batch x, and every trainable argument expanded by one session."""
+    if not isinstance(x, Tensor) or isinstance(x, expanded) or x.dim() == 0:
+        kind = "0-dimensional" if type(x) is Tensor else f"a {type(x).__name__}"
+        raise Unsupported(f"the input of {name} must be a batch of samples, but is {kind}")
+    if len(set(sessions)) > 1:
+        raise Unsupported(f"{name} mixes weights of two contexts, and so their reductions")
+    for key, value in given.items():
+        if isinstance(value, Tensor) and not isinstance(value, expanded) and value.requires_grad:
+            raise Unsupported(f"{name} has a trainable plain {key} beside expanded weights")
+    if x.is_complex() or given.get("max_norm") or x.layout != torch.strided:
+        raise Unsupported(f"the rule for {name} covers no max_norm, complex or sparse input")
+
+
+def refuse_mixed(where: Where, what: str) -> Axis:
+    """The batch's axis, if each sample still has a part of its own."""
+    if where == BATCH_NORM:
+        raise batch_norm_error("Batch norm in training mode")
+    if isinstance(where, str):
+        raise Unsupported(f"{what} comes after {where}, which may mix samples")
+    if where is None:
+        raise Unsupported(f"{what} is the same for all samples, as a broadcast lookup is")
+    return where
