@@ -10,7 +10,7 @@ import re
 import socket
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -107,17 +107,44 @@ def trained(model, module, x, context=nullcontext):
     }
 
 
+def assert_close_at_any_scale(ours, exact):
+    """Gradients shrink towards the input, until a zero would pass a fixed tolerance."""
+    for found, wanted in zip(ours, exact, strict=True):
+        assert_close(found, wanted, rtol=0, atol=1e-4 * wanted.abs().max().item())
+
+
+def assert_same_training(ours, exact):
+    assert_close(ours, exact, rtol=1e-4, atol=1e-4)
+    assert_close_at_any_scale(*([run["input"], *run["parameters"]] for run in (ours, exact)))
+
+
 def assert_trains_alike(model, wrap, grouped=False):
-    x, twin = torch.randn(256, WIDTH), copy.deepcopy(model)
-    context = (lambda: sg.group_param_grads(twin, 2)) if grouped else nullcontext
-    ours = trained(twin, wrap(twin, x), x, context)
-    assert_close(ours, trained(model, model, x), rtol=1e-4, atol=1e-4)
+    x, twin, groups = torch.randn(256, WIDTH), copy.deepcopy(model), []
+
+    @contextmanager
+    def grouping():
+        with sg.group_param_grads(twin, 2) as trace:
+            yield
+        groups.extend(len(group.steps) for group in trace.groups if group.layer == "2")
+
+    ours = trained(twin, wrap(twin, x), x, grouping if grouped else nullcontext)
+    assert_same_training(ours, trained(model, model, x))
+    can_group = type(model[2]) in (nn.Linear, sg.BlockSparseLinear)
+    assert groups == ([2, 1, 2, 1] if grouped and can_group else [])
 
 
 @each_layer
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_layer_under_a_technique(kind, wrapper):
     assert_trains_alike(model_of(kind), WRAPPERS[wrapper])
+
+
+@pytest.mark.parametrize("kind", ["SparseGradLinear", "SparseGradConv1d", "SparseGradConv2d"])
+def test_the_sparse_layers_here_reach_the_kernels(kind):
+    model = model_of(kind)
+    with sg.record(model) as records:
+        trained(model, model, torch.randn(256, WIDTH))
+    assert {use.path for uses in records.values() for use in uses} == {"kernel"}
 
 
 @each_layer
@@ -165,10 +192,13 @@ def assert_per_sample_is_right(model, module, x):
     norms, close = exact.norm(dim=1), {"rtol": 1e-3, "atol": 1e-4}
     found = sg.per_sample_grads(*problem)
     assert_close(torch.cat([g.flatten(1) for g in found.values()], 1), exact, **close)
+    sizes = [p.numel() for p in model.parameters()]
+    assert_close_at_any_scale([g.flatten(1) for g in found.values()], exact.split(sizes, 1))
     assert_close(sg.per_sample_norms(*problem), norms, **close)
     clipped = sg.clipped_grads(*problem, norms.median())
     wanted = (norms.median() / norms).clamp(max=1) @ exact
     assert_close(torch.cat([g.flatten() for g in clipped.values()]), wanted, **close)
+    assert_close_at_any_scale([g.flatten() for g in clipped.values()], wanted.split(sizes))
     assert_close(model.state_dict(), state)
     return found.route
 
@@ -252,7 +282,7 @@ def one_of_two_processes():
         for gradient in exact["parameters"]:
             dist.all_reduce(gradient.div_(2))
         context = partial(sg.group_param_grads, model) if wrapper == "grouping" else nullcontext
-        assert_close(trained(model, parallel, x, context), exact, rtol=1e-4, atol=1e-4)
+        assert_same_training(trained(model, parallel, x, context), exact)
         print(kind, wrapper, "agrees", flush=True)
     dist.destroy_process_group()
 

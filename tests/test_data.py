@@ -48,7 +48,7 @@ def test_bundled_sets_are_balanced_mixed_and_disjoint(name, sizes):
 
 
 def test_the_bundle_is_small():
-    assert sum(file.stat().st_size for file in DATA.glob("*.*")) < 8_000_000
+    assert 0 < sum(file.stat().st_size for file in DATA.glob("*.*")) < 8_000_000
 
 
 def test_the_rebuild_script_gives_the_bundled_arrays(debian):

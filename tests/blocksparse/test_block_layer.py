@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparsegrad_lab as sg
+from sparsegrad_lab.blocksparse import products
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import trace_memory
 
@@ -61,6 +62,13 @@ def test_it_equals_the_dense_layer(path, rows, columns, b, leading, gating, bias
     expected = gradients(F.linear(x[..., ::2], dense, layer.bias), g, leaves)
     assert_close(gradients(layer(x[..., ::2], passed), g, leaves), expected, atol=1e-3, rtol=1e-4)
     assert_close(layer.to_dense(passed), dense)
+
+
+def test_the_path_fixture_decides_all_three_products(path, monkeypatch):
+    kernels, calls = products.kernels(), []
+    monkeypatch.setattr(products, "kernels", lambda: calls.append(1) or kernels)
+    layer_of(gated=True)(torch.randn(5, 32, requires_grad=True)).sum().backward()
+    assert len(calls) == (3 if path == "kernel" else 0)
 
 
 def test_the_identity_in_blocks_of_two(path):

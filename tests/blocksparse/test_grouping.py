@@ -36,6 +36,11 @@ def gradients(cell, x, loss, **options):
     return torch.autograd.grad(loss, [x, *cell.parameters()], **options)
 
 
+def group_sizes(trace):
+    """Plain autograd gives the same gradients, so only these show that a pass was grouped."""
+    return [len(group.steps) for group in trace.groups]
+
+
 @given(
     st.lists(st.tuples(st.integers(0, 4), st.booleans()), min_size=1, max_size=12),
     st.integers(1, 13),
@@ -79,8 +84,9 @@ def test_a_full_group_is_multiplied_before_backward_moves_on(cell):
 def test_one_use_changes_nothing(cell):
     x = torch.randn(2, 3, 16, requires_grad=True)
     expected = gradients(cell, x, unroll(cell, x, 1))
-    with sg.group_param_grads(cell):
+    with sg.group_param_grads(cell) as trace:
         assert_close(gradients(cell, x, unroll(cell, x, 1)), expected)
+    assert group_sizes(trace) == [1]
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=4), st.integers(1, 4), st.booleans())
@@ -133,6 +139,7 @@ def test_autograd_grad_retained_graphs_and_second_derivatives(cell):
         torch.autograd.grad(unroll(cell, x), x)
         assert trace.groups == []
         assert_close(everything(), expected, atol=1e-4, rtol=1e-4)
+        assert group_sizes(trace)[:3] == [2, 2, 1]
         late = unroll(cell, x)
     assert_close(gradients(cell, x, late), expected[1])
     assert cell.weight.grad is None
@@ -147,7 +154,7 @@ def test_an_error_in_backward_leaves_no_pairs(cell, error):
         if failing and failing.pop():
             raise error
 
-    with sg.group_param_grads(cell, 4):
+    with sg.group_param_grads(cell, 4) as trace:
         h = cell(x)
         h.register_hook(fail_once)
         last = cell(h)
@@ -156,6 +163,7 @@ def test_an_error_in_backward_leaves_no_pairs(cell, error):
         with pytest.raises(error):
             gradients(cell, x, loss, retain_graph=True)
         gc.collect()
+        assert group_sizes(trace) == [4]
         assert held[0]() is None  # the pair that was waiting
         assert_close(gradients(cell, x, loss), expected)
     assert "forward" not in vars(cell)
@@ -163,13 +171,14 @@ def test_an_error_in_backward_leaves_no_pairs(cell, error):
 
 def test_training_inside_one_context_takes_the_same_steps(cell):
     twin, x = copy.deepcopy(cell), torch.randn(3, 16)
-    with sg.group_param_grads(cell, 2):
+    with sg.group_param_grads(cell, 2) as trace:
         for model in (cell, twin):
             optimizer = torch.optim.SGD(model.parameters(), 0.05)
             for _ in range(3):
                 optimizer.zero_grad()
                 unroll(model, x).backward()
                 optimizer.step()
+        assert group_sizes(trace) == [2, 2, 1] * 3
         copies = copy.deepcopy(cell), pickle.loads(pickle.dumps(cell))
         loss = unroll(cell, x)
         with torch.no_grad():
@@ -185,10 +194,11 @@ def test_training_inside_one_context_takes_the_same_steps(cell):
 def test_under_torch_s_checkpoints(cell, reentrant):
     x = torch.randn(3, 16, requires_grad=True)
     expected = gradients(cell, x, unroll(cell, cell(cell(x))))
-    with sg.group_param_grads(cell, 3):
+    with sg.group_param_grads(cell, 3) as trace:
         middle = checkpoint(lambda x: cell(cell(x)), x, use_reentrant=reentrant)
         unroll(cell, middle).backward()
     assert_close([x.grad, *(p.grad for p in cell.parameters())], list(expected))
+    assert sorted(group_sizes(trace)) == ([2, 2, 3] if reentrant else [1, 3, 3])
 
 
 def test_a_replay_outside_the_context_is_refused(cell):
@@ -201,10 +211,14 @@ def test_a_replay_outside_the_context_is_refused(cell):
 def test_under_autocast(cell, device):
     cell, x = cell.to(device), torch.randn(3, 16, device=device, requires_grad=True)
     expected = gradients(cell, x, unroll(cell, x))
-    with sg.group_param_grads(cell, 2):
+    with sg.group_param_grads(cell, 2) as trace:
         with torch.autocast(device.type, torch.bfloat16):
             loss = unroll(cell, x)
-        assert_close(gradients(cell, x, loss), expected, atol=0.05, rtol=0.05)
+        found = gradients(cell, x, loss)
+    assert_close(found, expected, atol=0.05, rtol=0.05)
+    for ours, exact in zip(found, expected, strict=True):  # the input's is far below that atol
+        assert (ours - exact).norm() < 0.1 * exact.norm()
+    assert group_sizes(trace) == [2, 2, 1]
 
 
 def test_tied_frozen_and_parametrized_weights_and_other_forwards():

@@ -111,10 +111,11 @@ def test_it_trains_like_the_original(make, autocast, device):
             loss.backward(retain_graph=True)
             loss.backward()
             optimizer.step()
-        results.append(
-            (leaf.grad, module.state_dict(), torch.rand(3), module.eval()(x[:2].clone()))
-        )
-    assert_close(*results)
+        grads = [leaf.grad, *(p.grad for p in module.parameters())]
+        results.append((grads, module.state_dict(), torch.rand(3), module.eval()(x[:2].clone())))
+    # Exactly, since a deep chain's first gradients are smaller than any usual tolerance.
+    exactly = {"rtol": 0, "atol": 0} if device.type == "cpu" else {}
+    assert_close(*results, **exactly)
 
 
 def test_the_schedule_is_what_runs_and_nothing_stays_behind():
@@ -134,7 +135,8 @@ def test_the_schedule_is_what_runs_and_nothing_stays_behind():
         assert not any(output() is not None for output in outputs)
     finally:
         gc.enable()
-    assert_close(grads, torch.autograd.grad(model(x).sum(), list(model.parameters())))
+    exact = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+    assert_close(grads, exact, rtol=0, atol=0)
 
 
 def test_never_more_replays_than_equal_segments_and_a_warning_if_that_needs_a_sum():

@@ -139,15 +139,22 @@ def test_verify_finds_the_loop_closure_bug(value):
     x, total = torch.full((1, 1), value, requires_grad=True), 0
     for weight in nn.Parameter(torch.tensor([[2.0]])), nn.Parameter(torch.tensor([[3.0]])):
         total = total + verified(lambda t: F.linear(t, weight), x)  # noqa: B023
-    with pytest.raises(sg.ReplayMismatch, match="closure over a loop variable"):
+    with pytest.raises(sg.ReplayMismatch, match=r"mm on other values.*over a loop variable"):
         total.backward()
 
 
-@pytest.mark.parametrize("second", [lambda t: t.sin() * random.random(), torch.cos, lambda t: t])
-def test_verify_finds_other_differences(second):
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        (lambda t: t.sin() * random.random(), "mul on other values"),
+        (torch.cos, "cos where forward ran sin"),
+        (lambda t: t, "fewer ops"),
+    ],
+)
+def test_verify_finds_other_differences(second, message):
     functions = [second, lambda t: t.sin() * random.random()]
     y = verified(lambda t: functions.pop()(t), torch.ones(2, requires_grad=True))
-    with pytest.raises(sg.ReplayMismatch):
+    with pytest.raises(sg.ReplayMismatch, match=message):
         y.sum().backward()
 
 

@@ -227,7 +227,7 @@ def test_random_graphs_equal_plain_autograd(program, inside):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_an_unchanged_model(autocast, device):
-    results = []
+    results, traces = [], []
     for context in (sg.recompute, torch.enable_grad):
         torch.manual_seed(1)
         layers = (
@@ -237,10 +237,12 @@ def test_an_unchanged_model(autocast, device):
             nn.TransformerEncoderLayer(8, 2, 16),
         )
         model, x = nn.Sequential(*layers).to(device), torch.randn(3, 2, 10, device=device)
-        with context(), torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+        with context() as trace, torch.autocast(device.type, torch.bfloat16, enabled=autocast):
             loss = model(x).sin().sum()
         results.append((torch.autograd.grad(loss, list(model.parameters())), model.state_dict()))
+        traces.append(trace)
     assert_close(*results)
+    assert "silu" in replayed(traces[0])
 
 
 def test_a_gelu_chain_keeps_half():

@@ -50,9 +50,17 @@ def test_convolutions_take_the_published_arguments(ours, parent, shape):
     assert type(sg.densify(layer)) is parent
 
 
-@pytest.mark.parametrize("values", [(0.1, 1.5, 1), (0.9, 0.1, 1), (math.nan, 1, 1), (0.1, 0.9, -1)])
-def test_bad_parameters_fail_at_construction(values):
-    with pytest.raises(ValueError, match="must be"):
+@pytest.mark.parametrize(
+    ("values", "name"),
+    [
+        ((0.1, 1.5, 1), "S_max"),
+        ((0.9, 0.1, 1), "S_min"),
+        ((math.nan, 1, 1), "S_min"),
+        ((0.1, 0.9, -1), "zeta"),
+    ],
+)
+def test_bad_parameters_fail_at_construction(values, name):
+    with pytest.raises(ValueError, match=f"{name} must be"):
         compat.TinyPropParams(*values, 3)
 
 

@@ -89,6 +89,7 @@ def test_layers_left_alone_are_reported_and_still_count():
     assert depths(model) == {"0.linear1": 3, "0.linear2": 2}
     with sg.record(model) as records:
         model(torch.randn(5, 3, 8)).sum().backward()
+    assert list(records) == ["0.linear1", "0.linear2"]
     assert all(len(uses) == 1 for uses in records.values())
 
 
