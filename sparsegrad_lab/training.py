@@ -1,6 +1,7 @@
 """A small training loop for classifiers, which also keeps each sparse layer's statistics."""
 
 import copy
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +17,7 @@ from tqdm import tqdm
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab._state import mode, private_rng
-from sparsegrad_lab.sparse.observers import tally
+from sparsegrad_lab.sparse.observers import Tally, tally
 
 LossFn = Callable[[Tensor, Tensor], Tensor]
 Batches = Iterable[Any]  # of (inputs, targets)
@@ -25,6 +26,17 @@ Batches = Iterable[Any]  # of (inputs, targets)
 class Score(NamedTuple):
     loss: float  # the mean over samples
     accuracy: float  # from 0 to 1; NaN if the targets are not class labels
+
+
+class Progress(NamedTuple):
+    """What `fit` tells its callback after each step."""
+
+    step: int  # from 1 to `steps`, over all epochs
+    steps: int
+    samples: int  # this and the rest are of this step alone
+    loss: float
+    seconds: float  # of forward, backward and the update
+    kept: dict[str, float]  # K / N of each sparse layer that ran
 
 
 @dataclass
@@ -52,7 +64,7 @@ def run_epoch(
     loss_fn: LossFn,
     device: Any,
     optimizer: torch.optim.Optimizer | None = None,
-    after_batch: Callable[[float], object] = lambda loss: None,
+    after_batch: Callable[[int, float, float], object] = lambda samples, loss, seconds: None,
 ) -> Score:
     """One pass over the batches, training if there is an optimizer."""
     summed = getattr(loss_fn, "reduction", "mean") == "sum"
@@ -60,6 +72,7 @@ def run_epoch(
     total_loss = correct = 0.0
     for inputs, targets in batches:
         inputs, targets = inputs.to(device), targets.to(device)
+        start = time.perf_counter()
         with torch.set_grad_enabled(optimizer is not None):
             outputs = model(inputs)
             loss = loss_fn(outputs, targets)
@@ -67,13 +80,14 @@ def run_epoch(
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+        value, seconds = loss.item(), time.perf_counter() - start
         # Count what was seen: the last batch may be short, or dropped.
         samples += len(targets)
-        total_loss += loss.item() * (1 if summed else len(targets))
+        total_loss += value * (1 if summed else len(targets))
         if outputs.dim() == targets.dim() + 1 and not targets.is_floating_point():
             labels += targets.numel()
             correct += (outputs.argmax(1) == targets).sum().item()
-        after_batch(loss.item())
+        after_batch(len(targets), value, seconds)
     if not samples:
         raise ValueError("the data gave no samples; it needs at least one full batch")
     return Score(total_loss / samples, correct / labels if labels else math.nan)
@@ -104,11 +118,13 @@ def fit(
     loss_fn: LossFn = F.cross_entropy,
     seed: int | None = None,
     progress: bool = True,
+    callback: Callable[[Progress], object] | None = None,
 ) -> History:
     """Train the model in place, on a data set (shuffled) or a loader (as it comes).
 
     By default with Adam, whose rate falls from `lr` to 0 along a cosine. An `optimizer` of your
     own is used as it is. `seed` fixes shuffling and dropout without touching the global state.
+    `callback` is given a `Progress` after each step, while the step's gradients are still there.
 
     An error or an interrupt puts the model and the optimizer back as they were. The weights
     reached until then are on the exception, as `state_dict`.
@@ -118,6 +134,8 @@ def fit(
     batches = _batches("train", train, batch_size, shuffle=True)
     if test is not None:
         _batches("test", test, batch_size)  # fail now, not after an epoch
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function of one argument, or None, got {callback!r}")
     steps = epochs * len(batches)
     schedule = None
     if optimizer is None:
@@ -126,17 +144,27 @@ def fit(
     elif not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be like SGD(model.parameters(), 0.1), got {optimizer!r}")
 
-    def after_batch(loss: float) -> None:
+    history, step, start = History(), itertools.count(1), 0.0
+    by_step: Any = tally(model) if callback is not None else nullcontext({})
+
+    def after_batch(samples: int, loss: float, seconds: float) -> None:
+        nonlocal start
         if schedule is not None:
             schedule.step()
         bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
         bar.update()
+        if callback is not None:
+            paused = time.perf_counter()
+            kept = {name: sums.K / sums.N for name, sums in latest.items() if sums.N}
+            latest.update({name: Tally() for name in latest})
+            callback(Progress(next(step), steps, samples, loss, seconds, kept))
+            start += time.perf_counter() - paused  # the history's seconds are training's alone
 
-    history = History()
     with (
         nullcontext() if seed is None else private_rng(seed),
         _undone_on_failure(model, optimizer),
         mode(model, training=True),
+        by_step as latest,
         tqdm(total=steps, unit="step", disable=not progress) as bar,
     ):
         for epoch in range(1, epochs + 1):

@@ -69,8 +69,12 @@ def test_history_of_a_nested_layer_called_twice():
 def test_a_seed_repeats_a_run_and_modes_and_random_state_return(capsys):
     model, data = nn.Sequential(nn.Linear(4, 4), nn.Dropout()), points(40)
     model[1].eval()
-    twin, rng = copy.deepcopy(model), torch.get_rng_state()
-    assert sg.fit(model, data, data, seed=3).test == sg.fit(twin, data, data, seed=3).test
+    twin, other = copy.deepcopy(model), copy.deepcopy(model)
+    expected = sg.fit(twin, data, data, seed=3).test
+    rng = torch.manual_seed(1).get_state()
+    assert (
+        sg.fit(model, data, data, seed=3).test == expected != sg.fit(other, data, data, seed=4).test
+    )
     assert torch.equal(torch.get_rng_state(), rng)
     assert (model.training, model[1].training) == (True, False)
     assert "6/6" in capsys.readouterr().err
@@ -111,9 +115,9 @@ def test_bad_arguments_are_named():
 @pytest.mark.parametrize("make", [sg.models.mlp, sg.models.cnn1d])
 def test_models_learn_digits_with_sparse_gradients(make):
     model = sg.sparsify(make(), sg.TinyProp(0.1, 0.8, 0.9))
-    assert (
-        sg.fit(model, *sg.load_dataset("mnist"), epochs=2, progress=False).test[-1].accuracy > 0.85
-    )
+    history = sg.fit(model, *sg.load_dataset("mnist"), epochs=2, progress=False)
+    assert history.test[-1].accuracy > 0.85
+    assert max(layer.kept[-1] for layer in history.layers.values()) < 0.5
 
 
 def test_tinyprop_cnn_ends_within_a_point_of_dense():
@@ -122,7 +126,10 @@ def test_tinyprop_cnn_ends_within_a_point_of_dense():
     def accuracy(seed, policy):
         torch.manual_seed(seed)
         model = sg.sparsify(sg.models.cnn2d(), policy) if policy else sg.models.cnn2d()
-        sg.fit(model, train, seed=seed, progress=False)
+        history = sg.fit(model, train, seed=seed, progress=False)
+        assert [layer.kept[-1] < 0.5 for layer in history.layers.values()] == [True] * 2 * bool(
+            policy
+        )
         return sg.evaluate(model, test).accuracy
 
     dense, sparse = (
@@ -131,3 +138,42 @@ def test_tinyprop_cnn_ends_within_a_point_of_dense():
     )
     assert dense > 0.83
     assert sparse >= dense - 0.01
+
+
+def test_the_callback_sees_every_step_and_changes_nothing():
+    data = torch.utils.data.TensorDataset(torch.randn(10, 1, 28, 28), torch.arange(10))
+    plain = sg.sparsify(sg.models.mlp([40]), sg.TinyProp(0.1, 0.9, 1))
+    model, seen = copy.deepcopy(plain), []
+
+    def callback(progress):
+        seen.append((progress, model.fc1.weight.grad.clone()))
+        sg.evaluate(model, data)
+
+    options = {"epochs": 2, "batch_size": 4, "seed": 0, "progress": False}
+    with sg.record(model) as records:
+        history = sg.fit(model, data, callback=callback, **options)
+    steps = [progress for progress, _ in seen]
+    assert [step[:3] for step in steps] == [(i + 1, 6, n) for i, n in enumerate([4, 4, 2] * 2)]
+    assert [step.kept for step in steps] == [
+        {"fc1": pytest.approx(use.mask.float().mean().item())} for use in records["fc1"]
+    ]
+    assert sum(s.loss * s.samples for s in steps[3:]) / 10 == pytest.approx(history.train[1].loss)
+    assert all(grad.any() for _, grad in seen)
+    assert sg.fit(plain, data, **options).train == history.train
+    with pytest.raises(TypeError, match=r"callback must be a function.*'print'"):
+        sg.fit(model, data, callback="print")
+
+
+def test_the_callback_s_time_is_not_training_time(monkeypatch):
+    clock, steps = [0], []
+    monkeypatch.setattr(sg.training.time, "perf_counter", lambda: clock[0])
+
+    def passes(seconds):
+        clock[0] += seconds
+
+    model = torch.nn.Linear(2, 2)
+    model.register_forward_hook(lambda *_: passes(1))
+    batches = [(torch.randn(3, 2), torch.zeros(3).long())] * 4
+    history = sg.fit(model, batches, epochs=2, callback=lambda p: (steps.append(p), passes(100)))
+    assert history.seconds == [4, 4]
+    assert [step.seconds for step in steps] == [1] * 8

@@ -28,7 +28,7 @@ def trainOneEpoch(
     _checks.integer("print_interval", print_interval, 1)
     counter = itertools.count()
 
-    def report(loss: float) -> None:
+    def report(samples: int, loss: float, seconds: float) -> None:
         if (batch := next(counter)) % print_interval == 0:
             print(f"Epoch {epoch}, batch {batch + 1}: loss {loss:.4f}", end="\r", flush=True)
 
