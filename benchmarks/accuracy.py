@@ -12,7 +12,7 @@ from common import describe_machine, table
 from torch.utils.data import TensorDataset
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.experiments.race import layer_costs
+from sparsegrad_lab.labs.race.recipe import layer_costs
 
 TRAIN, TEST = sg.load_dataset("fashion-mnist")
 OLD, NEW = TensorDataset(*TRAIN[:5000]), TensorDataset(*TRAIN[5000:])

@@ -16,8 +16,7 @@ from torch import nn
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.experiments.per_sample import losses
-from sparsegrad_lab.experiments.per_sample_cost import methods
+from sparsegrad_lab.labs.per_sample_cost.recipe import losses, methods
 from sparsegrad_lab.meters.memory import trace_memory
 from sparsegrad_lab.meters.timing import side_by_side
 

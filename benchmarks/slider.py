@@ -18,8 +18,8 @@ from torch import nn
 import sparsegrad_lab as sg
 from sparsegrad_lab import labs
 from sparsegrad_lab.labs import MaskLab
+from sparsegrad_lab.labs.masks.view import MaskView
 from sparsegrad_lab.meters.timing import seconds, side_by_side
-from sparsegrad_lab.views.masks import MaskView
 
 
 def three_panels(result):

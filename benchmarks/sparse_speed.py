@@ -11,7 +11,7 @@ from common import describe_machine, table
 from torch import nn
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.experiments.speed import backward_of, sparse_twin
+from sparsegrad_lab.labs.speed.recipe import backward_of, sparse_twin
 from sparsegrad_lab.meters.timing import side_by_side
 
 SHARES = (0.01, 0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 0.9, 1.0)

@@ -1,12 +1,14 @@
 """nbval compares nothing in a notebook that has no outputs, so make sure that these have them."""
 
+import pkgutil
 import re
+from importlib import import_module
 from pathlib import Path
 
 import nbformat
 import pytest
 
-from sparsegrad_lab import labs
+from sparsegrad_lab import labs, reference
 
 LESSONS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 
@@ -29,3 +31,16 @@ def test_every_lab_has_a_lesson_and_every_lesson_is_on_the_map():
     texts = [path.read_text(encoding="utf-8") for path in LESSONS]
     assert [lab for lab in labs.ALL if not any(f"{lab.__name__}(" in text for text in texts)] == []
     assert [path.name for path in LESSONS[1:] if path.name not in texts[0]] == []
+
+
+def test_each_reading_is_shown_after_its_lesson_s_exercises():
+    shown = {}
+    for path in LESSONS:
+        cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+        for index, cell in enumerate(cells):
+            for output in cell.outputs:
+                shown[output.get("data", {}).get("text/markdown")] = cells[index:]
+    for module in pkgutil.iter_modules(reference.__path__):
+        source = labs.show_source(import_module(f"{reference.__name__}.{module.name}")).data
+        assert source in shown, f"run `make notebooks`: no lesson shows {module.name} as it is now"
+        assert not any("check(" in cell.source for cell in shown[source])

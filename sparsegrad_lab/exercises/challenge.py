@@ -9,11 +9,11 @@ from torch import Tensor, nn
 import sparsegrad_lab as sg
 from sparsegrad_lab._state import private_rng
 from sparsegrad_lab.exercises.exercise import Function, Task, Wrong
+from sparsegrad_lab.exercises.pictures import Budgets, Goal
 from sparsegrad_lab.exercises.verdict import Verdict
-from sparsegrad_lab.experiments.workload import MIB, fashion
+from sparsegrad_lab.labs._shared.workload import FASHION
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import trace_memory
-from sparsegrad_lab.views.comparison import Budgets, Goal
 
 BATCH_SIZE, EPOCHS = 400, 3
 MOST_MIB, MOST_GFLOP, LEAST_ACCURACY = 3.5, 33, 78
@@ -45,7 +45,7 @@ def fresh_model() -> nn.Sequential:
 @private_rng(0)
 def attempt(function: Function) -> tuple[float, float, float]:
     """The peak of a step in MiB, the GFLOP of the whole training, and the accuracy in percent."""
-    (train, test), model = fashion(), fresh_model()
+    (train, test), model = FASHION.run(), fresh_model()
     images, labels = train[:BATCH_SIZE]
     parameters, loss_fn = set(model.parameters()), partial(F.cross_entropy, target=labels)
     module = function(model, images.clone(), loss_fn)
@@ -62,7 +62,7 @@ def attempt(function: Function) -> tuple[float, float, float]:
     flops = count_flops(
         lambda: sg.fit(module, train, epochs=EPOCHS, batch_size=BATCH_SIZE, seed=0, progress=False)
     )
-    return max(first, peak()) / MIB, flops / 1e9, 100 * sg.evaluate(module, test).accuracy
+    return max(first, peak()) / 2**20, flops / 1e9, 100 * sg.evaluate(module, test).accuracy
 
 
 @cache

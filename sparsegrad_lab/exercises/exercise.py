@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 
 from sparsegrad_lab._state import private_rng
+from sparsegrad_lab.exercises.pictures import Bars, Grids, agree
 from sparsegrad_lab.exercises.verdict import Verdict, describe
-from sparsegrad_lab.views.comparison import Bars, Grids, agree
 
 Function = Callable[..., Any]
 Outcome = dict[str, np.ndarray] | Exception

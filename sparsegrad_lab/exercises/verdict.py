@@ -9,8 +9,8 @@ from typing import Any
 from IPython.display import Markdown, display
 from torch import Tensor, nn
 
-from sparsegrad_lab.views.comparison import Bars, Budgets, Grids, draw
-from sparsegrad_lab.views.style import DROPPED, RECOMPUTED, WRONG
+from sparsegrad_lab.exercises.pictures import Bars, Budgets, Grids, draw
+from sparsegrad_lab.labs._shared.style import DROPPED, RECOMPUTED, WRONG
 
 
 @dataclass(frozen=True, repr=False)

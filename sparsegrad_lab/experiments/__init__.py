@@ -1,1 +1,1 @@
-"""Frozen settings in, a frozen result out. Real layers run here; nothing is drawn."""
+"""Only here for the lessons that users copied from release 0.1.0. The labs are in `labs`."""

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from sparsegrad_lab.experiments.blocks import DENSITIES, steps_to_connect
 from sparsegrad_lab.labs import BlockSparseLab, GroupingLab
+from sparsegrad_lab.labs.blocks.experiment import DENSITIES
+from sparsegrad_lab.labs.blocks.recipe import steps_to_connect
 
 
 @pytest.mark.parametrize("pattern", ["random", "banded", "small_world", "by_magnitude"])

@@ -85,11 +85,13 @@ def test_history_leaves_no_trace(lab_class):
 
 @each_lab
 @pytest.mark.parametrize("end", [0, -1])
-def test_all_controls_at_one_end_and_the_code_for_it_runs(lab_class, end, capsys):
-    lab = lab_class()
+@pytest.mark.usefixtures("short_sweeps")
+def test_all_controls_at_one_end_and_the_code_for_it_runs(lab_class, end, capsys, few_images):
+    yours = {"data": few_images} if lab_class is labs.RaceLab else {}  # its script runs all 18
+    lab = lab_class(**yours)
     for control in lab.controls.values():
         control.value = stops(control)[end]
-    exec(lab.code(), {})
+    exec(lab.code(), yours)
     assert capsys.readouterr().out
 
 

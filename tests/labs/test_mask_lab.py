@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from sparsegrad_lab.experiments import masks
 from sparsegrad_lab.labs import MaskLab, MemoryLab
 
 
@@ -34,7 +33,7 @@ def test_the_code_reproduces_the_lab(model):
     lab, names = MaskLab(model, S_max=0.4, step=5), {}
     exec(lab.code(), names)
     for layer in lab.result.layers[:-1]:
-        assert names["records"][layer.name][0].K.numpy() == pytest.approx(layer.K, rel=0.02, abs=1)
+        assert names["records"][layer.name].seen.K.numpy() == pytest.approx(layer.K, abs=1)
 
 
 def test_an_interrupted_scrub_can_be_repeated(monkeypatch):
@@ -45,7 +44,7 @@ def test_an_interrupted_scrub_can_be_repeated(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(masks.DenseRun, "_loss", interrupt)
+        patch.setattr(torch.optim.Adam, "step", interrupt)
         with pytest.raises(KeyboardInterrupt):
             lab.set(step=5)
     lab.set(step=10)

@@ -1,6 +1,7 @@
 import copy
 import html
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,8 +13,8 @@ from torchvision import datasets, models, transforms
 import sparsegrad_lab as sg
 from sparsegrad_lab import labs
 from sparsegrad_lab._torch_private import backward_pass
-from sparsegrad_lab.experiments import survey
 from sparsegrad_lab.labs import ModelLab
+from sparsegrad_lab.labs.model import experiment as survey
 
 TAKE_A_MODEL = [labs.MaskLab, labs.MemoryLab, labs.ScheduleLab, labs.PerSampleLab, ModelLab]
 
@@ -35,6 +36,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.filterwarnings("ignore:sparsify left")
 def test_figures_equal_those_of_the_code_that_it_gives_and_the_model_is_left_alone():
     model, batch = sg.models.transformer(32, 2), sg.load_dataset("mnist")[0][:16]
     state, rng = copy.deepcopy(model.state_dict()), torch.get_rng_state()
@@ -52,9 +54,7 @@ def test_figures_equal_those_of_the_code_that_it_gives_and_the_model_is_left_alo
     for name, cost in costs(lab).items():
         lab.set(technique=name)
         exec(lab.code(), names := {"model": model, "batch": batch})
-        assert sg.measure(names["step"], repeats=1).peak_bytes == pytest.approx(
-            cost.peak_bytes, 0.01
-        )
+        assert names["after"].peak_bytes == cost.peak_bytes
         if name in ("sparsify", "clipped_grads"):
             ours = (p.grad for p in names["changed"].parameters())
             flat = map(nn.utils.parameters_to_vector, (ours, exact))
@@ -104,7 +104,7 @@ def test_several_inputs_a_dict_for_output_dropout_and_an_overwritten_input(pack)
     assert "sparsify" in costs(lab)
     lab.set(batch_size=4, technique="sparsify")
     exec(lab.code(), names := {"model": Reused(), "batch": batch, "loss_fn": loss_fn})
-    assert len(names["targets"]) == 4
+    assert len(names["part"][1]) == 4
     assert torch.equal(x, before)
 
 
@@ -163,7 +163,7 @@ def test_a_hundred_layers_still_fit_the_picture_and_the_summary(lab_class):
     lab = lab_class(
         model=nn.Sequential(*blocks), batch=(torch.randn(64, 8), torch.randint(8, (64,)))
     )
-    pixels = torch.tensor(lab._view.canvas.buffer_rgba().tolist())
+    pixels = np.asarray(lab._view.canvas.buffer_rgba())
     assert all((edge == 255).all() for edge in (pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]))
     assert len(lab.summary.splitlines()) < 15
 

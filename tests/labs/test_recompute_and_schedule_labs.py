@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.experiments.recompute import FUNCTIONS
 from sparsegrad_lab.labs import PebbleLab, RecomputeLab, ScheduleLab
+from sparsegrad_lab.labs.recompute.experiment import FUNCTIONS
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
@@ -15,12 +15,17 @@ def test_the_frames_agree_with_the_meter_and_end_empty(function):
     playback = lab.result.playback
     assert not any(node.n_required for node in playback.frames[-1].nodes)
     exec(lab.code(), names)
-    assert {node.id for node in names["trace"].replayed} == playback.frames[-1].replayed
+    assert {node.id for node in names["traced"].trace.replayed} == playback.frames[-1].replayed
+
+    held = f"saved {playback.saved_bytes >> 20} MiB (plain {lab.result.plain.saved_bytes >> 20})"
+    assert f"{held}, at most {playback.peak_bytes >> 20} MiB held" in lab.summary
+    scope = {name: torch.nn.Parameter(torch.randn(512, 512)) for name in "ABC"}
+    scope["x"] = torch.randn(512, 512)
+    exec(lab.result.formula, drawn := {"torch": torch, "F": torch.nn.functional, **scope})
+    assert torch.equal(drawn["y"].nan_to_num(), FUNCTIONS[function](**scope).nan_to_num())
 
     def plain_step():
-        scope = dict(names)
-        exec(FUNCTIONS[function], scope)
-        scope.pop("y").sum().backward()
+        FUNCTIONS[function](**scope).sum().backward()
 
     saved = sg.measure(plain_step, repeats=1).saved_bytes
     assert saved == pytest.approx(

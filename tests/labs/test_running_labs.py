@@ -6,13 +6,13 @@ from torch.testing import assert_close
 from torch.utils.data import Subset
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.experiments.speed import SHARES, SpeedPoint, SpeedResult
 from sparsegrad_lab.labs import RaceLab, SpeedLab
+from sparsegrad_lab.labs.speed.experiment import SHARES, SpeedPoint, SpeedResult
 
 
 @pytest.fixture
-def data():
-    train, test = sg.load_dataset("mnist")
+def data(mnist):
+    train, test = mnist
     return Subset(train, range(640)), Subset(test, range(100))
 
 
@@ -32,7 +32,6 @@ def test_a_race_counts_the_work_and_leaves_your_model_alone(data):
     assert result.runs["shared 5%"][0].updated.mean() == pytest.approx(0.05)
     assert_close(model.state_dict(), state)
     assert torch.equal(torch.get_rng_state(), rng)
-    exec(lab.code(), {"model": model, "data": data})
 
 
 def test_an_interrupted_race_keeps_its_runs_and_goes_on(data, monkeypatch):

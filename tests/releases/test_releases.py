@@ -3,6 +3,7 @@
 Each folder here is one release's. To add the current version's, run this file. Never change one.
 """
 
+import ast
 import copy
 import io
 import tempfile
@@ -18,7 +19,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparsegrad_lab as sg
-from sparsegrad_lab import cli, compat
+from sparsegrad_lab import cli, compat, labs
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/states.pt"))
@@ -138,20 +139,41 @@ def test_pickled_models_open_and_train_as_they_did(release):
 
 
 def code_of(path):
-    return [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    cells = nbformat.reads(path.read_text(encoding="utf-8"), 4).cells
+    return [cell.source for cell in cells if cell.cell_type == "code"]
 
 
 @each_release
-def test_a_copied_lesson_folder_is_kept_and_still_runs(release, tmp_path):
+def test_a_copied_lesson_folder_is_kept_and_its_first_lesson_opens(release, tmp_path):
     with zipfile.ZipFile(release / "lessons.zip") as archive:
         archive.extractall(tmp_path)
     before = {path: path.read_bytes() for path in sorted(tmp_path.iterdir())}
     cli.main(["--copy-only", str(tmp_path)])
     assert {path: path.read_bytes() for path in before} == before
+    NotebookClient(nbformat.read(tmp_path / cli.FIRST_LESSON, 4), timeout=600).execute()
+
+
+def changed_lessons():
+    """The released lessons whose code is no longer a current lesson's, which nbval runs."""
     current = [code_of(path) for path in (HERE.parents[1] / "notebooks").glob("*.ipynb")]
-    for path in before:
-        if path.name == cli.FIRST_LESSON or code_of(path) not in current:  # nbval runs the rest
-            NotebookClient(nbformat.read(path, 4), timeout=600).execute()
+    for release in RELEASES:
+        for path in zipfile.Path(release / "lessons.zip").iterdir():
+            if code_of(path) not in current:
+                yield pytest.param(code_of(path), id=f"{release.name}-{path.name}")
+
+
+@pytest.mark.parametrize("cells", list(changed_lessons()))
+def test_a_copied_lesson_still_runs(cells):
+    """In this process, where torch is loaded and the labs' results are shared."""
+    names = {}
+    for cell in cells:
+        *statements, last = ast.parse(cell).body
+        exec(ast.unparse(statements), names)
+        if isinstance(last, ast.Expr):
+            repr(eval(ast.unparse(last), names))
+        else:
+            exec(ast.unparse(last), names)
+    assert any(isinstance(value, tuple(labs.ALL)) and value.png for value in names.values())
 
 
 def in_use(build, shape):

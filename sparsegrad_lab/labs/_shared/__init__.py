@@ -1,0 +1,8 @@
+"""What the labs have in common.
+
+calls, script      a call of a recipe: run it, remember it, or write it out
+workload, limits   a built-in model or yours, with its batch and loss
+recipe, speeds     the pieces that several recipes and results use
+shell, running, controls   the widgets
+view, style, charts        the pictures
+"""

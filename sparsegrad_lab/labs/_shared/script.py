@@ -1,0 +1,139 @@
+"""Handing out code. It is always read from the real source, so it cannot drift from what runs."""
+
+import ast
+import inspect
+import sys
+import textwrap
+from collections.abc import Iterable
+from typing import Any
+
+import torch.nn.functional as F
+from IPython.display import Markdown
+
+import sparsegrad_lab as sg
+from sparsegrad_lab.labs._shared.calls import Call, Each, Yours
+
+# Where a call finds what is no recipe. A script gets the imports for these from this very file.
+NAMESPACES = {"sg": sg, "sg.models": sg.models, "sg.layouts": sg.layouts, "F": F}
+LABS, LINE = "sparsegrad_lab.labs.", 100
+
+
+def show_source(*objects: Any) -> Markdown:
+    """The source of functions, classes or modules, highlighted."""
+    code = "\n".join(textwrap.dedent(inspect.getsource(item)) for item in objects)
+    return Markdown(f"```python\n{code}```")
+
+
+def script(*calls: Call[Any]) -> str:
+    """The source of the recipes, and then the calls. One with no name has its result printed."""
+    source, lines = _Source(), list[str]()
+
+    def text(value: Any) -> str:
+        if isinstance(value, Call) and value.name:
+            if (line := statement(f"{value.name} = ", value, "")) not in lines:
+                lines.append(line)
+        elif isinstance(value, Call):
+            given = ", ".join(arguments(value))
+            return f"{text(value.function)}({given})"
+        return value.name if isinstance(value, Call | Each | Yours) else source.refer_to(value)
+
+    def arguments(call: Call[Any]) -> list[str]:
+        return [*map(text, call.args), *(f"{key}={text(value)}" for key, value in call.keywords)]
+
+    def statement(left: str, call: Call[Any], right: str) -> str:
+        given = arguments(call)  # first, so that the definitions come in the order of their use
+        return _wrapped(f"{left}{text(call.function)}(", given, f"){right}")
+
+    for call in calls:
+        if call.name:
+            text(call)
+            continue
+        loops = call.leaves(Each)
+        block = statement("print(", call, ")")
+        for loop in reversed(loops):
+            head = _wrapped(f"for {loop.name} in [", list(map(text, loop.values)), "]:")
+            block = f"{head}\n{textwrap.indent(block, '    ')}"
+        lines.append(block)
+
+    yours = ", ".join(dict.fromkeys(leaf.name for call in calls for leaf in call.leaves(Yours)))
+    note = (
+        f"# These names are yours, and stand for what you gave the lab: {yours}\n" if yours else ""
+    )
+    return note + "\n\n\n".join([source.imports(), *source.definitions, "\n".join(lines)]) + "\n"
+
+
+def _wrapped(left: str, items: list[str], right: str) -> str:
+    line = left + ", ".join(items) + right
+    return (
+        line
+        if len(line) <= LINE
+        else "".join([left, *(f"\n    {i}," for i in items), f"\n{right}"])
+    )
+
+
+class _Source:
+    """Collects definitions from the labs' modules, each after those that it uses."""
+
+    def __init__(self) -> None:
+        self.definitions: list[str] = []
+        self._imports: dict[str, set[str]] = {}  # by the module that they come from, if any
+        self._seen: set[tuple[str, str]] = set()
+
+    def refer_to(self, value: Any) -> str:
+        """The value as an expression. Whatever that needs is added to the source."""
+        module, name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
+        if name and module.startswith(LABS):
+            self._add(module, [name])
+            return name
+        key = name or type(value).__name__  # a function, or an object such as a policy
+        owner = value if name else type(value)
+        prefix = next(
+            (f"{p}." for p, space in NAMESPACES.items() if vars(space).get(key) is owner), ""
+        )
+        self._add(__name__, [prefix.partition(".")[0]])
+        return prefix + (name or repr(value))
+
+    def _add(self, module: str, names: Iterable[str]) -> None:
+        wanted = {name for name in names if name and (module, name) not in self._seen}
+        if not wanted:
+            return
+        self._seen |= {(module, name) for name in wanted}
+        text = inspect.getsource(sys.modules[module])
+        for node in ast.parse(text).body:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                self._import(node, wanted)
+            elif _defines(node) & wanted:
+                self._seen |= {(module, name) for name in _defines(node)}
+                self._add(module, _names(node, ast.Load))
+                first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+                self.definitions.append("\n".join(text.splitlines()[first - 1 : node.end_lineno]))
+
+    def _import(self, node: ast.Import | ast.ImportFrom, wanted: set[str]) -> None:
+        origin = getattr(node, "module", "")
+        for alias in node.names:
+            if (alias.asname or alias.name.partition(".")[0]) not in wanted:
+                continue
+            if origin.startswith(LABS):
+                self._add(origin, [alias.name])
+            else:
+                self._imports.setdefault(origin, set()).add(ast.unparse(alias))
+
+    def imports(self) -> str:
+        """Python's own, then other packages', then this library's."""
+        groups: tuple[list[str], ...] = [], [], []
+        for origin, names in sorted(self._imports.items()):
+            for name in [", ".join(sorted(names))] if origin else sorted(names):
+                root = (origin or name).split()[0].partition(".")[0]
+                group = groups[0 if root in sys.stdlib_module_names else 1 + (root == sg.__name__)]
+                group.append(f"from {origin} import {name}" if origin else f"import {name}")
+        return "\n\n".join("\n".join(group) for group in groups if group)
+
+
+def _names(node: ast.AST, use: type) -> set[str]:
+    return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, use)}
+
+
+def _defines(node: ast.stmt) -> set[str]:
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return {node.name}
+    return _names(node, ast.Store)

@@ -1,0 +1,1 @@
+"""When do blocks beat dense?"""

@@ -1,0 +1,70 @@
+"""A layout with one row's lookup table, and the speed of its kind against density."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+import sparsegrad_lab as sg
+from sparsegrad_lab.blocksparse.products import Blocks
+from sparsegrad_lab.labs._shared.calls import Call, Each, call
+from sparsegrad_lab.labs.blocks import recipe
+
+PATTERNS = ("random", "banded", "small_world", "by_magnitude")
+DENSITIES = (0.02, 0.05, 0.1, 0.2, 0.4, 0.7, 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class BlocksResult:
+    pattern: str
+    block_size: int
+    row: int
+    blocks: Blocks
+    steps: int | None
+    speeds: tuple[dict[str, float], ...]  # of each rival, for the densities measured so far
+    figures: str
+
+    @property
+    def entries(self) -> list[tuple[int, int]]:
+        """The chosen row's lookup table: each block's place in the weight, and its column."""
+        start, block, source, _ = self.blocks.by_row
+        return [
+            (int(block[j]), int(source[j])) for j in range(start[self.row], start[self.row + 1])
+        ]
+
+    @property
+    def mixing(self) -> str:
+        return recipe.mixing(self.steps)
+
+    def __str__(self) -> str:
+        timed = f"timed at {len(self.speeds)} of {len(DENSITIES)} densities"
+        return f"{self.pattern}: {self.figures}; {timed}"
+
+
+def _layout(pattern: str, block_size: int, density: float | Each) -> Call[Tensor]:
+    if pattern == "by_magnitude":
+        trained = call(recipe.trained_layer).named("trained").kept()
+        return call(sg.layouts.by_magnitude, trained, block_size, density).kept(8)
+    return call(recipe.layout_by, getattr(sg.layouts, pattern), block_size, density).kept(8)
+
+
+def figures(pattern: str, block_size: int, density: float, row: int) -> Call[str]:
+    return call(recipe.describe, _layout(pattern, block_size, density).named("layout"), row=row)
+
+
+def job(pattern: str, block_size: int) -> Call[recipe.Speeds]:
+    """The timings hold for any density and row that the controls show."""
+    density = Each("density", DENSITIES)
+    return call(recipe.time_layout, _layout(pattern, block_size, density), density)
+
+
+def run(
+    pattern: str, block_size: int, density: float, row: int, timed: list[recipe.Speeds]
+) -> BlocksResult:
+    layout = _layout(pattern, block_size, density)
+    steps = call(recipe.steps_to_connect, layout).kept().run()
+    speeds, text = (
+        tuple(point.speeds for point in timed),
+        figures(pattern, block_size, density, row),
+    )
+    blocks = Blocks(layout.run().numpy())
+    return BlocksResult(pattern, block_size, row, blocks, steps, speeds, text.run())

@@ -1,0 +1,1 @@
+"""Why did only the last tile learn, and when does tiling save memory?"""

@@ -1,0 +1,46 @@
+"""The controls of `GridLab`."""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+from sparsegrad_lab.labs._shared import controls
+from sparsegrad_lab.labs._shared.script import script
+from sparsegrad_lab.labs._shared.shell import Lab
+from sparsegrad_lab.labs.grid import experiment
+from sparsegrad_lab.labs.grid.experiment import VARIANTS, GridResult, GridSettings
+from sparsegrad_lab.labs.grid.recipe import HIDDEN, INPUTS, OUTPUTS
+from sparsegrad_lab.labs.grid.view import GridView
+
+
+class GridLab(Lab):
+    """A tiled layer, really run with the closure bug, its silent form or the fix."""
+
+    result: GridResult
+
+    def __init__(self, **settings: Any) -> None:
+        slices = [HIDDEN // 2**halvings for halvings in range(7)][::-1]
+        widgets = {
+            "in_segment": controls.ladder("tile width", 4, [2, 3, 4, 5, 6, INPUTS]),
+            "out_segment": controls.ladder("tile height", 4, [2, 3, 4, OUTPUTS]),
+            "tile": controls.count("lit tile", 0, 0, 5),
+            "variant": controls.switch(VARIANTS[0], VARIANTS),
+            "hidden_segment": controls.ladder("MLP slice", 256, slices),
+        }
+        widgets["variant"].tooltips = [
+            "A closure over the loop's weight, in a reentrant checkpoint",
+            "The same closure, in a non-reentrant checkpoint",
+            "The weight passed as an argument: GridLinear",
+        ]
+        super().__init__(widgets, GridView(), **settings)
+
+    def _carry(self, moved: str) -> None:
+        values = self._values
+        tiles = math.ceil(INPUTS / values.in_segment) * math.ceil(OUTPUTS / values.out_segment)
+        self.controls["tile"].max = tiles - 1
+
+    def _run(self, values: SimpleNamespace) -> GridResult:
+        return experiment.run(GridSettings(**vars(values)))
+
+    def code(self) -> str:
+        return script(experiment.figures(self.result.settings))

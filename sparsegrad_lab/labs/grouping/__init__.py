@@ -1,0 +1,1 @@
+"""Why group gradient products?"""

@@ -1,0 +1,1 @@
+"""What do S_min, S_max and zeta keep?"""

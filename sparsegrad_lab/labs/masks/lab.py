@@ -1,0 +1,75 @@
+"""The controls of `MaskLab`."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+import sparsegrad_lab as sg
+from sparsegrad_lab.labs._shared import controls
+from sparsegrad_lab.labs._shared.script import script
+from sparsegrad_lab.labs._shared.shell import Lab
+from sparsegrad_lab.labs._shared.workload import Batch, Workload, fashion
+from sparsegrad_lab.labs.masks.experiment import (
+    BATCH_SIZE,
+    MaskExperiment,
+    MaskResult,
+    MaskSettings,
+)
+from sparsegrad_lab.labs.masks.view import MaskView
+from sparsegrad_lab.sparse.policies import PICKS
+from sparsegrad_lab.training import LossFn
+
+
+class MaskLab(Lab):
+    """TinyProp's masks in a real backward pass, at any step of a dense training run.
+
+    `model` is the name of a built-in model, or your own. With your own model or `batch`, the
+    step slider trains a copy on that one batch.
+    """
+
+    result: MaskResult
+
+    def __init__(
+        self,
+        model: nn.Module | str | None = None,
+        batch: Batch | None = None,
+        loss_fn: LossFn | None = None,
+        **settings: Any,
+    ) -> None:
+        self._workload = work = Workload(model, batch, loss_fn, fashion(BATCH_SIZE, test=True))
+        start = MaskExperiment(work, work.name)
+        layers = start.layers()
+        widgets = {
+            "S_min": controls.share("S_min", 0.1),
+            "S_max": controls.share("S_max", 0.8),
+            "zeta": controls.share("zeta", 0.9),
+            "model": controls.menu("model", work.name, list(work.models)),
+            "layer": controls.menu("layer", layers[0], layers),
+            "pick": controls.menu("pick", "top", PICKS),
+            "dense_head": controls.tick("dense head", len(layers) > 1),
+            "step": controls.ladder("step", 10 if work.is_built_in else 0, start.steps),
+            "sample": controls.count("sample", 0, 0, work.samples - 1),
+        }
+        super().__init__(widgets, MaskView(), **settings)
+
+    @property
+    def _experiment(self) -> MaskExperiment:
+        return MaskExperiment(self._workload, self._values.model)
+
+    def _carry(self, moved: str) -> None:
+        low, high = self.controls["S_min"], self.controls["S_max"]
+        if moved == "S_min":
+            high.value = max(low.value, high.value)
+        elif moved == "S_max":
+            low.value = min(low.value, high.value)
+        elif moved == "model":
+            controls.set_options(self.controls["layer"], self._experiment.layers())
+
+    def _run(self, values: SimpleNamespace) -> MaskResult:
+        policy = sg.TinyProp(values.S_min, values.S_max, values.zeta, pick=values.pick)
+        settings = MaskSettings(policy, values.layer, values.step, values.sample, values.dense_head)
+        return self._experiment.run(settings)
+
+    def code(self) -> str:
+        return script(self._experiment.figures(self.result.settings))

@@ -1,0 +1,96 @@
+"""One real backward pass under a policy, after some steps of dense training.
+
+The training is dense so that it does not depend on the policy. It supplies the weights and each
+layer's Y_max, and every backward pass starts from a copy of them: trying a policy leaves no trace.
+"""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import sparsegrad_lab as sg
+from sparsegrad_lab.labs._shared.recipe import first, seed
+
+DENSE = sg.Fixed(1.0)  # a sparse layer that keeps everything still tracks Y_max
+
+
+class Trained(NamedTuple):
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    steps: int
+    in_float64: bool
+
+
+def train_densely(
+    model: nn.Module,
+    data: Any,
+    loss_fn: Any,
+    batch_size: int,
+    steps: int,
+    in_float64: bool = False,  # runs in float32 drift apart between processors
+    resume: Trained | None = None,  # an earlier point of the same run
+) -> Trained:
+    optimizer: torch.optim.Optimizer
+    if resume is None:
+        seed()
+        example = first(data[0], batch_size)
+        model = sg.sparsify(copy.deepcopy(model), DENSE, dense_head=False, example=example)
+        model = model.double() if in_float64 else model
+        optimizer, done = torch.optim.Adam(model.parameters(), 3e-3), 0
+    else:
+        model, optimizer, done, _ = copy.deepcopy(resume)
+    for step in range(done, steps):
+        seed(step)
+        start = step * batch_size % len(data[0])
+        inputs, targets = (part[start : start + batch_size].detach().clone() for part in data)
+        loss_fn(model(inputs.double() if in_float64 else inputs), targets).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return Trained(model, optimizer, steps, in_float64)
+
+
+class Backward(NamedTuple):
+    """What one layer did, the first time that backward reached it."""
+
+    seen: Any  # as sg.record gives it
+    policy: Any
+    depth: int
+    weight_grad: Tensor
+
+
+def backward_under(
+    policy: Any, trained: Trained, batch: Any, loss_fn: Any, dense_head: bool = False
+) -> dict[str, Backward]:
+    """By layer, from the input to the output."""
+    model, (inputs, targets) = copy.deepcopy(trained.model), first(batch)
+    model = model.float() if trained.in_float64 else model
+    with sg.record(model) as records:
+        layers: dict[str, Any] = {name: model.get_submodule(name) for name in records}
+        for layer in layers.values():
+            layer.policy = DENSE if dense_head and layer.depth == 0 else policy
+        seed()
+        loss = loss_fn(model(inputs), targets)
+        seed()
+        loss.backward()
+    found = {}
+    for name, layer in sorted(layers.items(), key=lambda item: -item[1].depth):
+        if records[name]:
+            grad = max(layer.parameters(), key=Tensor.dim).grad
+            grad = torch.zeros(1) if grad is None else grad.flatten().float()
+            found[name] = Backward(records[name][0], layer.policy, layer.depth, grad)
+    return found
+
+
+def cosine(ours: Backward, dense: Backward) -> float:
+    a, b = ours.weight_grad, dense.weight_grad
+    return float(a.dot(b) / (a.norm() * b.norm()))
+
+
+def describe(records: dict[str, Backward], dense: dict[str, Backward]) -> str:
+    return "\n".join(
+        f"{name}: {ours.seen.K.sum().item() / ours.seen.mask.numel():.0%} kept, "
+        f"cosine {cosine(ours, dense[name]):.2f} to the dense gradient"
+        for name, ours in records.items()
+    )

@@ -1,0 +1,1 @@
+"""What does a training step keep, and when is the peak?"""

@@ -1,0 +1,98 @@
+"""The memory timeline of one training step, beside that of the step with no checkpoints."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from sparsegrad_lab.labs._shared.calls import Call, call
+from sparsegrad_lab.labs._shared.workload import Workload
+from sparsegrad_lab.labs.memory import recipe
+from sparsegrad_lab.meters.memory import KINDS, Memory
+
+PHASES = ("forward", "backward", "update")
+
+
+@dataclass(frozen=True)
+class MemorySettings:
+    batch_size: int
+    optimizer: str
+    segments: int = 1
+    depth: int = 0  # 0 for the workload's own model
+    width: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """Bytes in use by kind, after each allocation or release."""
+
+    progress: np.ndarray  # (events,) the phase's index, plus how far through it the event is
+    by_kind: np.ndarray  # (KINDS, events)
+    peak: int  # the index of the highest total
+    peak_phase: str
+    peak_layer: str
+    saved_bytes: int
+
+    @property
+    def total(self) -> np.ndarray:
+        return self.by_kind.sum(0)
+
+    @staticmethod
+    def of(memory: Memory) -> "Timeline":
+        events = memory.timeline
+        changes = np.zeros((len(KINDS), len(events)), np.int64)
+        changes[[KINDS.index(e.kind) for e in events], range(len(events))] = [
+            e.bytes for e in events
+        ]
+        # Scalars come and go by the hundred and would stretch the axis, so they take no room.
+        room = np.array([e.phase != "before" and abs(e.bytes) > 64 for e in events]) + 1e-9
+        phase = np.maximum.accumulate(
+            [PHASES.index(e.phase) if e.phase in PHASES else 0 for e in events]
+        )
+        progress = np.cumsum(room / np.bincount(phase, room)[phase]) + phase[0]
+        peak = int(np.argmax([e.live_bytes for e in events]))
+        where = events[peak].phase, events[peak].layer
+        return Timeline(progress, changes.cumsum(1), peak, *where, memory.saved_bytes)
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryResult:
+    settings: MemorySettings
+    timeline: Timeline
+    plain: Timeline  # the same step with no checkpoints
+    extra_flops: float  # as a share of the plain step's
+    axis_bytes: int  # the top of the picture
+    figures: str
+
+    def __str__(self) -> str:
+        settings = self.settings
+        size = f"depth {settings.depth}, width {settings.width}, " if settings.depth else ""
+        return (
+            f"{size}batch {settings.batch_size}, {settings.optimizer}, "
+            f"segments {settings.segments}\n  {self.figures}"
+        )
+
+
+def _report(work: Workload, settings: MemorySettings) -> Call[Any]:
+    model, batch, loss_fn = work[work.name]
+    if settings.depth:
+        model = call(recipe.mlp, depth=settings.depth, width=settings.width).named("model")
+    step = call(recipe.measure_step, model, batch, loss_fn).kept()
+    return step.having(
+        samples=settings.batch_size, optimizer=settings.optimizer, segments=settings.segments
+    )
+
+
+def figures(work: Workload, settings: MemorySettings) -> Call[str]:
+    report = _report(work, settings).named("report")
+    plain = _report(work, replace(settings, segments=1)).named("plain")
+    return call(recipe.describe, report, report if plain == report else plain)
+
+
+def run(work: Workload, settings: MemorySettings, tallest: MemorySettings) -> MemoryResult:
+    """The picture is high enough for the settings `tallest` too."""
+    reports = [_report(work, s) for s in (settings, replace(settings, segments=1), tallest)]
+    timeline, plain, top = (call(Timeline.of, report).kept(256).run() for report in reports)
+    extra = recipe.extra_flops(reports[0].run(), reports[1].run())
+    height = int(max(top.total.max(), timeline.total.max()))
+    return MemoryResult(settings, timeline, plain, extra, height, figures(work, settings).run())

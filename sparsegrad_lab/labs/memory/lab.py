@@ -1,0 +1,70 @@
+"""The controls of `MemoryLab`."""
+
+import math
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+from sparsegrad_lab.checkpointing.budget import is_chain
+from sparsegrad_lab.labs._shared import controls
+from sparsegrad_lab.labs._shared.script import script
+from sparsegrad_lab.labs._shared.shell import Lab
+from sparsegrad_lab.labs._shared.workload import Batch, Workload, fashion
+from sparsegrad_lab.labs.memory import experiment, recipe
+from sparsegrad_lab.labs.memory.experiment import MemoryResult, MemorySettings
+from sparsegrad_lab.labs.memory.view import MemoryView
+from sparsegrad_lab.training import LossFn
+
+MOST_DEPTH, MOST_WIDTH, MOST_BATCH, MOST_SEGMENTS = 16, 256, 1024, 8
+
+
+class MemoryLab(Lab):
+    """The memory of one training step, on an MLP that the sliders resize or on your `model`.
+
+    Checkpoint segments are offered for an `nn.Sequential`.
+    """
+
+    result: MemoryResult
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        batch: Batch | None = None,
+        loss_fn: LossFn | None = None,
+        **settings: Any,
+    ) -> None:
+        self._workload = work = Workload(model, batch, loss_fn, fashion(MOST_BATCH))
+        self._model, samples = work.models[work.name].run(), work.samples
+        step = 32 if samples % 32 == 0 and samples > 128 else 1
+        widgets = {}
+        if model is None:
+            widgets["depth"] = controls.count("depth", 12, 1, MOST_DEPTH)
+            widgets["width"] = controls.count("width", MOST_WIDTH, 32, MOST_WIDTH, 32)
+        smallest = min(max(step, 2), samples)  # batch norm cannot train on one sample
+        widgets["batch_size"] = controls.count("batch", samples, smallest, samples, step)
+        widgets["optimizer"] = controls.menu("optimizer", "Adam", list(recipe.OPTIMIZERS))
+        if is_chain(self._model):
+            widgets["segments"] = controls.count("segments", 1, 1, MOST_SEGMENTS)
+        widgets["zoom"] = controls.tick("zoom to fit", False)
+
+        size = (MOST_DEPTH, MOST_WIDTH) if model is None else (0, 0)
+        self._largest = MemorySettings(samples, "Adam", 1, *size)
+        super().__init__(widgets, MemoryView(), **settings)
+
+    def _carry(self, moved: str) -> None:
+        if "segments" in self.controls:
+            model = self._model
+            modules = 2 * self._values.depth + 2 if "depth" in self.controls else len(model)
+            self.controls["segments"].max = min(
+                max(MOST_SEGMENTS, math.isqrt(2 * modules)), modules
+            )
+
+    def _run(self, values: SimpleNamespace) -> MemoryResult:
+        settings = MemorySettings(**{k: v for k, v in vars(values).items() if k != "zoom"})
+        tallest = replace(settings, segments=1) if values.zoom else self._largest
+        return experiment.run(self._workload, settings, tallest)
+
+    def code(self) -> str:
+        return script(experiment.figures(self._workload, self.result.settings))

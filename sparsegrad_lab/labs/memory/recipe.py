@@ -1,0 +1,57 @@
+"""One real training step, with or without checkpoints, under the meter."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint_sequential
+
+import sparsegrad_lab as sg
+from sparsegrad_lab.labs._shared.recipe import first, seed
+
+OPTIMIZERS: dict[str, Any] = {
+    "SGD": partial(torch.optim.SGD, lr=0.01),
+    "SGD + momentum": partial(torch.optim.SGD, lr=0.01, momentum=0.9),
+    "Adam": partial(torch.optim.Adam, lr=0.001),
+}
+
+
+def mlp(depth: int, width: int) -> nn.Module:
+    seed()
+    return sg.models.mlp([width] * depth, activation=nn.GELU)
+
+
+def measure_step(
+    model: Any, batch: Any, loss_fn: Any, samples: int, optimizer: str, segments: int
+) -> Any:
+    """The meter's report on forward, backward and the update of a copy of the model."""
+    seed()
+    model, (inputs, targets) = copy.deepcopy(model), first(batch, samples)
+    if segments > 1:
+        for module in list(model)[:: len(model) // segments]:
+            if getattr(module, "inplace", False):  # it would overwrite its segment's checkpoint
+                module.inplace = False
+        model.forward = partial(checkpoint_sequential, list(model), segments, use_reentrant=False)
+    updater = OPTIMIZERS[optimizer](model.parameters())
+
+    def step() -> None:
+        updater.zero_grad()
+        loss_fn(model(inputs), targets).backward()
+        updater.step()
+
+    step()  # creates the optimizer's state
+    return sg.measure(step, repeats=1)
+
+
+def extra_flops(report: Any, plain: Any) -> float:
+    return report.flops / plain.flops - 1 if plain.flops else 0.0
+
+
+def describe(report: Any, plain: Any) -> str:
+    peak = max(report.timeline, key=lambda event: event.live_bytes)
+    return (
+        f"saved {report.saved_bytes / 2**20:.1f} MiB; peak {peak.live_bytes / 2**20:.0f} MiB in "
+        f"all, during {peak.phase}; extra FLOPs {extra_flops(report, plain):.0%}"
+    )

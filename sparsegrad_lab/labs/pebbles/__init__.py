@@ -1,0 +1,1 @@
+"""The pebble game: the learner makes a schedule's moves."""

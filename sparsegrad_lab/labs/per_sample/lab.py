@@ -1,0 +1,48 @@
+"""The controls of `PerSampleLab`."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+from sparsegrad_lab.labs._shared import controls
+from sparsegrad_lab.labs._shared.calls import Call, call
+from sparsegrad_lab.labs._shared.script import script
+from sparsegrad_lab.labs._shared.shell import Lab
+from sparsegrad_lab.labs._shared.workload import Batch, Workload, fashion
+from sparsegrad_lab.labs.per_sample import experiment, recipe
+from sparsegrad_lab.labs.per_sample.experiment import PerSampleResult
+from sparsegrad_lab.labs.per_sample.view import PerSampleView
+
+
+class PerSampleLab(Lab):
+    """Per-sample gradients of a classifier: ours, with `planted` wrong labels, or yours as it is.
+
+    `rank` picks a sample, 1 having the largest norm. `clip` is the share of samples to scale down.
+    """
+
+    result: PerSampleResult
+
+    def __init__(
+        self, model: nn.Module | None = None, batch: Batch | None = None, **settings: Any
+    ) -> None:
+        self._workload = Workload(model, batch, None, fashion(recipe.SAMPLES))
+        widgets = {
+            "rank": controls.count("image", 1, 1, self._workload.samples),
+            "clip": controls.share("clip share", 0.2),
+            "reduction": controls.menu("loss", "sum", ["sum", "mean"]),
+        }
+        if model is None and batch is None:
+            widgets["planted"] = controls.ladder("planted", 50, [0, 20, 50, 200])
+        super().__init__(widgets, PerSampleView(), **settings)
+
+    @property
+    def _ranked(self) -> Call[recipe.Ranked]:
+        return experiment.ranked(self._workload, vars(self._values).get("planted"))
+
+    def _run(self, values: SimpleNamespace) -> PerSampleResult:
+        return experiment.run(self._ranked, values.rank, values.clip, values.reduction)
+
+    def code(self) -> str:
+        figures = experiment.figures(self._ranked, self._values.clip)
+        return script(figures, call(recipe.suspects, self._ranked))

@@ -1,0 +1,76 @@
+"""The norm of each example's gradient in a classifier, and what clipping does to their sum."""
+
+import copy
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+import sparsegrad_lab as sg
+from sparsegrad_lab.labs._shared.recipe import fashion, seed
+
+SAMPLES, GALLERY = 1000, 20
+losses = partial(F.cross_entropy, reduction="none")
+
+
+class Ranked(NamedTuple):
+    """A model in evaluation mode, and its samples from the largest gradient to the smallest."""
+
+    model: nn.Module
+    inputs: Tensor
+    labels: Tensor
+    norms: Tensor
+    order: Tensor  # where each sample was in the batch
+    planted: Tensor  # True where the label was made wrong
+    total: Tensor  # the plain sum of the gradients
+
+
+def clipped_sum(model: nn.Module, inputs: Tensor, labels: Tensor, max_norm: float) -> Tensor:
+    sums = sg.clipped_grads(model, losses, inputs, labels, max_norm)
+    return torch.cat([gradient.flatten() for gradient in sums.values()])
+
+
+def rank(model: nn.Module, batch: Any, planted: int = 0) -> Ranked:
+    seed()
+    model = copy.deepcopy(model).eval()  # in training, batch norm would tie the samples together
+    norms, order = sg.per_sample_norms(model, losses, *batch).sort(descending=True, stable=True)
+    inputs, labels = (part.detach()[order] for part in batch)
+    total = clipped_sum(model, inputs, labels, math.inf)
+    return Ranked(model, inputs, labels, norms, order, order < planted, total)
+
+
+def with_wrong_labels(planted: int) -> Ranked:
+    """An MLP trained briefly on spoilt labels, in float64 so that every processor agrees."""
+    images, labels = fashion(SAMPLES)
+    seed()
+    model, images = sg.models.mlp([48]).double(), images.double()
+    labels[:planted] = (labels[:planted] + torch.randint(1, 10, (planted,))) % 10
+    sg.fit(model, TensorDataset(images, labels), epochs=8, seed=0, progress=False)
+    return rank(model, (images, labels), planted)
+
+
+def clip(ranked: Ranked, share: float) -> tuple[float, float]:
+    """The max_norm that clips this share of the samples, and the cosine to the plain sum."""
+    max_norm = max(float(np.quantile(ranked.norms.cpu().numpy(), 1 - share)), 1e-12)
+    clipped = clipped_sum(ranked.model, ranked.inputs, ranked.labels, max_norm)
+    return max_norm, float(F.cosine_similarity(clipped, ranked.total, dim=0, eps=1e-30))
+
+
+def describe(ranked: Ranked, clipping: tuple[float, float]) -> str:
+    (max_norm, cosine), planted = clipping, ranked.planted
+    found = planted[:GALLERY].sum()
+    search = f"; {found} of the {GALLERY} largest are among the {planted.sum()} planted"
+    return (
+        f"{len(planted)} samples{search if planted.any() else ''}\n"
+        f"  max_norm {max_norm:.2g} clips {(ranked.norms > max_norm).cpu().numpy().mean():.0%}, "
+        f"cosine {cosine:.2f} to the plain sum"
+    )
+
+
+def suspects(ranked: Ranked) -> str:
+    return f"The largest norms belong to samples {ranked.order[:GALLERY].tolist()}"

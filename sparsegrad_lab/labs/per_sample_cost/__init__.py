@@ -1,0 +1,1 @@
+"""What does it cost to get each example's gradient?"""

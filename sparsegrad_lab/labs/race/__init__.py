@@ -1,0 +1,1 @@
+"""What does sparsity cost in accuracy?"""

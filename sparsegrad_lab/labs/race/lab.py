@@ -1,0 +1,75 @@
+"""The controls of `RaceLab`."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+from sparsegrad_lab.labs._shared import controls
+from sparsegrad_lab.labs._shared.calls import Call, Source
+from sparsegrad_lab.labs._shared.running import Report, RunningLab
+from sparsegrad_lab.labs._shared.workload import FASHION, Models
+from sparsegrad_lab.labs.race import recipe
+from sparsegrad_lab.labs.race.experiment import Entrant, Race, RaceResult
+from sparsegrad_lab.labs.race.view import RaceView
+from sparsegrad_lab.sparse.policies import PICKS, Fixed, Policy, TinyProp
+
+S_MAX, ZETA = 0.8, 0.9
+
+
+class RaceLab(RunningLab):
+    """Trains a classifier densely and under the ticked policies, over several seeds.
+
+    The four picks keep a fixed `share`, which is also TinyProp's S_min. `model` is the name of a
+    built-in model or your own, and `data` is a (train, test) pair of data sets.
+    """
+
+    result: RaceResult
+
+    def __init__(self, model: nn.Module | str = "MLP", data: Any = None, **settings: Any) -> None:
+        self._models = models = Models(model)
+        if data is not None and not (isinstance(data, tuple | list) and len(data) == 2):
+            raise TypeError(f"data must be a pair of data sets (train, test), got {data!r:.80}")
+        self._data: Source = FASHION if data is None else models.yours("data", data)
+        ticked = ("top", "sampled", "tinyprop")
+        widgets = {
+            "model": controls.menu("model", models.name, list(models.models)),
+            "epochs": controls.count("epochs", 1, 1, 3),
+            "seeds": controls.count("seeds", 3, 1, 3),
+            "share": controls.ladder("share", 0.05, [0.01, 0.02, 0.05, 0.1, 0.2, 0.5]),
+            "decay": controls.ladder("decay", 1.0, [0.9, 0.99, 1.0]),
+            "outlier": controls.tick("one batch of one", False),
+            **{pick: controls.tick(pick, pick in ticked) for pick in PICKS},
+            "tinyprop": controls.tick("TinyProp", True),
+            "dense_head": controls.tick("dense head", True),
+        }
+        super().__init__(widgets, RaceView(), **settings)
+
+    def _entrants(self, values: SimpleNamespace) -> dict[str, Entrant]:
+        policies: dict[str, Policy | None] = {"dense": None}
+        for pick in PICKS:
+            if getattr(values, pick):
+                policies[f"{pick} {values.share:.0%}"] = Fixed(values.share, pick=pick)
+        if values.tinyprop:
+            decay = f", decay {values.decay}" if values.decay < 1 else ""
+            label = f"TinyProp {values.share:.0%}–{S_MAX:.0%}{decay}"
+            policies[label] = TinyProp(values.share, S_MAX, ZETA, decay=values.decay)
+        return {
+            label: Entrant(
+                values.model, policy, values.dense_head or not policy, values.outlier, values.epochs
+            )
+            for label, policy in policies.items()
+        }
+
+    def _race(self, values: SimpleNamespace) -> Race:
+        model = self._models.models[values.model]
+        return Race(model, self._data, self._entrants(values), values.seeds)
+
+    def _job(self, values: SimpleNamespace) -> Call[recipe.Run]:
+        return self._race(values).job
+
+    def _run(self, values: SimpleNamespace) -> RaceResult:
+        return self._race(values).standings(self._found)
+
+    def _work(self, values: SimpleNamespace, report: Report) -> None:
+        self._race(values).go(self._found, report)

@@ -1,0 +1,1 @@
+"""Which ops should be stored, and which replayed?"""

@@ -1,0 +1,1 @@
+"""What is the least work that fits a memory budget?"""

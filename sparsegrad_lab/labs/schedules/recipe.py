@@ -1,0 +1,59 @@
+"""A chain of layers, planned for a budget and then really run."""
+
+import copy
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import sparsegrad_lab as sg
+from sparsegrad_lab.labs._shared.recipe import first, seed
+
+
+def chain(widths: tuple[int, ...]) -> nn.Sequential:
+    seed()
+    return nn.Sequential(*(nn.Sequential(nn.Linear(*pair), nn.GELU()) for pair in pairwise(widths)))
+
+
+def noise(samples: int, features: int) -> tuple[Tensor, Tensor]:
+    seed()
+    return torch.randn(samples, features), torch.zeros(samples)
+
+
+def total(outputs: Tensor, targets: Tensor) -> Tensor:
+    return outputs.sum()
+
+
+def prepared(model: nn.Module, batch: Any, loss_fn: Any) -> tuple[Any, Tensor, Any]:
+    """A copy of the model and of its input, and the loss as a function of the output alone."""
+    inputs, targets = first(batch)
+    # The planner knows torch.sum, and that it needs no memory to speak of.
+    loss_of = torch.sum if loss_fn is total else lambda outputs: loss_fn(outputs, targets)
+    return copy.deepcopy(model).train(), inputs, loss_of
+
+
+class Fitted(NamedTuple):
+    schedule: Any
+    predicted_bytes: int
+    measured_bytes: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.schedule.forward_calls} forward calls, peak {self.predicted_bytes / 2**20:.2f} "
+            f"MiB planned and {self.measured_bytes / 2**20:.2f} MiB measured"
+        )
+
+
+def fit_and_measure(
+    model: nn.Module, batch: Any, loss_fn: Any, budget_bytes: int, planner: Any = sg.fit_budget
+) -> Fitted:
+    model, inputs, loss_of = prepared(model, batch, loss_fn)
+    fitted = planner(model, inputs, budget_bytes, loss_fn=loss_of)
+
+    def step() -> None:
+        loss_of(fitted(inputs)).backward()
+        fitted.zero_grad()
+
+    report = sg.measure(step, repeats=1)
+    return Fitted(fitted.schedule, fitted.predicted_peak_bytes, report.peak_bytes)

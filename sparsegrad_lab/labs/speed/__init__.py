@@ -1,0 +1,1 @@
+"""When is a sparse backward pass really faster?"""

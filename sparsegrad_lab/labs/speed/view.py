@@ -1,0 +1,56 @@
+"""Measured speed against the share kept, between the two lines that bound it."""
+
+import numpy as np
+from matplotlib.lines import Line2D
+
+from sparsegrad_lab.labs._shared.charts import SLOWEST, speed_axes
+from sparsegrad_lab.labs._shared.style import DROPPED, KEPT, WRONG
+from sparsegrad_lab.labs._shared.view import View, caption
+from sparsegrad_lab.labs.speed.experiment import SpeedResult
+
+MARKERS = {"kernel": "o", "narrow": "D", "masked": "s"}
+
+
+class SpeedView(View[SpeedResult]):
+    height = 400
+
+    def background(self, result: SpeedResult) -> None:
+        axes = self.plot = self.axes(75, 50, 590, 295, xscale="log", yscale="log")
+        handles = speed_axes(axes, "share")
+        axes.set_title("Backward pass, selection included: best times on this machine", pad=22)
+        axes.set_xlabel("share kept")
+        handles += [
+            *(Line2D([], [], color=KEPT, marker=m, label=f"path: {p}") for p, m in MARKERS.items()),
+            Line2D([], [], color=DROPPED, linewidth=2.5, label="plain torch, masking only"),
+        ]
+        axes.legend(handles=handles, loc=(1.03, 0.45))
+
+    def foreground(self, result: SpeedResult) -> None:
+        axes, points = self.plot, result.points
+        title = str(result).splitlines()[0]
+        if not points:
+            caption(axes, title)
+            axes.text(0.5, 0.62, "Press Run", ha="center", transform=axes.transAxes)
+            return
+        caption(axes, f"{title}. Dense takes {1e3 * points[-1].dense_seconds:.2f} ms")
+        shares = [point.share for point in points]
+        masked = np.clip([point.masked_speed for point in points], 1.05 * SLOWEST, None)
+        axes.plot(shares, masked, color=DROPPED, linewidth=2.5)
+        axes.plot(shares, [point.speed for point in points], color=KEPT)
+        for point in points:
+            place = point.share, point.speed
+            axes.plot(*place, MARKERS[point.path], color=KEPT)
+            axes.annotate(
+                f"{point.speed:.1f}", place, (0, -15), textcoords="offset points", ha="center"
+            )
+        if even := result.break_even:
+            axes.plot([even, even], [SLOWEST, 1], "--", color=WRONG)
+        verdict = "slower than dense from the start" if points[0].speed < 1 else ""
+        axes.text(
+            even or 0.1,
+            1.3 * SLOWEST,
+            f" break-even at {even:.0%} " if even else verdict,
+            color=WRONG,
+            weight="bold",
+            ha="right" if even and even > 0.05 else "left",
+        )

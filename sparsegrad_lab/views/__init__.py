@@ -1,1 +1,0 @@
-"""Each view draws one kind of result on a matplotlib figure. No torch work, no widgets."""
