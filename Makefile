@@ -1,20 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab test test-oldest lint notebooks
+.PHONY: lab test check test-oldest lint notebooks
 
 # Options for JupyterLab go in ARGS: make lab ARGS="--no-browser --port=9000"
 lab: .venv/.lab
 	$(BIN)/sparsegrad-lab $(ARGS)
 
+# Two workers with a thread each. A file stays with one worker, as a lesson's cells must.
+PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
+test check test-oldest: export OMP_NUM_THREADS := 1
+
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
+
+# Lint and the library's tests: no lessons, labs, exercises, browser or installed copies.
+check: lint
+	$(BIN)/pytest $(PARALLEL) tests --ignore=tests/labs --ignore=tests/exercises \
+		--ignore=tests/test_browser.py --ignore=tests/test_installed.py -k "not lesson" $(ARGS)
 
 # The same tests on the oldest versions that pyproject.toml allows, in an environment of their own.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install -c .ci/oldest.txt -e ".[dev]"
-	.venv-oldest/bin/pytest $(ARGS)
+	.venv-oldest/bin/pytest $(PARALLEL) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

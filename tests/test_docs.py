@@ -37,3 +37,15 @@ def test_the_reference_has_every_public_name_with_its_signature():
     for name, written in rows:
         if written:
             assert written.replace('"', "") == signature_of(attrgetter(name)(sg)), name
+
+
+def test_no_other_page_repeats_a_signature():
+    names = "|".join(name for name in [*sg.__all__, *dir(sg.models)] if name[0] != "_")
+    pages = [page for page in PAGES if page.name != "api.md"]
+    texts = {page.name: page.read_text(encoding="utf-8") for page in pages}
+    # A signature, unlike a call, has a bare * or more than one default.
+    signature = rf"`(?:{names})\((?:[^`]*\*,|(?:\w+, )+\w+=[^`]*=)[^`]*`"
+    assert re.search(signature, (ROOT / "docs/api.md").read_text(encoding="utf-8"))
+    assert {
+        name: found for name, text in texts.items() if (found := re.findall(signature, text))
+    } == {}

@@ -1,9 +1,11 @@
 """The package as others get it: installed away from the checkout, offline, and in a classroom."""
 
+import ast
 import os
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import nbformat
@@ -44,12 +46,23 @@ def git_url(folder, unavailable):
     return f"git+{folder.as_uri()}"
 
 
+def lend_compiled_kernels(site):
+    """Numba takes a cache whose source has the same size and time. A cold start is tested below."""
+    ours, theirs = (root / "sparsegrad_lab/sparse/kernels" for root in (ROOT, site))
+    import_module("sparsegrad_lab.sparse.kernels")
+    for source in ours.glob("*.py"):
+        shutil.copystat(source, theirs / source.name)
+    for compiled in ours.glob("__pycache__/*.nb[ic]"):
+        shutil.copy(compiled, theirs / "__pycache__")
+
+
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_an_installed_copy_runs_its_first_lesson_offline(source, tmp_path, unavailable):
     site, options = tmp_path / "site", ["--no-index", "--no-deps", "--no-build-isolation"]
     package = source(tmp_path / "source", unavailable)
     run(sys.executable, "-m", "pip", "install", *options, "--target", site, package)
     (site / "sitecustomize.py").write_text(OFFLINE)
+    lend_compiled_kernels(site)
     there = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
 
     program = """
@@ -71,38 +84,59 @@ print(sg.__file__, len(sg.load_dataset("mnist")[0]))
     assert "image/png" in executed.cells[1].outputs[0].data
 
 
-STUDENT = """
-import torch
-import sparsegrad_lab as sg
-import matplotlib.font_manager  # builds matplotlib's cache of fonts
-from sparsegrad_lab.sparse.kernels import conv, linear
+# The students are forked from a process that has imported torch and Numba, which takes seconds.
+CLASSROOM = """
+import multiprocessing
+import sys
 
-layer, g = sg.SparseGradLinear(512, 512, policy=sg.Fixed(0.05)), torch.randn(8, 512)
-x = torch.randn(8, 512, requires_grad=True)
-with sg.record(layer) as records:
-    layer(x).backward(g)
-(use,) = records[""]
-torch.testing.assert_close(x.grad, (g * use.mask) @ layer.weight)
-print(use.path, *(len(module._gradients.stats.cache_misses) for module in (linear, conv)))
+import numba
+import torch
+
+import sparsegrad_lab as sg
+
+
+def student(_):
+    import matplotlib.font_manager  # builds matplotlib's cache of fonts
+
+    together.wait()
+    from sparsegrad_lab.sparse.kernels import conv, linear
+
+    layer, g = sg.SparseGradLinear(512, 512, policy=sg.Fixed(0.05)), torch.randn(8, 512)
+    x = torch.randn(8, 512, requires_grad=True)
+    with sg.record(layer) as records:
+        layer(x).backward(g)
+    (use,) = records[""]
+    torch.testing.assert_close(x.grad, (g * use.mask) @ layer.weight)
+    stats = [module._gradients.stats for module in (linear, conv)]
+    compiled, loaded = [len(s.cache_misses) for s in stats], [len(s.cache_hits) for s in stats]
+    return use.path, *compiled, *loaded
+
+
+count, fork = int(sys.argv[1]), multiprocessing.get_context("fork")
+torch.testing.assert_close(1, 1)  # its first call imports a lot
+numba.njit(lambda: 0)()  # and so does this
+together = fork.Barrier(count)
+with fork.Pool(count) as students:
+    print(students.map(student, range(count), chunksize=1))
 """
 
 
-def test_twenty_kernels_at_once_compile_once_and_a_damaged_cache_is_mended(tmp_path):
-    caches = {name: str(tmp_path / name) for name in ("NUMBA_CACHE_DIR", "MPLCONFIGDIR")}
-    environment = {**os.environ, **caches, "OMP_NUM_THREADS": "1"}
+def test_twenty_students_on_a_read_only_install_compile_once_and_mend_a_damaged_cache(tmp_path):
+    ignore = shutil.ignore_patterns("__pycache__")
+    package = shutil.copytree(ROOT / "sparsegrad_lab", tmp_path / "sparsegrad_lab", ignore=ignore)
+    (package / "sparse/kernels/__pycache__").touch()  # unwritable as a folder, even for root
+    environment = {k: v for k, v in os.environ.items() if k != "NUMBA_CACHE_DIR"}
+    folders = {name: str(tmp_path / "home") for name in ("HOME", "XDG_CACHE_HOME", "MPLCONFIGDIR")}
+    environment |= {**folders, "OMP_NUM_THREADS": "1"}
 
     def start(count):
-        """How many of them compiled the linear kernel, and how many the convolution's."""
-        command, options = (
-            [sys.executable, "-c", STUDENT],
-            {"stdout": subprocess.PIPE, "text": True},
-        )
-        students = [subprocess.Popen(command, env=environment, **options) for _ in range(count)]
-        paths, *compiled = zip(*(s.communicate()[0].split() for s in students), strict=True)
+        """How many compiled the linear kernel and the convolution's, and how many loaded each."""
+        report = run(sys.executable, "-c", CLASSROOM, str(count), cwd=tmp_path, env=environment)
+        paths, *counts = zip(*ast.literal_eval(report), strict=True)
         assert paths == ("kernel",) * count
-        return [column.count("1") for column in compiled]
+        return list(map(sum, counts))
 
-    assert start(20) == [1, 1]
-    (index,) = tmp_path.rglob("linear._gradients*.nbi")
+    assert start(20) == [1, 1, 19, 19]
+    (index,) = (tmp_path / "home").rglob("linear._gradients*.nbi")
     index.write_bytes(index.read_bytes()[:40])
-    assert [start(1), start(1)] == [[1, 0], [0, 0]]
+    assert start(2) == [1, 0, 1, 2]  # one mends it, and the other finds it whole

@@ -1,12 +1,9 @@
 """Every path gives the masked path's gradients, which are checked against a loop elsewhere."""
 
 import copy
-import os
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -37,15 +34,23 @@ def backward(plain, x, g, policy, path=None, **options):
         return run(layer(x), leaves, g), records[""][0]
 
 
+def keeps_all(seen, g):
+    """Whether the policy gave every sample all of its entries, so that nothing was picked."""
+    return (seen.ratio * g[0].numel()).round().clamp(min=1).min() == g[0].numel()
+
+
 def assert_paths_agree(plain, shape, policy, wanted=(True, True), ties=False):
     plain.weight.requires_grad_(wanted[1])
     x = torch.randn(shape[::-1]).permute(*range(len(shape))[::-1]).requires_grad_(wanted[0])
     g = torch.randn(plain(x).shape[::-1]).permute(*range(len(shape))[::-1])  # not contiguous
     g = g.round() if ties else g
     expected, reference = backward(plain, x, g, policy, "masked")
+    # Only units that the batch shares can be left out, and a group's filters must stay together.
+    shared = g.shape[:-1] == (1,) or (policy.pick == "shared" and not keeps_all(reference, g))
+    can_run = {"kernel": True, "narrow": shared and getattr(plain, "groups", 1) == 1}
     for path in ("kernel", "narrow"):
         grads, seen = backward(plain, x, g, policy, path)
-        assert seen.path == path or path == "narrow"
+        assert seen.path == (path if can_run[path] else "masked")
         assert torch.equal(seen.mask, reference.mask)
         for ours, exact in zip(grads, expected, strict=True):
             assert_close(ours, exact, rtol=0, atol=2e-5 * max(exact.abs().max().item(), 1))
@@ -76,6 +81,15 @@ def test_convolutions(data, policy, wanted, ties):
     plain = (nn.Conv1d if dims == 1 else nn.Conv2d)(*channels, *geometry, padding_mode=mode)
     shape = data.draw(st.integers(1, 5)), channels[0], *per_dim(7, 12)
     assert_paths_agree(plain, shape, policy, wanted, ties)
+
+
+@pytest.mark.parametrize("wanted", [(True, True), (True, False), (False, True)])
+def test_the_narrow_path_for_every_kind_of_layer(wanted):
+    shared = sg.Fixed(0.3, pick="shared")
+    assert_paths_agree(nn.Linear(9, 20), (5, 9), shared, wanted)
+    assert_paths_agree(nn.Linear(9, 20), (1, 9), sg.Fixed(0.3), wanted)
+    assert_paths_agree(nn.Conv1d(3, 10, 3, stride=2), (4, 3, 11), shared, wanted)
+    assert_paths_agree(nn.Conv2d(3, 10, 3, padding=1), (4, 3, 7, 6), shared, wanted)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
@@ -149,25 +163,6 @@ def test_python_threads_and_loader_workers():
     loader = DataLoader(range(8), None, num_workers=2, collate_fn=weight_gradient, timeout=120)
     for seed, from_worker in enumerate(loader):
         assert_close([from_worker, weight_gradient(seed)], [expected[seed]] * 2)
-
-
-def test_a_read_only_install_caches_in_the_user_s_folder(tmp_path):
-    ignore = shutil.ignore_patterns("__pycache__")
-    package = shutil.copytree(Path(sg.__file__).parent, tmp_path / "sparsegrad_lab", ignore=ignore)
-    (package / "sparse/kernels/__pycache__").touch()  # unwritable as a folder, even for root
-    program = (
-        "from sparsegrad_lab.sparse.kernels import linear, conv\n"
-        "print(len(linear._gradients.stats.cache_hits) + len(conv._gradients.stats.cache_hits))"
-    )
-    environment = {k: v for k, v in os.environ.items() if k != "NUMBA_CACHE_DIR"}
-    environment |= {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HOME": str(tmp_path)}
-    hits = [
-        subprocess.check_output(
-            [sys.executable, "-c", program], cwd=tmp_path, env=environment
-        ).strip()
-        for _ in range(2)
-    ]
-    assert hits == [b"0", b"2"]
 
 
 def test_sliders_never_load_the_compiler():
