@@ -1,8 +1,8 @@
-"""A block-sparse layer with grouped weight gradients (Gray, Radford and Kingma, 2017).
+"""A block-sparse layer with grouped gradients (Gray, Radford and Kingma, 2017).
 
-Only the layout's blocks exist. The block in row k and column c joins slice c of the input to slice
-k of the output. When the layer is used at many time steps, each use leaves its pair (g, x) waiting,
-and a group of pairs is multiplied as one.
+Only the layout's blocks exist. The block in row k and column c joins slice c of the
+input to slice k of the output. When the layer is used at many time steps, each use
+leaves its pair (g, x) waiting, and a group of pairs is multiplied as one.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 
 class BlockProduct(torch.autograd.Function):
-    """x is (samples, columns, b), weight is (blocks, b, b), and y and g are (samples, rows, b)."""
+    """x is (samples, columns, b), weight is (blocks, b, b), g is (samples, rows, b)."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, layer: Any) -> Tensor:
@@ -26,7 +26,7 @@ class BlockProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), layer = ctx.saved_tensors, ctx.layer
-        grad_x = torch.zeros_like(x)  # the step before this one needs it now, so it cannot wait
+        grad_x = torch.zeros_like(x)  # the step before needs it, so it cannot wait
         for W, (k, c) in zip(weight, layer.places, strict=True):
             grad_x[:, c] += g[:, k] @ W
         layer.waiting.append((g, x))
@@ -36,7 +36,7 @@ class BlockProduct(torch.autograd.Function):
 
 
 class BlockLinear(nn.Module):
-    """`layout` is boolean, (rows, columns), and its blocks are b × b. There is no bias."""
+    """`layout` is boolean, (rows, columns), with blocks of b × b. There is no bias."""
 
     def __init__(self, layout: Tensor, b: int, group_size: int = 8) -> None:
         super().__init__()
@@ -47,11 +47,12 @@ class BlockLinear(nn.Module):
         self.waiting: list[tuple[Tensor, Tensor]] = []
 
     def forward(self, x: Tensor) -> Tensor:
-        return BlockProduct.apply(x.unflatten(1, (-1, self.b)), self.weight, self).flatten(1)
+        slices = x.unflatten(1, (-1, self.b))
+        return BlockProduct.apply(slices, self.weight, self).flatten(1)
 
     @torch.no_grad()
     def flush(self) -> None:
-        """Multiply the waiting pairs. Call it after backward, since the last group may be short."""
+        """Multiply the waiting pairs. Call it after backward, for the last group."""
         if not self.waiting:
             return
         if self.weight.grad is None:

@@ -1,6 +1,6 @@
-"""Revolve (Griewank and Walther, 2000): reverse a chain in few slots, with the fewest replays.
+"""Revolve (Griewank and Walther, 2000): the fewest replays for a few slots.
 
-Stage i turns x_i into x_(i+1). `plan` lists the moves, and `Scheduled` plays them on real layers.
+Stage i turns x_i into x_(i+1). `plan` lists the moves, and `Scheduled` plays them.
 """
 
 import math
@@ -14,14 +14,15 @@ from torch import Tensor, nn
 
 @cache
 def best(n: int, slots: int) -> tuple[float, int]:
-    """The fewest forward calls that reverse n stages, and how many stages to run ahead first."""
+    """The fewest forward calls that reverse n stages, and how far to run ahead."""
     if n == 1 or slots == 0:
         return (1 if n == 1 else math.inf), 0
-    return min((m + best(n - m, slots - 1)[0] + best(m, slots)[0], m) for m in range(1, n))
+    ahead = range(1, n)
+    return min((m + best(n - m, slots - 1)[0] + best(m, slots)[0], m) for m in ahead)
 
 
 def plan(n: int, slots: int, first: int = 0) -> Iterator[tuple[str, int]]:
-    """The moves that reverse n stages from `first` on. Their input takes one of the slots."""
+    """The moves that reverse n stages from `first` on, whose input takes one slot."""
     if n == 1:
         yield from [("record", first), ("backward", first)]
         return
@@ -33,7 +34,7 @@ def plan(n: int, slots: int, first: int = 0) -> Iterator[tuple[str, int]]:
 
 
 class Scheduled(torch.autograd.Function):
-    """Forward plays the moves until the last stage is recorded, and backward plays the rest."""
+    """Forward plays until the last stage is recorded, and backward plays the rest."""
 
     @staticmethod
     def play(ctx: Any) -> bool:
@@ -56,7 +57,7 @@ class Scheduled(torch.autograd.Function):
         return False
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, stages: nn.Sequential, slots: int, anchor: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, stages: Any, slots: int, anchor: Tensor) -> Tensor:
         ctx.stages, ctx.moves, ctx.stored = stages, plan(len(stages), slots), {0: x}
         Scheduled.play(ctx)
         return ctx.y.detach()
@@ -71,6 +72,7 @@ class Scheduled(torch.autograd.Function):
 
 
 def run(stages: nn.Sequential, x: Tensor, slots: int) -> Tensor:
-    """`stages(x)`, for stages with no randomness, running statistics or in-place ops."""
-    anchor = torch.empty(0, requires_grad=True)  # so that backward comes even if x needs none
+    """`stages(x)` for a float x, with no randomness, buffers or in-place ops."""
+    # Autograd calls backward only if some input needs a gradient, and x may not.
+    anchor = torch.empty(0, requires_grad=True)
     return Scheduled.apply(x, stages, slots, anchor)

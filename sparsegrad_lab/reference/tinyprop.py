@@ -1,7 +1,7 @@
-"""TinyProp (Rüb and others, arXiv 2308.09201): backward uses only the largest entries of g.
+"""TinyProp (Rüb and others, arXiv 2308.09201): a backward pass that skips entries.
 
-Forward is an ordinary linear layer. Backward gives each sample a number K, by how large its error
-is, and then works with K rows of the weight in place of all of them.
+Forward is an ordinary linear layer. Backward gives each sample a number K, by how
+large its error is, and then uses only the K largest entries of its output gradient.
 """
 
 from typing import Any
@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 
 class SparseBackward(torch.autograd.Function):
-    """x is (samples, in), weight is (out, in), and the output's gradient g is (samples, out)."""
+    """x is (samples, in), weight is (out, in), and g is (samples, out)."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, how_many: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, rule: Any) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.how_many = how_many
+        ctx.how_many = rule
         return x @ weight.T + bias
 
     @staticmethod
@@ -27,16 +27,23 @@ class SparseBackward(torch.autograd.Function):
             kept = g[i].abs().argsort(descending=True, stable=True)[:K]
             grad_x[i] = g[i, kept] @ weight[kept]  # densely, g @ weight
             grad_weight[kept] += torch.outer(g[i, kept], x[i])  # densely, g.T @ x
-        return grad_x, grad_weight, g.sum(0), None  # the bias needs no product, so it gets all
+        grad_bias = g.sum(0)  # no product, so there is nothing to save
+        return grad_x, grad_weight, grad_bias, None
 
 
 class TinyPropLinear(nn.Linear):
     """`depth` counts the layers between this one and the output."""
 
     def __init__(
-        self, inputs: int, outputs: int, S_min: float, S_max: float, zeta: float, depth: int
+        self,
+        in_features: int,
+        out_features: int,
+        S_min: float,
+        S_max: float,
+        zeta: float,
+        depth: int,
     ) -> None:
-        super().__init__(inputs, outputs)
+        super().__init__(in_features, out_features)
         self.S_min, self.S_max, self.zeta, self.depth = S_min, S_max, zeta, depth
         self.Y_max = 0.0  # the largest error that this layer has seen
 

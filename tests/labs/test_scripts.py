@@ -1,6 +1,7 @@
 """A lab's script prints the lab's numbers, for built-in models and yours, and for every pick."""
 
 import ast
+import collections
 import copy
 import gc
 import html
@@ -274,6 +275,47 @@ def test_the_lines_under_the_picture_run_and_say_which_names_are_yours(technique
     (named,) = re.findall(r"# These names are yours.*: (.*)", lines)
     _, names = run(lines, **{name: yours[name] for name in named.split(", ")})
     assert names["changed"](batch[0]).shape == (4, 10)
+
+
+def test_a_row_of_modules_must_be_the_model_in_both_modes():
+    class DropsInTraining(Wrapped):
+        def forward(self, x):
+            return F.dropout(super().forward(x), 0.5, self.training)
+
+    model = DropsInTraining([nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)]).eval()
+    rows = labs.ModelLab(model, tuple(torch.randn(2, 6, 4)), torch.dist).result.rows
+    assert rows["fit_budget"].recipe is rows["checkpoint"].recipe is None
+    assert "reduction" in rows["clipped_grads"].note
+
+
+def test_a_layer_that_keeps_a_result_can_be_scrubbed(yours):
+    yours["model"] = nn.Sequential(nn.utils.spectral_norm(nn.Linear(12, 9)), nn.Linear(9, 5))
+    lab = labs.MaskLab(**yours, step=2)
+    layer = lab.result.layers[0]
+    assert f"0: {layer.work:.0%} kept, cosine {layer.cosine:.2f}" in printed(lab, **yours)
+
+
+def test_lazy_layers_take_shape_in_the_script_as_in_the_lab(yours):
+    model = nn.Sequential(nn.LazyLinear(32), nn.GELU(), nn.Linear(32, 32), nn.LazyLinear(5))
+    given = {"model": model, "batch": yours["batch"]}
+    lab = labs.ModelLab(**given).run()
+    for technique in ("plain", "checkpoint", "clipped_grads"):
+        lab.set(technique=technique)
+        exec(lab.code(), names := dict(given))
+        assert names["after"].peak_bytes == lab.result.rows[technique].cost.peak_bytes
+    assert model[0].has_uninitialized_params()
+
+
+def test_inputs_keep_their_containers():
+    Pair = collections.namedtuple("Pair", "left right")
+
+    class Joins(nn.Linear):
+        def forward(self, parts, pair):
+            return super().forward(torch.cat(parts + (pair.left, pair.right), 1))  # noqa: RUF005
+
+    a, b, c, targets = torch.randn(4, 6, 2)
+    given = {"model": Joins(6, 2), "batch": (((a,), Pair(b, c)), targets)}
+    assert_the_same_costs(labs.ModelLab(**given, batch_size=3).run(), "recompute", **given)
 
 
 # Scripts that users have kept import these, so they must stay.

@@ -53,6 +53,7 @@ def test_there_are_six_readings_of_30_to_80_lines():
     for name in names:
         source = inspect.getsource(import_module(f"{reference.__name__}.{name}"))
         assert 30 <= len(source.splitlines()) <= 80, name
+        assert max(map(len, source.splitlines())) <= 88, f"a notebook would wrap {name}"
         assert name in reference.__doc__
 
 

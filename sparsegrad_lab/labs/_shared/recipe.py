@@ -1,5 +1,6 @@
 """The pieces that several recipes use. A script includes those that it needs."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,8 @@ def first(batch: Any, samples: int | None = None) -> Any:
         return batch[:samples].detach().clone()
     if isinstance(batch, dict):
         return {name: first(part, samples) for name, part in batch.items()}
-    return [first(part, samples) for part in batch]
+    parts = [first(part, samples) for part in batch]
+    return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
 
 
 def fashion(samples: int, test: bool = False) -> Any:
@@ -45,3 +47,12 @@ def forward(model: nn.Module, inputs: Any) -> Any:
     if isinstance(inputs, Tensor):
         return model(inputs)
     return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+
+
+def with_shapes(model: nn.Module, batch: Any) -> nn.Module:
+    """A copy whose lazy layers have seen an input, and so have their parameters."""
+    seed()
+    model = copy.deepcopy(model)
+    with torch.no_grad():
+        forward(model, first(batch[0], 2))
+    return model

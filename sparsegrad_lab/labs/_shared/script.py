@@ -59,16 +59,13 @@ def script(*calls: Call[Any]) -> str:
     note = (
         f"# These names are yours, and stand for what you gave the lab: {yours}\n" if yours else ""
     )
-    return note + "\n\n\n".join([source.imports(), *source.definitions, "\n".join(lines)]) + "\n"
+    return "\n\n\n".join([source.imports(), *source.definitions, note + "\n".join(lines)]) + "\n"
 
 
 def _wrapped(left: str, items: list[str], right: str) -> str:
-    line = left + ", ".join(items) + right
-    return (
-        line
-        if len(line) <= LINE
-        else "".join([left, *(f"\n    {i}," for i in items), f"\n{right}"])
-    )
+    if len(line := left + ", ".join(items) + right) <= LINE:
+        return line
+    return "\n".join([left, *(f"    {item}," for item in items), right])
 
 
 class _Source:

@@ -87,12 +87,15 @@ class Workload(Models):
         self.loss_fn: Any = loss_fn or (
             F.mse_loss if targets.is_floating_point() else F.cross_entropy
         )
-        ours = getattr(loss_fn, "__module__", "").startswith("sparsegrad_lab.labs.")
+        ours = str(getattr(loss_fn, "__module__", "")).startswith("sparsegrad_lab.labs.")
         if not (ours or self.loss_fn in (F.mse_loss, F.cross_entropy)):
             self.loss_fn = self.yours("loss_fn", loss_fn)
         self.overwrites_inputs(self.name)
         if isinstance(self.batch, Yours):  # only now is it known to be small enough to copy
             self.batch.value = recipe.first(batch)
+        if isinstance(model, nn.Module) and any(map(nn.parameter.is_lazy, model.parameters())):
+            shaped = call(recipe.with_shapes, self.models[YOURS], self.batch)
+            self.models[YOURS] = shaped.named("shaped").kept()
 
     @property
     def is_built_in(self) -> bool:
@@ -144,8 +147,7 @@ def _checked(batch: Any, several_inputs: bool) -> Tensor:
 def _trial(model: nn.Module, batch: Any, loss_fn: LossFn, limits: Limits) -> bool:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("model must have a parameter that requires a gradient, got none")
-    if not any(map(nn.parameter.is_lazy, model.parameters())):  # those need the run, to take shape
-        model = copy.deepcopy(model)
+    model = copy.deepcopy(model)
 
     def loss(inputs: Any, targets: Tensor) -> Tensor:
         return loss_fn(recipe.forward(model, inputs), targets)

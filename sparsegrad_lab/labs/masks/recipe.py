@@ -17,10 +17,10 @@ DENSE = sg.Fixed(1.0)  # a sparse layer that keeps everything still tracks Y_max
 
 
 class Trained(NamedTuple):
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
+    untrained: nn.Module  # converted, and never run with gradients, so it can always be copied
+    state: dict[str, Any]
+    optimizer_state: dict[str, Any]
     steps: int
-    in_float64: bool
 
 
 def train_densely(
@@ -32,23 +32,23 @@ def train_densely(
     in_float64: bool = False,  # runs in float32 drift apart between processors
     resume: Trained | None = None,  # an earlier point of the same run
 ) -> Trained:
-    optimizer: torch.optim.Optimizer
-    if resume is None:
-        seed()
-        example = first(data[0], batch_size)
-        model = sg.sparsify(copy.deepcopy(model), DENSE, dense_head=False, example=example)
-        model = model.double() if in_float64 else model
-        optimizer, done = torch.optim.Adam(model.parameters(), 3e-3), 0
-    else:
-        model, optimizer, done, _ = copy.deepcopy(resume)
-    for step in range(done, steps):
+    seed()
+    example = first(data[0], batch_size)
+    untrained = sg.sparsify(copy.deepcopy(model), DENSE, dense_head=False, example=example)
+    model = copy.deepcopy(untrained).double() if in_float64 else copy.deepcopy(untrained)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    if resume:
+        untrained = resume.untrained
+        model.load_state_dict(resume.state)
+        optimizer.load_state_dict(copy.deepcopy(resume.optimizer_state))
+    for step in range(resume.steps if resume else 0, steps):
         seed(step)
         start = step * batch_size % len(data[0])
         inputs, targets = (part[start : start + batch_size].detach().clone() for part in data)
+        optimizer.zero_grad()
         loss_fn(model(inputs.double() if in_float64 else inputs), targets).backward()
         optimizer.step()
-        optimizer.zero_grad()
-    return Trained(model, optimizer, steps, in_float64)
+    return Trained(untrained, model.state_dict(), optimizer.state_dict(), steps)
 
 
 class Backward(NamedTuple):
@@ -64,8 +64,8 @@ def backward_under(
     policy: Any, trained: Trained, batch: Any, loss_fn: Any, dense_head: bool = False
 ) -> dict[str, Backward]:
     """By layer, from the input to the output."""
-    model, (inputs, targets) = copy.deepcopy(trained.model), first(batch)
-    model = model.float() if trained.in_float64 else model
+    model, (inputs, targets) = copy.deepcopy(trained.untrained), first(batch)
+    model.load_state_dict(trained.state)
     with sg.record(model) as records:
         layers: dict[str, Any] = {name: model.get_submodule(name) for name in records}
         for layer in layers.values():

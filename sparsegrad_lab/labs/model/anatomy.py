@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab._state import private_rng, untouched
+from sparsegrad_lab._state import mode, private_rng, untouched
 from sparsegrad_lab._torch_private import members
 from sparsegrad_lab.checkpointing.budget import MOST_MODULES, is_chain
 from sparsegrad_lab.checkpointing.grid_mlp import GridMLP
@@ -66,7 +66,9 @@ class Anatomy:
             rank = after
         chain = nn.Sequential(*(self.modules[name] if name else nn.Flatten() for name in names))
         try:
-            torch.testing.assert_close(self._output(chain), output)
+            for training in (True, False):  # it is to take the place of forward in both modes
+                with mode(model, training=training):
+                    torch.testing.assert_close(self._output(chain), self._output(model))
         except Exception:  # the model's own forward does more than call them
             return None
         return names if 1 < len(names) <= MOST_MODULES else None

@@ -105,8 +105,9 @@ class ModelLab(RunningLab):
 
     def _draw(self, result: SurveyResult) -> None:
         super()._draw(result)
-        style = "line-height: 1.35; overflow: auto; max-height: 26em"
-        self._code.value = verbatim(self._noted(self._chosen.code), style)
+        # A reversed column starts scrolled to its end, where the technique and its call are.
+        style = "display: flex; flex-direction: column-reverse; max-height: 26em; overflow: auto"
+        self._code.value = verbatim(self._noted(self._chosen.code), f"{style}; line-height: 1.35")
 
     def code(self) -> str:
         return self._noted(super().code())

@@ -158,6 +158,13 @@ def group_param_grads(found: Anatomy, at: Setting) -> Recipe:
     return _recipe(at, about, call(recipe.with_groups, at.model), "time", why_not)
 
 
+def _has_a_reduction(loss_fn: Any) -> bool:
+    try:
+        return hasattr(loss_fn, "reduction") or "reduction" in inspect.signature(loss_fn).parameters
+    except ValueError:  # a built-in function does not tell its arguments
+        return False
+
+
 def clipped_grads(found: Anatomy, at: Setting) -> Recipe:
     try:
         refuse_batch_norm(found.model)
@@ -165,8 +172,7 @@ def clipped_grads(found: Anatomy, at: Setting) -> Recipe:
         raise DoesNotApply(
             "under batch norm a sample has no gradient of its own. Use GroupNorm"
         ) from None
-    loss_fn = getattr(at.loss_fn, "value", at.loss_fn)
-    if not (hasattr(loss_fn, "reduction") or "reduction" in inspect.signature(loss_fn).parameters):
+    if not _has_a_reduction(getattr(at.loss_fn, "value", at.loss_fn)):
         raise DoesNotApply("it needs a loss for each sample, and loss_fn has no `reduction`")
     if isinstance(found.inputs, dict):
         raise DoesNotApply("it passes inputs by position. Give them as a tuple")

@@ -20,7 +20,7 @@ class SpeedSettings:
     pick: str
 
     @property
-    def layer(self) -> str:
+    def layer_code(self) -> str:
         if self.kind == "linear":
             return f"Linear({self.width}, {self.width})"
         return f"Conv2d({self.channels}, {self.channels}, 3, padding=1)"
@@ -46,7 +46,7 @@ class SpeedResult:
 
     def __str__(self) -> str:
         settings = self.settings
-        title = f"{settings.layer} on {settings.shape}, pick {settings.pick}"
+        title = f"{settings.layer_code} on {settings.shape}, pick {settings.pick}"
         paths = ", ".join(f"{point.share:.0%} {point.path}" for point in self.points)
         return f"{title}\n  {paths or 'not measured yet'}"
 
