@@ -92,7 +92,11 @@ def test_offline_points_to_the_bundled_set(name, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("content", [b"", b"<html>", gzip.compress(b"\0\0\x08\x01\0\0\0\x05ab")])
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"<html>", gzip.compress(b"\0\0\x08\x01\0\0\0\x05ab")],
+    ids=["empty", "a web page", "cut short"],  # gzip stamps the time, and workers must agree on ids
+)
 def test_a_damaged_file_is_reported_and_kept(content, debian, tmp_path):
     shutil.copytree(debian, tmp_path, dirs_exist_ok=True)
     damaged = tmp_path / "train-labels-idx1-ubyte.gz"
