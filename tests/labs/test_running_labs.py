@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch.utils.data import Subset
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.labs import RaceLab, SpeedLab
+from sparsegrad_lab.labs._shared import running
 from sparsegrad_lab.labs.speed.experiment import SHARES, SpeedPoint, SpeedResult
 
 
@@ -52,6 +54,23 @@ def test_an_interrupted_race_keeps_its_runs_and_goes_on(data, monkeypatch):
     dense = lab.result.runs["dense"][0]
     assert "2 of 2 runs done" in lab.run().summary
     assert lab.result.runs["dense"][0] is dense
+
+
+@pytest.mark.parametrize(("frame", "frames"), [(0.01, 101), (1, 11)])
+def test_costly_frames_are_drawn_less_often(frame, frames, monkeypatch):
+    lab, work, drawn = RaceLab(), [], []
+    clock = SimpleNamespace(monotonic=lambda: sum(work) + sum(drawn))
+
+    def a_hundred_seconds(values, report):
+        for done in range(100):
+            work.append(1)
+            report(done / 100)
+
+    monkeypatch.setattr(running, "time", clock)
+    monkeypatch.setattr(lab, "_work", a_hundred_seconds)
+    monkeypatch.setattr(lab, "_draw", lambda result: drawn.append(frame))
+    lab.run()
+    assert len(drawn) == frames  # with the one at the end
 
 
 @pytest.mark.parametrize(("kind", "pick"), [("linear", "top"), ("convolution", "shared")])

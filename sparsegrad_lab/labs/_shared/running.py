@@ -14,7 +14,8 @@ from sparsegrad_lab.labs._shared.calls import Cache, Call
 from sparsegrad_lab.labs._shared.script import script
 from sparsegrad_lab.labs._shared.shell import Lab
 
-SECONDS_BETWEEN_FRAMES = 0.5
+SECONDS_BETWEEN_FRAMES = 0.5  # at least
+SHARE_FOR_DRAWING = 0.1  # of a run's time, at most: a slow machine gets fewer frames
 Report = Callable[[float], None]  # takes the share of the work that is done
 
 
@@ -52,14 +53,15 @@ class RunningLab(Lab):
 
     def run(self) -> Self:
         """Press the button. After an interrupt, what was measured stays on show."""
-        values, drawn = self._values, 0.0
+        values, due = self._values, 0.0
 
         def report(done: float) -> None:
-            nonlocal drawn
+            nonlocal due
             self._progress.value = done
-            if time.monotonic() > drawn + SECONDS_BETWEEN_FRAMES:
+            if (start := time.monotonic()) > due:
                 self._draw(self._run(values))
-                drawn = time.monotonic()
+                took = time.monotonic() - start
+                due = start + max(took + SECONDS_BETWEEN_FRAMES, took / SHARE_FOR_DRAWING)
 
         with self._reporting(), private_rng(0), torch.enable_grad():
             try:
