@@ -14,10 +14,9 @@ test check test-oldest: export OMP_NUM_THREADS := 1
 test: .venv/.dev
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
-# Lint and the library's tests: no lessons, labs, exercises, browser or installed copies.
+# Lint and the library's tests: no lessons, labs or exercises, and nothing marked as slow.
 check: lint
-	$(BIN)/pytest $(PARALLEL) tests --ignore=tests/labs --ignore=tests/exercises \
-		--ignore=tests/test_browser.py --ignore=tests/test_installed.py -k "not lesson" $(ARGS)
+	$(BIN)/pytest $(PARALLEL) tests --ignore=tests/labs --ignore=tests/exercises -m "not slow" $(ARGS)
 
 # The same tests on the oldest versions that pyproject.toml allows, in an environment of their own.
 test-oldest:

@@ -252,6 +252,7 @@ def two_processes(*arguments):
     return subprocess.check_output(command, env=environment, text=True, timeout=600)
 
 
+@pytest.mark.slow
 def test_the_torchrun_example_learns_and_shares_Y_max():
     output = two_processes(Path(__file__).parents[1] / "examples" / "distributed.py")
     lines = re.findall(r"accuracy (\S+), own Y_max (\S+), shared (\S+)", output)
@@ -267,6 +268,7 @@ DISTRIBUTED = [
 ]
 
 
+@pytest.mark.slow
 def test_distributed_gradients_are_the_mean_of_each_process_s_own():
     assert two_processes(__file__).count("agrees") == 2 * len(DISTRIBUTED)
 

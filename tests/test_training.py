@@ -120,6 +120,7 @@ def test_models_learn_digits_with_sparse_gradients(make):
     assert max(layer.kept[-1] for layer in history.layers.values()) < 0.5
 
 
+@pytest.mark.slow
 def test_tinyprop_cnn_ends_within_a_point_of_dense():
     train, test = sg.load_dataset("fashion-mnist")
 

@@ -4,6 +4,7 @@ import base64
 import gc
 import io
 import random
+from collections import Counter
 
 import ipywidgets as widgets
 import matplotlib
@@ -54,8 +55,11 @@ def wander(lab, moves):
 
 def census():
     gc.collect()
-    kinds = [type(item) for item in gc.get_objects()]
-    return [sum(issubclass(kind, wanted) for kind in kinds) for wanted in (Figure, widgets.Widget)]
+    kinds = Counter(map(type, gc.get_objects()))
+    return [
+        sum(count for kind, count in kinds.items() if issubclass(kind, wanted))
+        for wanted in (Figure, widgets.Widget)
+    ]
 
 
 @each_lab
@@ -71,6 +75,7 @@ def test_history_leaves_no_trace(lab_class):
     rng = torch.get_rng_state()
     lab = lab_class()
     before = census()
+    assert min(before) > 0
     wander(lab, 25)
     assert census() == before
     assert torch.equal(torch.get_rng_state(), rng)

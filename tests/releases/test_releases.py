@@ -144,6 +144,7 @@ def code_of(path):
 
 
 @each_release
+@pytest.mark.slow
 def test_a_copied_lesson_folder_is_kept_and_its_first_lesson_opens(release, tmp_path):
     with zipfile.ZipFile(release / "lessons.zip") as archive:
         archive.extractall(tmp_path)
@@ -163,6 +164,7 @@ def changed_lessons():
 
 
 @pytest.mark.parametrize("cells", list(changed_lessons()))
+@pytest.mark.slow
 def test_a_copied_lesson_still_runs(cells):
     """In this process, where torch is loaded and the labs' results are shared."""
     names = {}

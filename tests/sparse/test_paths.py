@@ -165,6 +165,7 @@ def test_python_threads_and_loader_workers():
         assert_close([from_worker, weight_gradient(seed)], [expected[seed]] * 2)
 
 
+@pytest.mark.slow
 def test_sliders_never_load_the_compiler():
     program = (
         "import sys; from sparsegrad_lab import labs\n"
