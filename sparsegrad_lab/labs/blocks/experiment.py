@@ -48,7 +48,8 @@ def _layout(pattern: str, block_size: int, density: float | Each) -> Call[Tensor
 
 
 def figures(pattern: str, block_size: int, density: float, row: int) -> Call[str]:
-    return call(recipe.describe, _layout(pattern, block_size, density).named("layout"), row=row)
+    layout = _layout(pattern, block_size, density).named("layout")
+    return call(recipe.describe, layout, call(recipe.steps_to_connect, layout).kept(), row=row)
 
 
 def job(pattern: str, block_size: int) -> Call[recipe.Speeds]:
@@ -60,11 +61,7 @@ def job(pattern: str, block_size: int) -> Call[recipe.Speeds]:
 def run(
     pattern: str, block_size: int, density: float, row: int, timed: list[recipe.Speeds]
 ) -> BlocksResult:
-    layout = _layout(pattern, block_size, density)
-    steps = call(recipe.steps_to_connect, layout).kept().run()
-    speeds, text = (
-        tuple(point.speeds for point in timed),
-        figures(pattern, block_size, density, row),
-    )
-    blocks = Blocks(layout.run().numpy())
-    return BlocksResult(pattern, block_size, row, blocks, steps, speeds, text.run())
+    text = figures(pattern, block_size, density, row)
+    layout, steps = (part.run() for part in text.args)
+    speeds = tuple(point.speeds for point in timed)
+    return BlocksResult(pattern, block_size, row, Blocks(layout.numpy()), steps, speeds, text.run())

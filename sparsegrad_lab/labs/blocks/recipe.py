@@ -50,11 +50,11 @@ def mixing(steps: int | None) -> str:
     return f"every input reaches every output in {steps} step{'s' * (steps > 1)}"
 
 
-def describe(layout: Tensor, row: int) -> str:
+def describe(layout: Tensor, steps: int | None, row: int) -> str:
     b, count = WIDTH // len(layout), int(layout.sum())
     return (
         f"{count} of {layout.numel()} blocks of {b}×{b}, {count * b * b:,} weights; "
-        f"{mixing(steps_to_connect(layout))}\n  blocks in row {row}: {layout[row].sum()}"
+        f"{mixing(steps)}\n  blocks in row {row}: {layout[row].sum()}"
     )
 
 

@@ -33,12 +33,14 @@ def train_densely(
     resume: Trained | None = None,  # an earlier point of the same run
 ) -> Trained:
     seed()
-    example = first(data[0], batch_size)
-    untrained = sg.sparsify(copy.deepcopy(model), DENSE, dense_head=False, example=example)
+    if resume:
+        untrained = resume.untrained
+    else:
+        example = first(data[0], batch_size)
+        untrained = sg.sparsify(copy.deepcopy(model), DENSE, dense_head=False, example=example)
     model = copy.deepcopy(untrained).double() if in_float64 else copy.deepcopy(untrained)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     if resume:
-        untrained = resume.untrained
         model.load_state_dict(resume.state)
         optimizer.load_state_dict(copy.deepcopy(resume.optimizer_state))
     for step in range(resume.steps if resume else 0, steps):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.labs._shared.recipe import first, seed
+from sparsegrad_lab.meters.memory import trace_memory
 
 
 def chain(widths: tuple[int, ...]) -> nn.Sequential:
@@ -55,5 +56,4 @@ def fit_and_measure(
         loss_of(fitted(inputs)).backward()
         fitted.zero_grad()
 
-    report = sg.measure(step, repeats=1)
-    return Fitted(fitted.schedule, fitted.predicted_peak_bytes, report.peak_bytes)
+    return Fitted(fitted.schedule, fitted.predicted_peak_bytes, trace_memory(step).peak_bytes)
