@@ -10,11 +10,11 @@ from sparsegrad_lab.blocksparse.grouping import group_param_grads
 from sparsegrad_lab.blocksparse.layer import BlockSparseLinear
 from sparsegrad_lab.checkpointing.budget import fit_budget
 from sparsegrad_lab.checkpointing.checkpoint import checkpoint
+from sparsegrad_lab.checkpointing.checks import ReplayMismatch
 from sparsegrad_lab.checkpointing.grid import GridLinear, segments
 from sparsegrad_lab.checkpointing.grid_mlp import GridMLP
 from sparsegrad_lab.checkpointing.planners import revolve
 from sparsegrad_lab.checkpointing.recompute.tracer import recompute
-from sparsegrad_lab.checkpointing.replay import ReplayMismatch
 from sparsegrad_lab.data import load_dataset
 from sparsegrad_lab.meters.report import measure
 from sparsegrad_lab.per_sample.context import expand_weights

@@ -26,6 +26,11 @@ def integer(name: str, value: Any, minimum: int) -> int:
     return operator.index(value)
 
 
+def at_most(what: str, count: int, limit: int, remedy: str) -> None:
+    if count > limit:
+        raise ValueError(f"{what} may be at most {limit:,}, got {count:,}; {remedy}")
+
+
 def one_of(name: str, value: Any, options: Collection[str]) -> None:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsegrad_lab._torch_private import declared_writes, tensors_in
+from sparsegrad_lab._torch_private import declared_writes, overloads_of, tensors_in
 
 # How an op's result depends on its input's dimensions:
 VIEW = "view"  # no values are read
@@ -22,6 +22,7 @@ ELEMENTWISE = "elementwise"  # torch's own pointwise ops are this without being 
 ALONG = "along"  # it mixes along the dimensions in its `dim` argument
 FIRST = "first"  # it works on each slice along the first dimension of its inputs
 CONVOLUTION = "convolution"  # the same, but of its first argument only
+LAST = "last"  # it mixes the last dimension of its first argument
 TRAILING = "trailing"  # it mixes the last dimensions, and its second argument has one entry each
 PADDING = "padding"  # the same, with two entries each
 LOOKUP = "lookup"  # the result has the dimensions of its second argument, and one more
@@ -63,6 +64,15 @@ def _lstm(x: Tensor, input_weight: Tensor, hidden_weight: Tensor) -> int:
     return 2 * math.prod(x.shape[:-1]) * (input_weight.numel() + hidden_weight.numel())
 
 
+def _trilinear(factors: Any, added: Any) -> int:
+    """Of `bilinear` and its backward: the terms of the sum. Each factor gains some dimensions."""
+    shapes = [list(factor.shape) for factor in factors]
+    for shape, dims in zip(shapes, added, strict=True):
+        for dim in sorted(dims):
+            shape.insert(dim, 1)
+    return math.prod(torch.broadcast_shapes(*shapes))
+
+
 # Names, with * for any text. The first row that matches holds, also for the in-place form.
 TABLE = {
     "add sub rsub mul div neg reciprocal pow sqrt rsqrt abs addcmul addcdiv lerp": Facts(
@@ -90,10 +100,16 @@ TABLE = {
     "mm": _product(0, "ik,kj,ij"),
     "bmm": _product(0, "bik,bkj,bij"),
     "mv": _product(0, "ik,k,i"),
-    "dot": _product(0),
+    "dot vdot _int_mm": _product(0),
     "addmm": _product(1, "ij,ik,kj,ij"),
     "baddbmm": _product(1, "bij,bik,bkj,bij"),
-    "addbmm addmv": _product(1),
+    "addbmm addmv _addmm_activation": _product(1),
+    "addr": Facts(flops=lambda _, y: 2 * y.numel()),
+    "_trilinear": Facts(flops=lambda a, _: 2 * _trilinear(a[:3], a[3:6])),
+    # In one piece on an Apple GPU. Elsewhere they are split into the products above.
+    "linear": Facts(mixing=LAST, flops=lambda a, y: 2 * y.numel() * a[1].shape[-1]),
+    "linear_backward": Facts(flops=lambda a, _: 2 * sum(a[3][:2]) * a[1].numel() * a[2].shape[-1]),
+    "conv_tbc": Facts(flops=lambda a, y: 2 * y.numel() * math.prod(a[1].shape[:2])),
     "convolution": Facts(mixing=CONVOLUTION, flops=lambda a, y: _convolution(a[0], a[1], y, a[6])),
     "convolution_backward": Facts(
         flops=lambda a, _: sum(a[10][:2]) * _convolution(a[1], a[2], a[0], a[7])
@@ -135,6 +151,30 @@ def written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tens
     if facts(op).mixing == BATCH_NORM and len(args) > 5 and args[5] is True:
         return tensors_in(args[3:5])  # it updates the running statistics, undeclared
     return declared_writes(op, args, kwargs)
+
+
+_IN_PLACE = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
+_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE.split())}
+
+
+def written_by_call(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """`written` for a call from Python, where torch's way of naming things tells."""
+    if overloads := overloads_of(func):
+        return [tensor for op in overloads for tensor in written(op, args, kwargs)]
+    if (
+        (name.endswith("_") and not name.endswith(("__", "requires_grad_")))
+        or name in _OPERATORS
+        or kwargs.get("inplace")
+        or (name == "__set__" and func.__self__.__name__ == "data")
+    ):
+        return tensors_in((*args, *kwargs.values())[:1])
+    # The exceptions: running statistics, and the rows that an embedding rescales.
+    if "batch_norm" in name or name in ("instance_norm", "fused_moving_avg_obs_fake_quant"):
+        others = tensors_in((*args, *kwargs.values())[1:]) if kwargs.get("training", True) else []
+        return [tensor for tensor in others if not tensor.requires_grad]
+    if name.startswith("embedding") and kwargs.get("max_norm") is not None:
+        return [args[1]]
+    return tensors_in([kwargs["out"]]) if "out" in kwargs else []
 
 
 def storage_of(tensor: Tensor) -> Any:

@@ -1,27 +1,44 @@
 """Every private torch name we use, so that a new torch release has one file to break."""
 
+import math
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
-from typing import Any, NamedTuple, Self
+from contextlib import contextmanager
+from functools import cache, partial, wraps
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import nn
 from torch._C._autograd import _profiler_enabled as profiler_is_running
 from torch._C._profiler import RecordScope, _EventType
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.overrides import _get_current_function_mode_stack as function_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-__all__ = ["profiler_is_running", "tree_flatten", "tree_map", "tree_unflatten"]  # and those below
+# And those below.
+__all__ = ["function_modes", "profiler_is_running", "tree_flatten", "tree_map", "tree_unflatten"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 unwrapped = torch._C.DisableTorchFunctionSubclass  # inside, subclasses intercept nothing
+unseen = torch._C.DisableTorchFunction  # nor do function modes
+undispatched = torch._C._DisableTorchDispatch  # nor does an `OpWatcher`
 without_autocast = torch._C._DisableAutocast
 transform_is_active = torch._C._are_functorch_transforms_active  # vmap, grad and their like
 outside_transforms = torch._C._DisableFuncTorch
 will_run = torch._C._will_engine_execute_node  # does this backward pass need the node?
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph  # during backward
+next_node_number = torch._C._autograd._get_sequence_nr  # autograd numbers each thread's nodes
 
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of every kind
 PARAMETERS, BUFFERS = "_parameters", "_buffers"  # the attributes in which a module keeps those
+# The global tables of hooks: before and after every module, and every optimizer's step.
+_modules = nn.modules.module
+AROUND_MODULES: Any = _modules._global_forward_pre_hooks, _modules._global_forward_hooks
+AROUND_UPDATES: Any = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+EVEN_AFTER_AN_ERROR: Any = _modules._global_forward_hooks_always_called
 FORWARDS = "forward", "_conv_forward"  # a subclass that overrides one computes in its own way
 
 
@@ -207,3 +224,194 @@ def saves_are_hooked() -> bool:
 def leaf_subclass(cls: type, values: torch.Tensor) -> Any:
     """A leaf of this class that shares `values` and requires a gradient, as nn.Parameter does."""
     return torch.Tensor._make_subclass(cls, values, True)
+
+
+def is_ours(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("sparsegrad_lab.")
+
+
+def leave_mode(mode: Any) -> None:
+    """`__exit__`, if it is the innermost mode."""
+    if mode in (*function_modes()[-1:], _get_current_dispatch_mode()):
+        mode.__exit__(None, None, None)
+
+
+def ops_are_watched() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def in_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def attention_kernels() -> list[Any]:
+    """Those that `sdpa_kernel` allows at present."""
+    return list(torch.nn.attention._cur_sdpa_kernel_backends())
+
+
+def save_hooks(pack: Any, unpack: Any) -> tuple[Callable[[], None], Callable[[], None]]:
+    """One function that turns saved-tensor hooks on, and one that turns them off if they are on."""
+    engine: Any = torch._C._autograd
+    pushed = []
+
+    def push() -> None:
+        engine._push_saved_tensors_default_hooks(pack, unpack)
+        pushed.append(True)
+
+    def pop() -> None:
+        if hasattr(engine, "_top_saved_tensors_default_hooks"):  # from torch 2.8
+            is_on = (engine._top_saved_tensors_default_hooks(True) or [None])[0] is pack
+        else:
+            is_on = bool(pushed) and pushed.pop()
+        if is_on:
+            engine._pop_saved_tensors_default_hooks()
+
+    return push, pop
+
+
+def started_gpus() -> list[torch.device]:
+    """Those that are in use. Touching any other would start it."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    core: Any = torch._C
+    return [torch.device("cuda", i) for i in range(count) if core._cuda_hasPrimaryContext(i)]
+
+
+def default_generators() -> list[torch.Generator]:
+    """Each device's own. A GPU that has not been started has none yet."""
+    apple = [torch.mps._get_default_mps_generator()] if torch.backends.mps.is_available() else []
+    gpus = *torch.cuda.default_generators, *torch.xpu.default_generators
+    return [torch.default_generator, *gpus, *apple]
+
+
+def shared_by_modules() -> list[Any]:
+    """The global dicts that have a say in what a module computes, if the user has used them."""
+    parametrize, boxes = nn.utils.parametrize, []
+    if parametrize._cache_enabled:
+        boxes += [vars(parametrize), parametrize._cache]
+    if not all(is_ours(hook) for table in AROUND_MODULES for hook in table.values()):
+        boxes += AROUND_MODULES
+    return boxes
+
+
+def lazy_hook(module: Any, action: Callable[[], None]) -> tuple[Any, int, Callable[..., None]]:
+    """Where a lazy module keeps the hook that makes its weights, and one that does `action`."""
+    handle = module._initialize_hook
+
+    def once(*_: Any) -> None:
+        action()
+        handle.remove()
+
+    return module._forward_pre_hooks, handle.id, once
+
+
+def overloads_of(func: Any) -> list[Any]:
+    """The primitive ops that a function of `torch.ops` stands for. Other functions have none."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return [getattr(func, name) for name in func.overloads()]
+    return [func] if isinstance(func, torch._ops.OpOverload) else []
+
+
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether its values lie in a storage, where its strides say."""
+    return (
+        tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and torch._C._has_storage(tensor)
+        and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
+    )
+
+
+def uncompiled(function: Function) -> Function:
+    """`torch.compiler.disable`, but without the second that it takes to import the compiler."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
+
+
+_eager: dict[object, Any] = {}  # for each `without_compiler` that is open, the stance to go back to
+_eager_lock = threading.RLock()
+
+
+@contextmanager
+def without_compiler() -> Iterator[None]:
+    """Compiled functions run as they were written. The switch is one for all threads."""
+    frames, key = sys.modules.get("torch._dynamo.eval_frame"), object()
+    if frames is None or not hasattr(frames, "_stance"):
+        yield
+        return
+    try:
+        with _eager_lock:
+            _eager[key] = next(iter(_eager.values()), frames._stance)
+            vars(frames)["_stance"] = frames.DynamoStance("force_eager")
+        yield
+    finally:
+        with _eager_lock:
+            if [*_eager] == [key]:
+                vars(frames)["_stance"] = _eager[key]
+            _eager.pop(key, None)
+
+
+def node_number(node: Any) -> int:
+    """Backward runs the highest first. A leaf's node has the highest of all."""
+    return int(node._sequence_nr())
+
+
+def result_bytes(node: Any, number: int) -> int:
+    """Of one result of the op that this node is the backward step of."""
+    result = node._input_metadata[number]
+    return 0 if result.is_nested_tensor else math.prod(result.shape) * result.dtype.itemsize
+
+
+def saved_names(kind: type) -> list[str]:
+    """Of the tensors that nodes of this class save."""
+    return [
+        name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")
+    ]
+
+
+def roots_of_backward(thread: int) -> list[Any]:
+    """The nodes that the running backward pass began at, if it was called from that thread."""
+    frame = sys._current_frames().get(thread)
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        frame = frame.f_back
+    outputs = () if frame is None else frame.f_locals["t_outputs"]
+    return [getattr(output, "grad_fn", None) for output in outputs]
+
+
+def called_from_python() -> bool:
+    """In an `OpWatcher` during backward: does the op come from a hook or a custom Function?"""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
+        frame = frame.f_back
+    while frame is not None and (
+        frame.f_code.co_name in ("__torch_dispatch__", "follow")
+        or frame.f_globals.get("__name__") in _OP_WRAPPERS
+    ):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name != "_engine_run_backward"
+
+
+_OP_WRAPPERS = "torch._ops", "torch._compile", "torch._dynamo.eval_frame"
+
+
+def hooks_registered() -> int:
+    """Goes up whenever anyone registers a hook on a tensor, a node or a module."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def remove_hook(tensor: torch.Tensor, hook: Any) -> None:
+    """If it is there. It needs no handle, which an interrupt may have lost."""
+    with unwrapped():
+        hooks: Any = tensor._backward_hooks or {}
+    for key in [key for key in hooks if hooks[key] is hook]:
+        del hooks[key]

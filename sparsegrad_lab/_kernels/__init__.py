@@ -3,10 +3,25 @@
 Those two load Numba. This module does not, and says whether a kernel may run at all.
 """
 
+import ctypes
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab._torch_private import transform_is_active
+from sparsegrad_lab._torch_private import library_path, transform_is_active
+
+MOST_ENTRIES = 2**31 - 1  # of a tensor, since the kernels list places as int32
+
+try:  # the address of the function that hands work to torch's threads
+    OPENMP = ctypes.cast(ctypes.CDLL(library_path()).GOMP_parallel, ctypes.c_void_p).value or 0
+except (OSError, AttributeError):
+    OPENMP = 0
+
+
+def threads() -> int:
+    """That a kernel can use."""
+    return torch.get_num_threads() if OPENMP else 1
 
 
 def can_take(*tensors: Tensor | None) -> bool:
@@ -16,8 +31,19 @@ def can_take(*tensors: Tensor | None) -> bool:
         and not (torch.compiler.is_compiling() or transform_is_active())
         and all(
             type(t) in (Tensor, nn.Parameter)
-            and (t.is_cpu and t.dtype == torch.float32 and t.layout == torch.strided and t.numel())
+            and (t.is_cpu and t.dtype == torch.float32 and t.layout == torch.strided)
+            and 0 < t.numel() <= MOST_ENTRIES
             for t in tensors
             if t is not None
         )
     )
+
+
+def check_shapes(**pairs: tuple[Sequence[int], Sequence[int]]) -> None:
+    """name=(its shape, the right one). Autograd does not notice a `.data =` or a load."""
+    for name, (shape, right) in pairs.items():
+        if tuple(shape) != tuple(right):
+            raise RuntimeError(
+                f"{name} must have shape {tuple(right)}, got {tuple(shape)}. Was it replaced "
+                "between forward and backward?"
+            )

@@ -6,7 +6,6 @@ A pool of our own would fight torch's, whose threads spin for a while after each
 hands work to the OpenMP pool that torch already runs. Without one, kernels run on one thread.
 """
 
-import ctypes
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,23 +20,18 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from sparsegrad_lab._torch_private import library_path
+from sparsegrad_lab._kernels import OPENMP, threads
 
 Team = tuple[int, int]  # the address of OpenMP's GOMP_parallel, and how many threads to use
 SMALL = 20_000  # below this many steps, waking a thread costs more than it saves
 PATIENCE = 300  # seconds to wait for another process to compile a kernel
-
-try:
-    _OPENMP = ctypes.cast(ctypes.CDLL(library_path()).GOMP_parallel, ctypes.c_void_p).value or 0
-except (OSError, AttributeError):
-    _OPENMP = 0
 
 inline = numba.njit(inline="always")
 compiled = numba.njit(fastmath={"reassoc"})  # sums may be reordered, so that they vectorise
 
 
 def team(steps: int) -> Team:
-    return _OPENMP, torch.get_num_threads() if _OPENMP and steps >= SMALL else 1
+    return OPENMP, threads() if steps >= SMALL else 1
 
 
 def kernel(arguments: str) -> Callable[[Any], Any]:

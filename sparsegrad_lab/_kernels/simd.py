@@ -4,15 +4,19 @@ Numba vectorises loops over arrays, but keeps a running sum in memory: two loads
 each multiply-add. With the sum in registers it is one load. LLVM maps a vector of any length
 onto the registers that the processor has, so nothing here is specific to x86 or Arm.
 
-Offsets count floats from the start of a contiguous array, and are not checked.
+Offsets count floats from the start of a contiguous array, and are not checked. So each kernel
+checks, on its way in, every size and index that it is going to make an offset of.
 """
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
+
+NO_SIGN = np.int32(0x7FFFFFFF)  # all other bits of a float
 
 
 class Lanes(types.Type):
@@ -111,10 +115,13 @@ def nonzero_bits(typing: Any, array: Any, offset: Any) -> Any:
     """Bit i says whether array[offset + i] is non-zero, for 64 floats or booleans."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = ir.VectorType(context.get_data_type(array.dtype), 64)
+        is_float = array.dtype == types.float32
+        vector = ir.VectorType(ir.IntType(32 if is_float else 8), 64)
         loaded = builder.load(_address(context, builder, signature, values, vector), align=1)
-        differs = builder.fcmp_unordered if array.dtype == types.float32 else builder.icmp_unsigned
-        return builder.bitcast(differs("!=", loaded, ir.Constant(vector, None)), ir.IntType(64))
+        if is_float:  # as integers, which no floating-point mode has a say in
+            loaded = builder.and_(loaded, ir.Constant(vector, [int(NO_SIGN)] * 64))
+        differs = builder.icmp_unsigned("!=", loaded, ir.Constant(vector, None))
+        return builder.bitcast(differs, ir.IntType(64))
 
     return types.int64(array, types.intp), build
 

@@ -25,12 +25,15 @@ from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab._torch_private import (
+    PARAMETERS,
     after_this_pass,
     backward_pass,
     transform_is_active,
+    uncompiled,
     version,
     will_run,
 )
+from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.blocksparse.function import gradients, linear, multiply, through_gate
 from sparsegrad_lab.blocksparse.layer import BlockSparseLinear
 from sparsegrad_lab.blocksparse.products import Whole
@@ -67,16 +70,11 @@ def group_param_grads(model: nn.Module, group_size: int = 8) -> Iterator[GroupTr
         warnings.warn(
             "group_param_grads found no nn.Linear or BlockSparseLinear in the model", stacklevel=3
         )
-    before = {layer: vars(layer).get("forward") for layer in layers.values()}
-    try:
+    with Undo() as undo, undo:
         for name, layer in layers.items():
-            layer.forward = MethodType(_Calls(name, layer, size, trace).as_forward(), layer)  # type: ignore[method-assign]
+            forward = _Calls(name, layer, size, trace).as_forward()
+            undo.put(vars(layer), "forward", MethodType(forward, layer))
         yield trace
-    finally:
-        for layer, forward in before.items():
-            vars(layer).pop("forward", None)
-            if forward is not None:
-                layer.forward = forward  # type: ignore[method-assign]
 
 
 def can_group(layer: nn.Module) -> bool:
@@ -95,18 +93,14 @@ class _Calls:
     def as_forward(self) -> Any:
         # Under this name, a layer that is pickled inside the context comes back plain.
         def forward(*args: Any, **kwargs: Any) -> Tensor:
-            call = (
-                torch.compiler.disable(_Calls.call)
-                if torch.compiler.is_compiling()
-                else _Calls.call
-            )
-            return call(self, *args, **kwargs)
+            return self.call(*args, **kwargs)
 
         vars(forward)["groups"] = True
         return forward
 
+    @uncompiled
     def call(self, layer: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        weight = layer.weight
+        weight = getattr(layer, PARAMETERS).get("weight")  # reading a parametrized one computes it
         if (
             id(layer) != id(self.layer())  # a copy made inside the context
             or not (
@@ -160,11 +154,13 @@ class _Segment:
         self.name, self.number = calls.name, calls.segments
         self.size, self.trace = calls.size, calls.trace
         self.products, self.needs_gate = products, needs_gate
-        self.passes: weakref.WeakValueDictionary[Any, _Waiting] = weakref.WeakValueDictionary()
+        self.passes: dict[Any, weakref.ref[_Waiting]] = {}
 
     def add(self, step: int, g: Tensor, x: Tensor, weight: Tensor, gate: Any) -> None:
-        if (waiting := self.passes.get(backward_pass())) is None:
-            waiting = self.passes[backward_pass()] = _Waiting(weight, gate)
+        if backward_pass() in self.passes:
+            waiting: Any = self.passes[backward_pass()]()
+        else:
+            self.passes[backward_pass()] = weakref.ref(waiting := _Waiting(weight, gate))
             after_this_pass(lambda: waiting)  # the only strong reference
         waiting.pairs.append((step, g, x))
         if len(waiting.pairs) == self.size:
@@ -179,7 +175,7 @@ class _Segment:
         self.trace.groups.append(Group(self.name, self.number, steps, len(x), g.nbytes + x.nbytes))
 
     def close(self) -> tuple[Tensor | None, Tensor | None]:
-        if (waiting := self.passes.pop(backward_pass(), None)) is None:
+        if (waiting := self.passes.pop(backward_pass(), lambda: None)()) is None:
             return None, None  # under create_graph=True, each use has done its own product
         if waiting.pairs:
             self.multiply(waiting)

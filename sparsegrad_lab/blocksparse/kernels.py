@@ -15,6 +15,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from sparsegrad_lab._kernels import check_shapes
 from sparsegrad_lab._kernels.runtime import (
     Team,
     array,
@@ -112,6 +113,14 @@ def transpose(source: Matrix, out: Matrix, rows: int, columns: int) -> None:
             target[numba.uintp(to + j * step + i)] = scalar(values, at + i * pitch + j)
 
 
+@numba.njit
+def check_range(indices: ndarray, count: int) -> None:
+    """The tables may come from a pickle, and their blocks from elsewhere."""
+    for index in indices:
+        if not 0 <= index < count:
+            raise ValueError("the layout does not fit the weight; load a whole state dict")
+
+
 @_part
 def turn(part: int, parts: int, x: ndarray, samples: int, panel: ndarray, lanes: int) -> None:
     """panel = x.T, with zeros for the lanes that have no sample."""
@@ -173,6 +182,9 @@ def _multiply(
     y: ndarray,
     panel: ndarray,
 ) -> None:
+    check_range(start, min(len(block), len(source)) + 1)
+    check_range(block, len(weight) // b**2)
+    check_range(source, x.shape[1] // b)
     job = start, block, source, weight, gate, bias, b, (1, b) if flipped else (b, 1), room
     for first in range(0, len(x), PANEL):
         samples = min(PANEL, len(x) - first)
@@ -215,6 +227,8 @@ def _add_outers(
     g_panel: ndarray,
     x_panel: ndarray,
 ) -> None:
+    check_range(row, g.shape[1] // b)
+    check_range(column, x.shape[1] // b)
     for first in range(0, len(x), DEPTH):
         rows = slice(first, first + DEPTH)
         spread(team, pack, (g[rows], b, g_panel))
@@ -229,9 +243,20 @@ def _flat(tensor: Tensor | None) -> ndarray:
     return _NONE if tensor is None else array(tensor).ravel()
 
 
+def _check(table: Any, weight: Tensor, gate: Tensor | None) -> None:
+    count, b = len(table.source), weight.shape[-1]
+    check_shapes(
+        weight=(weight.shape, (count, b, b)),
+        gate=((count,) if gate is None else gate.shape, (count,)),
+        table=(table.target.shape, (count,)),
+    )
+
+
 def multiply(table: Any, x: Tensor, weight: Tensor, gate: Any, bias: Any, flipped: bool) -> Tensor:
+    _check(table, weight, gate)
     b, lanes = weight.shape[1], min(PANEL, -(-len(x) // 8) * 8)
     y, crew = x.new_empty(len(x), (len(table.start) - 1) * b), team(lanes * weight.numel() // 32)
+    check_shapes(bias=(y.shape[1:] if bias is None else bias.shape, y.shape[1:]))
     # The gap keeps one core's prefetcher from stealing the next core's sums.
     room, panel = empty(crew[1], max(b, 32) * lanes + 2048), empty(x.shape[1] * lanes)
     values = map(_flat, (weight, gate, bias))
@@ -252,6 +277,8 @@ def multiply(table: Any, x: Tensor, weight: Tensor, gate: Any, bias: Any, flippe
 
 
 def add_outers(table: Any, total: Tensor, g: Tensor, x: Tensor, wanted: Tensor | None) -> None:
+    _check(table, total, wanted)
+    check_shapes(input=(x.shape, (len(g), x.shape[-1])))
     panels = (empty(min(len(x), DEPTH) * t.shape[1]) for t in (g, x))
     crew, b = team(len(x) * total.numel() // 32), total.shape[1]
     _add_outers(

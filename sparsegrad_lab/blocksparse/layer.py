@@ -53,13 +53,15 @@ class BlockSparseLinear(CustomState, OwnProducts):
 
     def _adopt(self, blocks: Blocks) -> None:
         self.register_buffer("layout", torch.tensor(blocks.layout, device=self.weight.device))
-        self._tables = blocks, self.layout, version(self.layout)
+        self._tables: tuple[Blocks, Any, int] = blocks, self.layout, version(self.layout)
 
     @property
     def blocks(self) -> Blocks:
         """The lookup tables. They follow the buffer, which DistributedDataParallel overwrites."""
         blocks, layout, seen = self._tables
-        if (layout is not self.layout or version(layout) != seen) and not self.layout.is_meta:
+        # A version can miss a change, but reading the buffer would stall any other device.
+        stale = self.layout.is_cpu or layout is not self.layout or version(layout) != seen
+        if stale and not self.layout.is_meta:
             with outside_transforms():
                 values = self.layout.numpy(force=True)
             blocks = blocks if np.array_equal(values, blocks.layout) else Blocks(values)
@@ -85,7 +87,7 @@ class BlockSparseLinear(CustomState, OwnProducts):
         return linear(*self.operands(input, gate))
 
     def operands(self, input: Tensor, gate: Tensor | None = None) -> tuple[Any, ...]:
-        """What `linear` needs, checked: the kernels themselves check no bounds."""
+        """What `linear` needs, checked."""
         check_features(input, "in_features", self.in_features)
         blocks, weight, bias, b = self.blocks, self.weight, self.bias, self.block_size
         outputs, inputs = (b * n for n in blocks.layout.shape)
@@ -97,28 +99,27 @@ class BlockSparseLinear(CustomState, OwnProducts):
                 f"of {len(blocks), b, b} and a bias of ({outputs},), got a weight of "
                 f"{tuple(weight.shape)}; build a new layer, or load a whole state dict"
             )
-        return blocks, input, weight, self._gate(gate), bias
+        return blocks, input, weight, self._gate(gate, weight), bias
 
-    def _gate(self, given: Tensor | None) -> Tensor | None:
-        gate, count = self.gate if given is None else given, len(self.weight)
+    def _gate(self, given: Tensor | None, weight: Tensor) -> Tensor | None:
+        gate, count = self.gate if given is None else given, len(weight)
         if gate is not None and not (
-            isinstance(gate, Tensor)
-            and gate.shape == (count,)
-            and gate.device == self.weight.device
+            isinstance(gate, Tensor) and gate.shape == (count,) and gate.device == weight.device
         ):
             got = (
                 f"{tuple(gate.shape)} on {gate.device}" if isinstance(gate, Tensor) else repr(gate)
             )
             raise ValueError(
-                f"gate must be a tensor of shape ({count},) on {self.weight.device}, "
+                f"gate must be a tensor of shape ({count},) on {weight.device}, "
                 f"one value for each block, got {got:.80}"
             )
         return gate
 
     def to_dense(self, gate: Tensor | None = None) -> Tensor:
         """The (out, in) matrix that the layer multiplies by, gates included. Differentiable."""
-        gate, table, b = self._gate(gate), self.blocks.by_row, self.block_size
-        values = self.weight if gate is None else self.weight * gate[:, None, None].to(self.weight)
+        weight, table, b = self.weight, self.blocks.by_row, self.block_size
+        gate = self._gate(gate, weight)
+        values = weight if gate is None else weight * gate[:, None, None].to(weight)
         places = tuple(torch.tensor(i, device=values.device) for i in (table.target, table.source))
         grid = values.new_zeros(*self.layout.shape, b, b).index_put(places, values)
         return grid.transpose(1, 2).reshape(self.out_features, self.in_features)
@@ -185,11 +186,15 @@ class BlockSparseLinear(CustomState, OwnProducts):
                 return
             for parameter in (self.weight, self.gate) if weight is not None else ():
                 if parameter is not None and len(parameter) != count:
-                    parameter.data, parameter.grad = (
-                        parameter.new_ones(count, *parameter.shape[1:]),
-                        None,
-                    )
+                    resized = parameter.new_ones(count, *parameter.shape[1:])
+                    # A live graph keeps the node that fills `.grad`, with the old shape in it.
+                    # Only a change of dtype makes torch start a new one.
+                    other = torch.float16 if resized.dtype == torch.float32 else torch.float32
+                    parameter.grad, parameter.data = None, resized[:0].to(other)
+                    parameter.data = resized
+        blocks = self.blocks
         load()
+        self._tables = blocks, None, 0
 
     def extra_repr(self) -> str:
         return (

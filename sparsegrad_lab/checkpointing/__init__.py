@@ -1,6 +1,8 @@
 """Trading compute for memory: forget activations in forward, and replay them in backward.
 
-one function      checkpoint, on replay (an exact second run); grid and grid_mlp use it
+the mechanism     replay; snapshot and surroundings make a second run exact, and checks tests it
+one function      checkpoint; grid and grid_mlp use it
 op by op          the package recompute
-a whole chain     budget: stages measures it, planners and rotor make a schedule, executor runs it
+a whole chain     budget: stages measures it, planners and rotor make a schedule, executor runs it,
+                  and assumptions warns of a step that differs, with the help of losses
 """

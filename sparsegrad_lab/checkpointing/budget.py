@@ -1,23 +1,21 @@
 """`fit_budget`: measure a model's stages, plan a schedule, and train by it."""
 
-import warnings
-import weakref
+import math
 from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
-from math import isqrt
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
-from sparsegrad_lab._ops import storage_of
-from sparsegrad_lab._torch_private import members
-from sparsegrad_lab.checkpointing.executor import Run
-from sparsegrad_lab.checkpointing.planners import square_root, store_all
+from sparsegrad_lab._torch_private import backward_pass, members, uncompiled
+from sparsegrad_lab.checkpointing.assumptions import Assumptions
+from sparsegrad_lab.checkpointing.executor import Step
+from sparsegrad_lab.checkpointing.planners import store_all
 from sparsegrad_lab.checkpointing.rotor import BudgetTooSmall, optimal
 from sparsegrad_lab.checkpointing.schedule import Schedule, simulate
-from sparsegrad_lab.checkpointing.stages import Profile, profile
+from sparsegrad_lab.checkpointing.stages import LOSS_BYTES, Profile, profile
 
 MOST_MODULES = 256
 
@@ -26,43 +24,40 @@ class Scheduled(nn.Module):
     """A Sequential's modules, under the same names, with `schedule` for their training step."""
 
     def __init__(
-        self, sequential: nn.Sequential, measured: Profile, schedule: Schedule, example: Tensor
+        self,
+        sequential: nn.Sequential,
+        measured: Profile,
+        schedule: Schedule,
+        example: Tensor,
+        budget: int,
     ) -> None:
         super().__init__()
         members(self).update(members(sequential))
         self.training = sequential.training
         self.bounds, self.schedule, self.example_shape = measured.bounds, schedule, example.shape
         self.predicted_peak_bytes = measured.peak(schedule)
-        self._counts_on_a_sum = not measured.chain.holds_output
+        self.assumed = Assumptions.of(self, example, measured, schedule, budget)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        room = LOSS_BYTES if state.pop("_counts_on_a_sum", False) else math.inf
+        super().__setstate__(state)
+        if "assumed" not in state:
+            self.assumed = Assumptions.of_a_shape(self, self.example_shape, room)
+
+    @uncompiled
     def forward(self, input: Tensor) -> Tensor:
         modules = list(members(self).values())
         if not torch.is_grad_enabled():
             return nn.Sequential(*modules).forward(input)
+        as_planned = backward_pass() is None and self.assumed.check(self, input)  # not in a replay
         stages = [nn.Sequential(*modules[a:b]).forward for a, b in pairwise(self.bounds)]
-        if input.numel() > self.example_shape.numel():
-            warnings.warn(
-                f"input of shape {tuple(input.shape)} is larger than the example, "
-                f"{tuple(self.example_shape)}, so the step may exceed its budget; "
-                "call fit_budget again with the largest input",
-                stacklevel=4,
-            )
-        output = Run(stages, self.schedule).forward(input)
-        if self._counts_on_a_sum and output.requires_grad:
-            output.register_hook(partial(_warn_unless_summed, weakref.ref(output)))
+        output = Step(stages, self.schedule).forward(input)
+        if as_planned:
+            self.assumed.watch_loss(output)
         return output
 
     def extra_repr(self) -> str:
         return f"{self.schedule}, predicted peak {self.predicted_peak_bytes / 2**20:.1f} MiB"
-
-
-def _warn_unless_summed(output: weakref.ref[Tensor], grad: Tensor) -> None:
-    if output() is not None or storage_of(grad).nbytes() > grad.element_size():
-        warnings.warn(
-            "this schedule was planned for model(x).sum().backward(). The loss needs more, or the "
-            "output is kept, so the step may exceed its budget; pass loss_fn= to fit_budget",
-            stacklevel=2,
-        )
 
 
 def is_chain(model: nn.Module) -> bool:
@@ -108,8 +103,7 @@ def fit_budget(
     with the smallest that can.
 
     `loss_fn(output)` is run once, to see what the loss needs. Without it the plan leaves room for
-    a mean square, unless plain equal segments would then replay less. In that case it leaves room
-    only for `model(x).sum()`, and warns in backward if the loss turns out to need more.
+    a mean square. A step that may need more than was planned for gets a warning that says why.
     """
     check_chain("sequential", sequential)
     if not isinstance(example, Tensor):
@@ -118,17 +112,4 @@ def fit_budget(
         budget_bytes = int(budget_bytes)  # 1.5 * 2**20 is a natural thing to write
     budget = _checks.integer("budget_bytes", budget_bytes, 0)
     measured = profile(sequential, list(sequential), example, loss_fn or mean_square)
-    if loss_fn is torch.sum:
-        measured = measured.for_a_sum()
-    schedule = plan(measured, budget)
-    if loss_fn is None and _segments_do_better(measured.for_a_sum(), schedule, budget):
-        measured = measured.for_a_sum()
-        schedule = plan(measured, budget)
-    return Scheduled(sequential, measured, schedule, example)
-
-
-def _segments_do_better(measured: Profile, schedule: Schedule, budget: int) -> bool:
-    chain, n = measured.chain, len(measured.chain.stages)
-    cost = simulate(schedule, chain).cost
-    segmented = (square_root(n, count) for count in range(1, min(n, 3 * isqrt(n)) + 1))
-    return any(measured.peak(s) <= budget and simulate(s, chain).cost < cost for s in segmented)
+    return Scheduled(sequential, measured, plan(measured, budget), example, budget)

@@ -19,11 +19,15 @@ from sparsegrad_lab import _checks
 from sparsegrad_lab._layers import OwnProducts, check_features, copy_of, init_like_linear
 from sparsegrad_lab.checkpointing.checkpoint import checkpoint
 
+MOST_SEGMENTS, MOST_TILES = 10_000_000, 100_000
+
 
 def segments(total: int, max_length: int) -> list[int]:
     """Lengths that add up to `total`, none above `max_length`: segments(5, 2) is [2, 2, 1]."""
     total = _checks.integer("total", total, 0)
     max_length = _checks.integer("max_length", max_length, 1)
+    what = f"the segments of total={total} with max_length={max_length}"
+    _checks.at_most(what, -(-total // max_length), MOST_SEGMENTS, "make them longer")
     return [min(max_length, total - start) for start in range(0, total, max_length)]
 
 
@@ -58,6 +62,9 @@ class GridLinear(OwnProducts):
         self.out_features = _checks.integer("out_features", out_features, 1)
         self.in_segment = _segment("in_segment", in_segment, in_features)
         self.out_segment = _segment("out_segment", out_segment, out_features)
+        tiles = -(-in_features // self.in_segment) * -(-out_features // self.out_segment)
+        what = f"the tiles for in_segment={in_segment} and out_segment={out_segment}"
+        _checks.at_most(what, tiles, MOST_TILES, "make the segments longer")
         self.in_lengths = segments(in_features, self.in_segment)
         self.out_lengths = segments(out_features, self.out_segment)
 

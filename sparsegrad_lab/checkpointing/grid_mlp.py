@@ -67,7 +67,8 @@ class GridMLP(OwnProducts):
         check_features(input, "features", self.features)
         ups = self.up_weight.split(self.segment)
         downs = self.down_weight.split(self.segment, dim=1)
-        biases = [None] * len(ups) if self.up_bias is None else self.up_bias.split(self.segment)
+        up_bias = self.up_bias  # once, since reading a parametrized one computes it
+        biases = [None] * len(ups) if up_bias is None else up_bias.split(self.segment)
         total: Any = self.down_bias
         for up, bias, down in zip(ups, biases, downs, strict=True):
             term = checkpoint(_slice, self.activation, input, up, bias, down)

@@ -18,6 +18,8 @@ from typing import Any
 from sparsegrad_lab import _checks
 from sparsegrad_lab.checkpointing.schedule import Action, Schedule
 
+MOST_STEPS, MOST_CALLS = 100_000, 5_000_000  # a schedule lists every move
+
 # (i, j, state) -> (s, the state for s..j, the state for i..s-1). s = i means "record stage i",
 # and then the first state is the one for i+1..j.
 Choice = Callable[[int, int, Any], tuple[int, Any, Any]]
@@ -68,7 +70,10 @@ def square_root(steps: int, segments: int | None = None) -> Schedule:
 
 def fewest_calls(steps: int, slots: int) -> int:
     """Revolve's count: c slots and r replays of any stage reverse C(c + r, c) stages."""
-    r = bisect_left(range(steps), steps, key=lambda r: math.comb(slots + r, slots))
+    enough = 1  # search no further than needed, since these numbers soon get huge
+    while math.comb(slots + enough, slots) < steps:
+        enough *= 2
+    r = bisect_left(range(enough), steps, key=lambda r: math.comb(slots + r, slots))
     return steps + r * steps - math.comb(slots + r, slots + 1)
 
 
@@ -78,6 +83,10 @@ def revolve(steps: int, slots: int) -> Schedule:
     One slot holds the input. `.forward_calls` counts every forward, the recording ones included.
     """
     steps, slots = _checks.integer("steps", steps, 1), _checks.integer("slots", slots, 1)
+    _checks.at_most("steps", steps, MOST_STEPS, "group them into fewer stages")
+    slots = min(slots, steps)
+    what = f"the forward calls for steps={steps} and slots={slots}"
+    _checks.at_most(what, fewest_calls(steps, slots), MOST_CALLS, "give it more slots")
 
     def choose(i: int, j: int, slots: int) -> tuple[int, int, int]:
         n = j - i + 1
@@ -90,4 +99,4 @@ def revolve(steps: int, slots: int) -> Schedule:
         m = 1 + bisect_left(range(1, n - 1), True, key=lambda m: calls(m + 1) >= calls(m))  # convex
         return i + m, slots - 1, slots
 
-    return unfold(steps, choose, min(slots, steps))
+    return unfold(steps, choose, slots)

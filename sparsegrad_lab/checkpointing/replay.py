@@ -1,201 +1,234 @@
-"""Running a function a second time, exactly as it ran the first, and without side effects.
+"""The one way in which tensors are forgotten and made again.
 
-A function's result can depend on more than its arguments, and it can change more than its result.
-The first run is watched op by op, and whatever a replay will need is put aside:
+A `Run` calls a function and builds the ordinary autograd graph, but each tensor that is saved for
+backward gives way to an empty placeholder. A replay calls the function again, and fills them in
+the same order. Since the graph is the real one, `autograd.grad`, hooks and `retain_graph` work as
+usual. The idea is that of torch's non-reentrant checkpoint. We add a `Snapshot`, which makes the
+replay equal to the first run, and `checks` that it was.
 
-    it calls a module                    the module's attributes (its mode, say)
-    it draws random numbers              the generator's state
-    it writes to a tensor it was given   the old values: batch norm's statistics, spectral norm's
-                                         vectors, the input of an in-place ReLU
-    it only reads such a tensor          its version, so that a later change is an error
-
-A replay works on copies of those old values, so the model is updated once.
+Who keeps the arguments, and when a replay happens, is up to the owner: `checkpoint` or `executor`.
 """
 
-import threading
 import weakref
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
-from sparsegrad_lab._ops import facts, storage_of, written
-from sparsegrad_lab._state import attributes_of, attributes_replaced
-from sparsegrad_lab._torch_private import OpWatcher, tensors_in, tree_map, version
-
-
-class ReplayMismatch(RuntimeError):
-    """A checkpoint's replay differed from its first run, so its gradients would be wrong."""
-
-    def __str__(self) -> str:
-        return (
-            f"{super().__str__()} Likely causes: a closure over a loop variable (pass it as an "
-            "argument instead); a global or a list that changed since the forward pass; random "
-            "numbers from Python or NumPy; a GPU op that is not deterministic."
-        )
-
-
-class Snapshot:
-    """What one run of a function depended on. Run it under `watching`, then under `replaying`."""
-
-    def __init__(self, verify: bool = False) -> None:
-        self.modules: dict[nn.Module, dict[str, Any]] = {}
-        self.generators: dict[Any, Tensor] = {}  # by Generator, or by device for the default one
-        self.versions = WeakIdKeyDictionary()  # a tensor from outside -> its version
-        self.old_values = WeakIdKeyDictionary()  # one that was written to -> what it held
-        self.log: list[tuple[str, int]] | None = [] if verify else None
-
-    @contextmanager
-    def watching(self, function: Callable[..., Any]) -> Iterator[None]:
-        thread = threading.get_ident()
-
-        def note(module: nn.Module, inputs: Any = None) -> None:
-            if module not in self.modules and threading.get_ident() == thread:
-                self.modules[module] = attributes_of(module)
-
-        if isinstance(owner := getattr(function, "__self__", None), nn.Module):
-            note(owner)  # a bound method runs no hooks
-        with register_module_forward_pre_hook(note), _FirstRun(self):
-            yield
-
-    @contextmanager
-    def replaying(self) -> Iterator[None]:
-        for tensor, seen in self.versions.items():
-            if tensor not in self.old_values:
-                unchanged(tensor, seen)
-        with ExitStack() as stack:
-            stack.enter_context(attributes_replaced(self.modules))
-            for source, state in self.generators.items():
-                stack.callback(_set_state, source, _get_state(source))
-                _set_state(source, state)
-            if self.old_values:
-                copies = {
-                    id(t): writable(old, t.requires_grad) for t, old in self.old_values.items()
-                }
-                stack.enter_context(_Redirect(copies))
-            # Watched even with no log, since torch splits some ops up differently under a watcher.
-            replay = stack.enter_context(_Replay(self.log))
-            yield
-            if next(replay.expected, None):
-                raise ReplayMismatch("The replay ran fewer ops than the forward pass.")
+from sparsegrad_lab._objects import Objects
+from sparsegrad_lab._state import scratch_buffers, set_gradients_aside
+from sparsegrad_lab._torch_private import (
+    graph_is_retained,
+    uncompiled,
+    undispatched,
+    unseen,
+    version,
+    view_base,
+    without_compiler,
+)
+from sparsegrad_lab._undo import Undo
+from sparsegrad_lab.checkpointing.checks import (
+    OpLog,
+    ReplayMismatch,
+    Sample,
+    differences,
+    place,
+    sample,
+)
+from sparsegrad_lab.checkpointing.snapshot import Snapshot, Watcher, unchanged
 
 
-def unchanged(tensor: Tensor, seen: int) -> Tensor:
-    """Autograd's own check, which it skips for whatever passes through saved-tensor hooks."""
-    if version(tensor) == seen:
+class _Placeholder:
+    """Autograd deletes it after the backward step that reads it, and its tensor goes with it."""
+
+    saved: Any = None  # a tensor and its version, once a replay has supplied it
+
+    def __init__(self, run: "Run", refill: Callable[[], object]) -> None:
+        self.run, self.refill = run, refill
+
+    @uncompiled
+    def fetch(self) -> Tensor:
+        if self.saved is None:
+            self.run.replay_so_far() if self.run.watcher else self.refill()
+        tensor = unchanged(*self.saved)
+        if self.run.forgets_again and not self.run.watcher and graph_is_retained():
+            self.saved = None
         return tensor
-    raise RuntimeError(
-        f"A tensor of shape {tuple(tensor.shape)} needed for gradient computation has been "
-        "modified by an inplace operation since the forward pass, so a replay would give a wrong "
-        "gradient. Call backward before changing it (before optimizer.step(), say), or clone it."
-    )
 
 
-def writable(values: Tensor, requires_grad: bool) -> Tensor:
-    """A copy that is not a leaf, since autograd forbids in-place ops on those."""
-    with torch.enable_grad():
-        return values.detach().requires_grad_(requires_grad).clone()
+class _Save(NamedTuple):
+    placeholder: weakref.ref[_Placeholder]
+    op: str | None
+    modules: tuple[nn.Module, ...]
+    # Otherwise it is an op's own aid: a mask, but maybe a workspace with unwritten parts.
+    has_meaning: bool
 
 
-class _FirstRun(OpWatcher):
-    def __init__(self, snapshot: Snapshot) -> None:
-        super().__init__()
-        self.snapshot = snapshot
-        self.made_here = WeakIdKeyDictionary()  # storages
-        self.outside = WeakIdKeyDictionary()  # a storage -> the tensors first seen on it
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, snapshot, about = kwargs or {}, self.snapshot, facts(op)
-        inputs = tensors_in((args, *kwargs.values()))
-        for tensor in inputs:
-            storage = storage_of(tensor)
-            if storage not in self.made_here and tensor not in snapshot.versions:
-                snapshot.versions[tensor] = version(tensor)
-                self.outside.setdefault(storage, []).append(weakref.ref(tensor))
-        for target in written(op, args, kwargs):
-            for reference in self.outside.get(storage_of(target), ()):
-                if (tensor := reference()) is not None and tensor not in snapshot.old_values:
-                    snapshot.old_values[tensor] = tensor.detach().clone()
-        if about.random:
-            given = [a for a in (*args, *kwargs.values()) if isinstance(a, torch.Generator)]
-            device = kwargs.get("device") or (inputs[0].device if inputs else "cpu")
-            source = given[0] if given else torch.device(device)
-            if source not in snapshot.generators:
-                snapshot.generators[source] = _get_state(source)
-        if snapshot.log is not None and (entry := _fingerprint(op, args, kwargs)):
-            snapshot.log.append(entry)
-
-        result = op(*args, **kwargs)
-        for storage in map(storage_of, tensors_in([result])):
-            if storage not in self.outside or about.name == "lift_fresh":  # torch.tensor([...])
-                self.made_here[storage] = True
-        return result
+class _Enough(Exception):
+    """Ends a replay at the last tensor that is wanted of it."""
 
 
-class _Replay(OpWatcher):
-    def __init__(self, log: list[tuple[str, int]] | None) -> None:
-        super().__init__()
-        self.checking, self.expected = log is not None, iter(log or ())
+class Run:
+    """One call of a function. With `forgets_again`, a retained graph does not keep its tensors."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.checking and (entry := _fingerprint(op, args, kwargs)):
-            name, _ = first = next(self.expected, ("nothing more", 0))
-            if first != entry:
-                how = "on other values" if name == entry[0] else f"where forward ran {name}"
-                raise ReplayMismatch(f"The replay ran {entry[0]} {how}.")
-        return op(*args, **kwargs)
+    def __init__(
+        self, function: Callable[..., Any], *, verify: bool = False, forgets_again: bool = False
+    ) -> None:
+        self.function, self.forgets_again = function, forgets_again
+        self.snapshot, self.log = Snapshot(), OpLog() if verify else None
+        self.saves: list[_Save] = []
+        self.samples: list[Sample] = []  # one for each save
+        self.returned: list[Sample] = []
+        self.watcher: Watcher | None = None  # during the first run
+        self.differentiates = False  # the function reads what it saved, by autograd.grad
+
+    def first(self, refill: Callable[[], object], args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """The result, and the tensors that `replay` needs. `refill()` has to call that."""
+
+        def pack(tensor: Tensor) -> _Placeholder:
+            placeholder, watcher = _Placeholder(self, refill), self.watcher
+            assert watcher is not None
+            with unseen():
+                has_meaning = tensor.requires_grad or watcher.knows(view_base(tensor))
+                self.samples.append(sample(tensor, len(self.samples)))
+            where = watcher.op, tuple(watcher.modules)
+            self.saves.append(_Save(weakref.ref(placeholder), *where, has_meaning))
+            return placeholder
+
+        with Undo() as undo, undo:
+            undo.add(setattr, self, "watcher", None)
+            undo.enter(without_compiler())
+            self.watcher = self.snapshot.watch(undo, self.function, args, kwargs)
+            self.called, self.scripted = self.watcher.names, self.watcher.scripted
+            undo.hook_saves(pack, _Placeholder.fetch)
+            if self.log is not None:
+                undo.push(self.log)
+            output = self.function(*args, **kwargs)
+        self.returned = _samples_of(output)
+        if self.differentiates:
+            self.forget()
+        if self.saves and self.snapshot.written_unseen():
+            raise ReplayMismatch(
+                "The function overwrote an argument inside TorchScript or an extension, where its "
+                "old values cannot be put aside for a replay. Let it clone that argument first."
+            )
+        return output, self.snapshot.hand_over()
+
+    def state_bytes(self) -> int:
+        """What it holds for a replay, apart from the arguments."""
+        old = [known.old for known in self.snapshot.outside.values()]
+        held = [*old, *(each.values for each in self.samples + self.returned)]
+        return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))
+
+    def forget(self) -> None:
+        for save in self.saves:
+            if (placeholder := save.placeholder()) is not None:
+                placeholder.saved = None
+
+    def replay_so_far(self) -> None:
+        """The function calls autograd itself, so its first run has to wait for a replay."""
+        self.differentiates = True
+        with Undo() as undo, undo:
+            undo.put(vars(self.watcher), "thread", None)
+            if self.log is not None:
+                undo.put(vars(self.log), "paused", True)
+            self.replay([known.values() for known in self.snapshot.arguments])
+
+    def replay(self, arguments: list[Tensor], *, fill: bool = True, whole: bool = False) -> Any:
+        """Returns the function's result if `whole`. Otherwise it may end at the last save."""
+        unfinished, samples, found = self.watcher is not None, list[Sample](), list[Any]()
+        log = None if self.log is None or unfinished else OpLog(self.log.entries)
+        # RReLU saves its noise before drawing it.
+        whole |= not unfinished and (log is not None or bool({"rrelu", "rrelu_"} & self.called))
+        stopped: list[bool] = []
+
+        def pack(tensor: Tensor) -> Tensor | None:
+            if stopped:  # the function caught the exception
+                raise _Enough
+            tensor = redirect.copies.get(id(tensor), tensor)
+            with unseen():
+                samples.append(sample(tensor, len(samples)))
+            kept = tensor.detach() if fill or self.differentiates else None
+            if fill and len(samples) <= len(self.saves):
+                wanted = self.saves[len(samples) - 1].placeholder() is not None
+                found.append((kept, version(tensor)) if wanted else None)
+            is_last = len(samples) == len(self.saves) and not whole
+            if is_last and (not self._compare(samples) or unfinished):
+                stopped.append(True)
+                raise _Enough
+            return kept if self.differentiates else None
+
+        output = None
+        with Undo() as undo, undo:
+            undo.enter(without_compiler())
+            args, kwargs, redirect = self.snapshot.rewind(undo, arguments)
+            for module in self.scripted:
+                undo.enter(scratch_buffers(module))
+            if "backward" in self.called:  # which must not add to a `.grad` twice
+                set_gradients_aside(undo, self.snapshot.leaves())
+            if redirect.copies:
+                undo.push(redirect)
+            undo.hook_saves(pack, lambda tensor: tensor)
+            if log is not None:
+                undo.push(log)
+            try:
+                output = self.function(*args, **kwargs)
+            except (ReplayMismatch, MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                if not stopped:
+                    self._compare(samples)
+                    raise ReplayMismatch(
+                        f"The replay failed near {self._place(len(samples))}, with {error!r}."
+                    ) from error
+        if log is not None:
+            log.finish()
+        if not stopped:
+            self._compare_ends(samples, _samples_of(output))
+        for save, saved in zip(self.saves, found, strict=False):
+            if (placeholder := save.placeholder()) is not None:
+                placeholder.saved = saved
+        found.clear()
+        return output
+
+    def _place(self, i: int) -> str:
+        if not self.saves:
+            return getattr(self.function, "__name__", type(self.function).__name__)
+        save = self.saves[min(i, len(self.saves) - 1)]
+        return place(save.op, save.modules)
+
+    def _compare(self, samples: list[Sample]) -> list[int]:
+        """Raises on a sure difference. Returns those on which the function's result must decide."""
+        with unseen(), undispatched():
+            doubts = list(differences(self.samples, samples))
+        for i in doubts:
+            if samples[i][:2] != self.samples[i][:2]:
+                raise ReplayMismatch(
+                    f"The replay saved {samples[i]} where {self._place(i)} saved {self.samples[i]}."
+                )
+            if self.saves[i].has_meaning:
+                raise ReplayMismatch(f"The replay gave {self._place(i)} other values.")
+        return doubts
+
+    def _compare_ends(self, samples: list[Sample], returned: list[Sample]) -> None:
+        doubts = self._compare(samples)
+        if len(samples) != len(self.saves):
+            raise ReplayMismatch(
+                f"The replay saved {len(samples)} tensors for backward, and the first run "
+                f"{len(self.saves)}. They part at {self._place(len(samples))}."
+            )
+        with unseen(), undispatched():
+            wrong = differences(self.samples + self.returned, samples + returned)
+            same = len(returned) == len(self.returned) and all(i < len(samples) for i in wrong)
+        if not same or (doubts and not returned):
+            where = self._place(doubts[0] if doubts else len(samples))
+            raise ReplayMismatch(f"The replay returned other values, from {where} on.")
 
 
-class _Redirect(TorchFunctionMode):
-    """Hands every torch function the copy in place of the original."""
-
-    def __init__(self, copies: dict[int, Tensor]) -> None:
-        super().__init__()
-        self.copies = copies
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map(lambda value: self.copies.get(id(value), value), (args, kwargs))
-        return func(*args, **(kwargs or {}))
-
-
-def _fingerprint(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, int] | None:
-    """An op's name and a checksum of what it reads. Equal inputs all along mean an equal run."""
-    about = facts(op)
-    if op.is_view or about.copies:
-        return None  # autocast caches casts; whatever reads these next is checked anyway
-    # Memory that is about to be filled, or that only lends its shape, may hold anything.
-    skipped = written(op, args, kwargs)
-    if about.shape_only:
-        skipped = [args[0]]
-    constants = [a for a in (*args, *kwargs.values()) if isinstance(a, int | float | str)]
-    checksum = zlib.crc32(repr(constants).encode())
-    for tensor in tensors_in((args, *kwargs.values())):
-        if tensor.layout == torch.strided and not any(tensor is other for other in skipped):
-            flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-            flat.view(tensor.shape).copy_(tensor.detach())
-            checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
-    return about.name, checksum
-
-
-def _get_state(source: Any) -> Tensor:
-    if isinstance(source, torch.Generator):
-        return source.get_state()
-    if source.type in ("cpu", "meta"):
-        return torch.get_rng_state()
-    return torch.get_device_module(source).get_rng_state(source)
-
-
-def _set_state(source: Any, state: Tensor) -> None:
-    if isinstance(source, torch.Generator):
-        source.set_state(state)
-    elif source.type in ("cpu", "meta"):
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(source).set_rng_state(state, source)
+def _samples_of(output: Any) -> list[Sample]:
+    """Of the tensors in it that take part in the gradient."""
+    tensors: list[Tensor] = []
+    with unseen():
+        Objects().note_arguments(output, tensors.append)
+        return [sample(tensor, 0) for tensor in tensors if tensor.requires_grad]

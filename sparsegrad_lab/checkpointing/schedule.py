@@ -42,12 +42,12 @@ class Stage:
 class Chain:
     stages: Sequence[Stage]
     loss_peak: int = 0  # above the chain's output
-    holds_output: bool = True  # the caller keeps the output until backward is over
+    loss_gradients: int = 0  # of the weights that the loss itself uses
 
     @property
     def held_twice(self) -> int:
-        """The output's bytes, if both the caller and the last stage keep it."""
-        return self.stages[-1].output * (self.holds_output and self.stages[-1].keeps_output)
+        """The output's bytes, if the last stage keeps it. The caller is taken to keep it too."""
+        return self.stages[-1].output * self.stages[-1].keeps_output
 
     def size(self, i: int) -> int:
         """Of x_i. The input was there before the step, and costs it nothing."""
@@ -56,7 +56,7 @@ class Chain:
     def floors(self) -> list[int]:
         """For each j, what the reversed stages leave behind by the time stage j's turn comes."""
         left = accumulate((stage.gradients for stage in self.stages[:0:-1]), initial=0)
-        return [total + self.holds_output * self.stages[-1].output for total in left][::-1]
+        return [total + self.loss_gradients + self.stages[-1].output for total in left][::-1]
 
 
 @dataclass(frozen=True)

@@ -3,94 +3,134 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from sparsegrad_lab._graph import leaves_among, nodes_under
 from sparsegrad_lab._ops import storage_of
-from sparsegrad_lab._state import private_rng, untouched
-from sparsegrad_lab._torch_private import version
-from sparsegrad_lab.checkpointing.replay import Snapshot, writable
+from sparsegrad_lab._state import give_shapes, mode, untouched
+from sparsegrad_lab._torch_private import next_node_number, version
+from sparsegrad_lab._undo import Undo
+from sparsegrad_lab.checkpointing.checkpoint import checkpoint
+from sparsegrad_lab.checkpointing.losses import Needs, estimate
+from sparsegrad_lab.checkpointing.replay import Run
 from sparsegrad_lab.checkpointing.schedule import Chain, Schedule, Stage, simulate
+from sparsegrad_lab.checkpointing.snapshot import Snapshot, writable
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import trace_memory
+from sparsegrad_lab.meters.tracing import check_metered
 
 # A stage's cost is counted and not timed, so that the same model always gets the same plan.
 # On a CPU, making a byte takes about as long as this many FLOPs of a product.
 FLOPS_PER_BYTE = 16
 LOSS_BYTES = 32  # the loss and its gradient, which are alive all through backward
+RANDOM_BYTES = 5056  # a generator's state, which a replay reads before it begins
+
+Sizes = dict[int, int]  # the bytes of some leaves' gradients, by the leaf's id
 
 
 @dataclass(frozen=True)
 class Profile:
     bounds: tuple[int, ...]  # stage i is modules[bounds[i] : bounds[i + 1]]
     chain: Chain
-    replay_state: int  # bytes of old buffers and random state, if every stage is replayed
-    summed: Chain  # the same stages, for `model(x).sum().backward()`, which needs the least
-
-    def for_a_sum(self) -> "Profile":
-        return replace(self, chain=self.summed)
+    replay_state: int  # bytes of old buffers and their copies, if every stage is replayed
+    loss: Needs  # as `estimate` sees the loss that was measured
+    training: frozenset[int]  # the places in `model.modules()` of those that were in training mode
 
     def peak(self, schedule: Schedule) -> int:
         replays = schedule.forward_calls > len(self.chain.stages)
         return simulate(schedule, self.chain).peak + replays * self.replay_state
 
 
+class _Measured(NamedTuple):
+    stage: Stage
+    gradients: Sizes
+    state: int  # what its replay has to put aside
+
+
 def profile(
     model: nn.Module, modules: Sequence[nn.Module], x: Tensor, loss_fn: Callable[[Tensor], Tensor]
 ) -> Profile:
     """Needs the memory of one stage at a time, and leaves the model as it was."""
-    with untouched(model), private_rng(), torch.enable_grad():
-        if not model.training:
-            model.train()
-        bounds = _bounds(modules, x)
-        stages: list[Stage] = []
-        states = []
+    check_metered(x)
+    give_shapes(model, x)
+    with Undo() as undo, undo, torch.enable_grad():
+        undo.enter(untouched(model))
+        elsewhere = Snapshot()  # finds the generators and tensors that no module lists
+        undo.add(elsewhere.roll_back)
+        with Undo() as watching, watching:
+            elsewhere.watch(watching, model.forward, (), {})
+            if not model.training:
+                model.train()
+            bounds = _bounds(model, modules, x)
+        measured = []
         for first, last in pairwise(bounds):
-            block = nn.Sequential(*modules[first:last])
-            later = {p for module in modules[last:] for p in module.parameters()}
-            counted = {p for p in block.parameters() if p.requires_grad} - later
-            gradients = sum(parameter.nbytes for parameter in counted)
-            if last == len(modules):
-                summed = Chain(
-                    [*stages, _measure(block, x, gradients, Tensor.sum)[0]], LOSS_BYTES, False
-                )
-            stage, state, x = _measure(block, x, gradients, _Seed.apply)
-            stages.append(stage)
-            states.append(state)
-        loss = trace_memory(lambda: torch.autograd.grad(loss_fn(x), x))
-    # A replay works on a copy of its stage's state, and puts the current random state aside.
-    state = sum(states) + 2 * max(states) + LOSS_BYTES
-    return Profile(bounds, Chain(stages, loss.peak_bytes), state, summed)
+            each, x = _measure(nn.Sequential(*modules[first:last]), x)
+            measured.append(each)
+        undo.add((in_loss := Snapshot()).roll_back)
+        loss_peak, touched, needs = _measure_loss(loss_fn, x, in_loss)
+        training = frozenset(i for i, module in enumerate(model.modules()) if module.training)
+    states = [each.state for each in measured]
+    state = sum(states) + max(states) + RANDOM_BYTES + LOSS_BYTES
+    chain = Chain(_with_gradients(measured, touched), loss_peak, sum(touched.values()))
+    return Profile(bounds, chain, state, needs, training)
 
 
-def _bounds(modules: Sequence[nn.Module], x: Tensor) -> tuple[int, ...]:
+def _with_gradients(measured: list[_Measured], waiting: Sizes) -> list[Stage]:
+    """A weight's gradient stays from its last use on. At each earlier use, two make a third."""
+    stages = []
+    for stage, gradients, _ in reversed(measured):
+        new = sum(size for leaf, size in gradients.items() if leaf not in waiting)
+        total = max((size for leaf, size in gradients.items() if leaf in waiting), default=0)
+        stages.append(replace(stage, gradients=new, backward_peak=stage.backward_peak + total))
+        waiting = waiting | gradients
+    return stages[::-1]
+
+
+def _bounds(model: nn.Module, modules: Sequence[nn.Module], x: Tensor) -> tuple[int, ...]:
     """Cut only at tensors that are worth storing and safe to store.
 
     A view or an in-place op joins the stage before it, and frozen layers the stage after them.
     """
-    bounds, fresh = [0], False  # fresh: some module has made a tensor of its own
+    cuts, overwritten = _cuts(modules, x)
+    with mode(model, training=False):  # now dropout hands its input on, maybe to an in-place op
+        overwritten |= _cuts(modules, x)[1]
+    return (0, *sorted(cuts - overwritten), len(modules))
+
+
+def _cuts(modules: Sequence[nn.Module], x: Tensor) -> tuple[set[int], set[int]]:
+    """The modules that make a tensor of their own, and those whose input is later overwritten."""
+    cuts, overwritten, fresh = set(), set[int](), False
+    given: list[int] = []  # the modules that were given the memory that x has
     x = writable(x, x.requires_grad)
     for index, module in enumerate(modules):
         before, needed_grad = version(x), x.requires_grad
-        with _saving_nothing():
-            y = module(x)
+        y = _forgetting(Run(module), x)
         if not isinstance(y, Tensor):
             raise TypeError(
                 f"each module of sequential must return one tensor, but number {index} "
                 f"({type(module).__name__}) returned a {type(y).__name__}; wrap it with the next"
             )
-        if storage_of(y) is not storage_of(x) and version(x) == before:
+        given.append(index)
+        if version(x) != before:
+            overwritten.update(given)
+        if storage_of(y) is not storage_of(x):
             if fresh and needed_grad:
-                bounds.append(index)
-            fresh = True
+                cuts.add(index)
+            fresh, given = True, []
         x = y
     if not x.requires_grad:
         raise ValueError("sequential must have a parameter that requires a gradient, got none")
-    return (*bounds, len(modules))
+    return cuts, overwritten
+
+
+def _forgetting(run: Run, x: Tensor) -> Any:
+    return run.first(lambda: None, (x,), {})[0]
 
 
 class _Seed(torch.autograd.Function):
@@ -106,24 +146,24 @@ class _Seed(torch.autograd.Function):
         return g.new_empty(ctx.shape).uniform_()
 
 
-def _measure(
-    block: nn.Module, x: Tensor, gradients: int, ending: Callable[[Tensor], Tensor]
-) -> tuple[Stage, int, Tensor]:
-    """The stage, the bytes that its replay has to put aside, and its output."""
-    snapshot, given = Snapshot(), writable(x, x.requires_grad)
-    outputs: list[Tensor] = []
+def _differentiate(output: Tensor, x: Tensor, seed: Tensor | None = None) -> tuple[Sizes, int]:
+    """The gradients of all leaves but x, and the largest that `.grad` would have to copy."""
+    leaves = leaves_among(nodes_under([output.grad_fn]))
+    found = torch.autograd.grad(output, leaves, seed, allow_unused=True) if leaves else ()
+    others = [(leaf, g) for leaf, g in zip(leaves, found, strict=True) if leaf is not x]
+    copied = (leaf.nbytes for leaf, g in others if g is not None and g.stride() != leaf.stride())
+    return {id(leaf): leaf.nbytes for leaf, _ in others}, max(copied, default=0)
 
-    def forget() -> None:
-        with _saving_nothing(), snapshot.watching(block):
-            outputs.append(block(given))
 
-    forward_peak = trace_memory(forget).peak_bytes
-    y = outputs.pop().detach()
+def _measure(block: nn.Module, x: Tensor) -> tuple[_Measured, Tensor]:
+    """The stage, and its output."""
+    x = x.detach().requires_grad_(x.requires_grad)
+    run, given, results = Run(block), x.clone(), list[Any]()
+    forward_peak = trace_memory(lambda: results.append(_forgetting(run, given))).peak_bytes
+    y = results.pop().detach()
     output = storage_of(y).nbytes()
-    state = sum(t.nbytes for t in (*snapshot.old_values.values(), *snapshot.generators.values()))
 
-    given = writable(x, x.requires_grad)
-    leaves = [t for t in (given, *block.parameters()) if t.requires_grad]
+    given = x.clone()
     saved: weakref.WeakSet[Any] = weakref.WeakSet()
     keeps: list[bool] = []
 
@@ -135,29 +175,47 @@ def _measure(
         with saved_tensors_hooks(note, lambda tensor: tensor):
             result = block(given)
         keeps.extend(storage_of(tensor) in saved for tensor in (given, result))
-        seed = ending(result)
+        seed = _Seed.apply(result)
         del result
-        torch.autograd.grad(seed, leaves, seed, allow_unused=True)
+        results.extend(_differentiate(seed, x, seed))
 
     events = [e for e in trace_memory(record_and_reverse).timeline if e.phase != "before"]
     live = list(accumulate(event.bytes for event in events))
-    turn = next(i for i, event in enumerate(events) if event.phase == "backward")
+    # Not the first event of backward, since the stage may call autograd itself.
+    turn = 1 + max((i for i, event in enumerate(events) if event.phase == "forward"), default=-1)
     made = sum(max(event.bytes, 0) for event in events[:turn])
-    with _saving_nothing():
-        flops = count_flops(lambda: block(writable(x, x.requires_grad)))
+    record_peak, (gradients, copied) = max(live[:turn], default=0), results
+    # Last, since the loss may use a side result of this call, and needs a graph that works.
+    flops = count_flops(partial(checkpoint, block, x.clone()))
     stage = Stage(
         cost=flops + FLOPS_PER_BYTE * made,
         output=output,
         inner=max(sum(event.bytes for event in events[:turn]) - keeps[1] * output, 0),
         keeps_input=keeps[0],
         keeps_output=keeps[1],
-        forward_peak=forward_peak,
-        record_peak=max(live[:turn], default=0),
-        backward_peak=max(live[turn:]) + LOSS_BYTES,
-        gradients=gradients,
+        forward_peak=max(forward_peak, record_peak * run.differentiates),
+        record_peak=record_peak,
+        backward_peak=max(live[turn:]) + copied + LOSS_BYTES,
     )
-    return stage, state, y.requires_grad_()
+    state = run.state_bytes() + x.nbytes * run.snapshot.arguments[0].overwritten
+    return _Measured(stage, gradients, state), y.requires_grad_()
 
 
-def _saving_nothing() -> saved_tensors_hooks:
-    return saved_tensors_hooks(lambda tensor: None, lambda _: torch.empty(0))
+def _measure_loss(
+    loss_fn: Callable[[Tensor], Tensor], y: Tensor, snapshot: Snapshot
+) -> tuple[int, Sizes, Needs]:
+    found: list[Any] = []
+
+    def step() -> None:
+        first = next_node_number()
+        with Undo() as undo, undo:
+            snapshot.watch(undo, print, (), {})
+            loss = loss_fn(output)
+        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+            raise ValueError(
+                f"loss_fn must return one number that has a gradient, got {loss!r:.80}"
+            )
+        found.extend([estimate([loss.grad_fn], first), _differentiate(loss, y)[0]])
+
+    output = y.clone()
+    return trace_memory(step).peak_bytes, found[-1], found[-2]

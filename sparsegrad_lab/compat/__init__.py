@@ -4,7 +4,7 @@ A program written for them runs after changing its import to `sparsegrad_lab.com
 keep their published spelling. docs/compat.md lists where the results differ, and why.
 """
 
-from sparsegrad_lab.compat.grid import GradCheckpoint_Linear
+from sparsegrad_lab.compat.grid import GradCheckpoint_Linear, get_segments
 from sparsegrad_lab.compat.layers import (
     TinyPropConv1d,
     TinyPropConv2d,
@@ -22,5 +22,6 @@ __all__ = [
     "TinyPropLinear",
     "TinyPropParams",
     "evaluate",
+    "get_segments",
     "trainOneEpoch",
 ]

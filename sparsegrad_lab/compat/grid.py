@@ -6,9 +6,15 @@ from typing import Any
 import torch
 
 from sparsegrad_lab import _checks
-from sparsegrad_lab.checkpointing.grid import GridLinear
+from sparsegrad_lab.checkpointing.grid import GridLinear, segments
 
 _KEYS = ("in_max_segment", "out_max_segment", "initializer")
+
+
+def get_segments(total: int, max_length: int) -> list[int]:
+    """As published, the remainder joins the last tile: get_segments(5, 2) is [2, 3]."""
+    lengths = segments(total, max_length) or [0]
+    return [*lengths[:-2], sum(lengths[-2:])] if total % max_length else lengths
 
 
 class GradCheckpoint_Linear(GridLinear):

@@ -1,7 +1,11 @@
 """TinyProp's published layers: our sparse layers, configured by one shared, mutable object."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab.sparse.layers import (
@@ -11,6 +15,7 @@ from sparsegrad_lab.sparse.layers import (
     SparseGradLinear,
 )
 from sparsegrad_lab.sparse.policies import Policy, TinyProp, check_policy
+from sparsegrad_lab.sparse.selection import IN_TORCH, Budget, Ranking, Selection, errors, select
 
 
 @dataclass(eq=False)
@@ -29,6 +34,9 @@ class TinyPropParams:
 
 class TinyPropLayer(SparseGradLayer):
     """The common base. `trainOneEpoch` appends each epoch's means to `epochBpr` and `epochK`."""
+
+    # The sums of each batch's mean share and mean K, which `trainOneEpoch` sets back to 0.
+    miniBatchBpr = miniBatchK = 0.0
 
     def __init__(self, params: TinyPropParams, layer_number: int, *args: Any) -> None:
         if not isinstance(params, TinyPropParams):
@@ -56,6 +64,59 @@ class TinyPropLayer(SparseGradLayer):
     @policy.setter
     def policy(self, policy: Policy) -> None:
         self._policy = check_policy(policy)
+
+    @property
+    def layerPosition(self) -> int:
+        return self.depth
+
+    @layerPosition.setter
+    def layerPosition(self, depth: int) -> None:
+        self.depth = depth
+
+    def BPR(self, params: TinyPropParams, Y: Any) -> Any:
+        """The share kept of samples with the errors Y, a tensor or a number."""
+        return TinyProp(params.S_min, params.S_max, params.zeta).share(Y, self.Y_max, self.depth)
+
+    def selectGradients(self, grad_output: Tensor, params: TinyPropParams) -> tuple[Tensor, Tensor]:
+        """Of a (samples, N) gradient: the kept entries' (2, kept) indices, and their values.
+
+        They come sample by sample, the largest first. `Y_max` and the sums move as in backward.
+        """
+        if not isinstance(grad_output, Tensor) or grad_output.dim() != 2:
+            got = getattr(grad_output, "shape", grad_output)
+            raise ValueError(f"grad_output must be a tensor of (samples, N), got {got!r:.80}")
+
+        def share(Y: Any, Y_max: float, depth: int) -> Any:
+            self.Y_max = Y_max
+            return torch.as_tensor(self.BPR(params, torch.from_numpy(Y))).numpy(force=True)
+
+        policy = SimpleNamespace(share=share, pick="top", decay=1.0)
+        rule: Any = SimpleNamespace(policy=policy, depth=self.depth, Y_max=self.Y_max)
+        mask = self._counted(select(grad_output, rule, IN_TORCH)).mask
+        order = grad_output.detach().abs().argsort(dim=1, descending=True, stable=True)
+        samples, ranks = mask.gather(1, order).nonzero().T
+        indices = torch.stack([samples, order[samples, ranks]])
+        return indices, grad_output[*indices]
+
+    def choose(self, g: Tensor, ranking: Ranking) -> Selection:
+        """Backward goes by way of the two published methods only if a subclass has changed one."""
+        kind = type(self)
+        if (kind.BPR, kind.selectGradients) == (TinyPropLayer.BPR, TinyPropLayer.selectGradients):
+            return self._counted(select(g, self, ranking))
+        flat = g.flatten(1)
+        indices, kept = self.selectGradients(flat, self.tpParams)
+        places = tuple(indices.long())
+        mask = torch.zeros_like(flat, dtype=torch.bool).index_put_(places, g.new_ones(()).bool())
+        K, N = mask.sum(1).cpu().numpy(), flat.shape[1]
+        budget = Budget(errors(g), self.Y_max, K / N, K, N, finite=True)
+        values = torch.zeros_like(flat).index_put(places, kept)
+        return Selection(values.reshape(g.shape), mask.reshape(g.shape), K, budget)
+
+    def _counted(self, kept: Selection) -> Selection:
+        if len(kept.K):
+            self.miniBatchBpr += float(kept.budget.ratio.mean())
+            self.miniBatchK += kept.count / len(kept.K)
+        return kept
 
 
 class TinyPropLinear(TinyPropLayer, SparseGradLinear):

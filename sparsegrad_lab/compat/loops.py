@@ -39,6 +39,7 @@ def trainOneEpoch(
         if isinstance(layer := model.get_submodule(name), TinyPropLayer):
             layer.epochBpr.append(sums.mean(sums.ratio))
             layer.epochK.append(sums.mean(sums.K))
+            layer.miniBatchBpr = layer.miniBatchK = 0.0
     print(f"Epoch {epoch}: mean loss {loss:.4f}, accuracy {accuracy:.2%}")
     return loss, 100 * accuracy
 

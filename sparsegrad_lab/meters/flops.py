@@ -12,9 +12,11 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from sparsegrad_lab._ops import facts
 from sparsegrad_lab._torch_private import OpWatcher
+from sparsegrad_lab._undo import Undo
 
 
 class _Counter(OpWatcher):
@@ -40,6 +42,13 @@ class _Counter(OpWatcher):
         return result
 
 
+class _Unfused(TorchFunctionMode):
+    """Under any such mode, torch's transformer layers run as their products, and not as one op."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
 _counting: ContextVar[_Counter | None] = ContextVar("counting", default=None)
 
 
@@ -52,10 +61,10 @@ def add_flops(flops: int) -> None:
 def count_flops(step: Callable[[], object]) -> int:
     """Run `step` once and count."""
     counter = _Counter()
-    token = _counting.set(counter)
-    try:
-        with counter:
-            step()
-    finally:
-        _counting.reset(token)
+    with Undo() as undo, undo:
+        undo.add(_counting.set, _counting.get())
+        _counting.set(counter)
+        undo.push(_Unfused())
+        undo.push(counter)
+        step()
     return counter.flops

@@ -28,6 +28,9 @@ def side_by_side(
 
 
 def _now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    for gpu in (torch.cuda, torch.xpu):
+        if gpu.is_initialized():
+            gpu.synchronize()
+    if torch.backends.mps.is_available():
+        torch.mps.synchronize()
     return time.perf_counter()

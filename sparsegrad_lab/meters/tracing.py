@@ -12,28 +12,32 @@ import os
 import re
 import sys
 import tempfile
+import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from sparsegrad_lab._torch_private import (
+    AROUND_MODULES,
+    AROUND_UPDATES,
+    EVEN_AFTER_AN_ERROR,
     Allocation,
     Op,
     profiler_events,
     profiler_is_running,
+    started_gpus,
     view_base,
 )
+from sparsegrad_lab._undo import Undo
 
+UNMETERED = {"mps"}  # devices whose allocator tells the profiler nothing
+_one_at_a_time = (
+    threading.RLock()
+)  # torch has one profiler, and JupyterLab runs widgets in a thread
 _MARKER = "sparsegrad_lab.note."
 _PROFILER_NOISE = re.compile(
     rb"^(USDT|STAGE|INFO|WARNING|ERROR):\d{4}-\d\d-\d\d .* \w+\.cpp:\d+\]"
@@ -64,6 +68,14 @@ Note = Place | Sighting
 Event = tuple[Op | Allocation | Note, tuple[Op, ...]]  # with the ops it happened inside
 
 
+def check_metered(tensor: Tensor) -> None:
+    if tensor.device.type in UNMETERED:
+        raise ValueError(
+            f"memory cannot be measured on device {str(tensor.device)!r}, whose allocator reports "
+            "nothing to torch's profiler; use a copy of the model and the batch on the CPU"
+        )
+
+
 class _Notebook:
     def __init__(self) -> None:
         self.notes: list[Note] = []
@@ -80,6 +92,7 @@ class _Notebook:
         for tensor in tensors:
             if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor):
                 continue
+            check_metered(tensor)
             try:
                 storage = tensor.untyped_storage()
                 view = (int(tensor.storage_offset()), tensor.numel() * tensor.element_size())
@@ -132,25 +145,41 @@ def trace(step: Callable[[], object]) -> list[Event]:
     """Run `step` and return its ops, allocations and notes in order of time."""
     if profiler_is_running():
         raise RuntimeError("measure uses torch's profiler, so call it outside any other profiler")
-    try:
-        return _trace(step, watch_saves=True)
-    except RuntimeError as error:
-        if "saved tensor hooks" not in str(error):
-            raise
-    return _trace(step, watch_saves=False)  # torch.func refuses to run under those hooks
+    with _one_at_a_time:
+        try:
+            return _trace(step, watch_saves=True)
+        except RuntimeError as error:
+            if "saved tensor hooks" not in str(error):
+                raise
+        return _trace(step, watch_saves=False)  # torch.func refuses to run under those hooks
+
+
+def _warm_up() -> None:
+    """cuBLAS takes a workspace at each thread's first product, and keeps it for good."""
+    for device in started_gpus():
+        with torch.enable_grad():
+            x = torch.ones(8, 8, device=device, requires_grad=True)
+            torch.autograd.grad(torch.addmm(x[0], x, x).sum(), x)
+
+
+def _in_this_thread(hook: Callable[..., None]) -> Callable[..., None]:
+    """Global hooks hear every thread. The profiler is on in ours, and in autograd's helpers."""
+    return lambda *args: hook(*args) if profiler_is_running() else None
 
 
 def _trace(step: Callable[[], object], *, watch_saves: bool) -> list[Event]:
-    book = _Notebook()
-    with _without_profiler_noise(), ExitStack() as stack:
-        stack.enter_context(register_module_forward_pre_hook(book.enter))
-        # A checkpoint ends its replay early by raising, hence always_call.
-        stack.enter_context(register_module_forward_hook(book.leave, always_call=True))
-        stack.enter_context(register_optimizer_step_pre_hook(book.before_update))
-        stack.enter_context(register_optimizer_step_post_hook(book.after_update))
+    book, profile = _Notebook(), torch.autograd.profiler.profile(profile_memory=True)
+    _warm_up()
+    with Undo() as undo, undo:
+        _hold_profiler_noise(undo)
+        hooks = book.enter, book.leave, book.before_update, book.after_update
+        for table, hook in zip(AROUND_MODULES + AROUND_UPDATES, hooks, strict=True):
+            undo.put(table, id(book), _in_this_thread(hook))
+        undo.put(EVEN_AFTER_AN_ERROR, id(book), True)  # a checkpoint ends its replay by raising
         if watch_saves:
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(book.pack, lambda t: t))
-        profile = stack.enter_context(torch.autograd.profiler.profile(profile_memory=True))
+            undo.hook_saves(book.pack, lambda tensor: tensor)
+        undo.add(lambda: profiler_is_running() and profile.__exit__(None, None, None))
+        profile.__enter__()
         step()
 
     events: list[Event] = []
@@ -164,25 +193,28 @@ def _trace(step: Callable[[], object], *, watch_saves: bool) -> list[Event]:
 
 def _in_order(profile: Any) -> list[Any]:
     """Reading makes many objects and no garbage, so the collector would only double the time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
+    with Undo() as undo, undo:
+        if gc.isenabled():
+            undo.add(gc.enable)
+        gc.disable()
         return sorted(profiler_events(profile), key=lambda pair: pair[0].start)
-    finally:
-        if was_on:
-            gc.enable()
 
 
-@contextmanager
-def _without_profiler_noise() -> Iterator[None]:
+def _hold_profiler_noise(undo: Undo) -> None:
     """The profiler logs from C++, past sys.stderr. Hold that stream, then pass the rest on."""
+    if sys.platform == "win32":  # where Python cannot write to a console that was redirected
+        return
     sys.stderr.flush()
-    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as real:
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        finally:
+    held, real = tempfile.TemporaryFile(), os.fdopen(os.dup(2), "wb")  # noqa: SIM115
+
+    def pass_on() -> None:
+        if not real.closed:
             sys.stderr.flush()
             os.dup2(real.fileno(), 2)
             held.seek(0)
             real.writelines(line for line in held if not _PROFILER_NOISE.search(line))
+            real.close()
+        held.close()
+
+    undo.add(pass_on)
+    os.dup2(held.fileno(), 2)

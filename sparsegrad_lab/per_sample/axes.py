@@ -7,22 +7,20 @@ elements, from one sample to the next, and then every view can work out its own 
 strides. An op that mixes samples, or that we do not know, leaves its name on its result.
 """
 
-import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparsegrad_lab import _ops
-from sparsegrad_lab._ops import facts
+from sparsegrad_lab._ops import facts, storage_of, written
 from sparsegrad_lab._torch_private import (
     OpWatcher,
     argument_names,
-    backward_pass,
-    declared_writes,
     saves_are_hooked,
     tensors_in,
 )
+from sparsegrad_lab._undo import WhileAlive
 
 
 class Axis(NamedTuple):
@@ -59,6 +57,8 @@ def _moved(op: Any, args: Any, kwargs: Any, x: Tensor, dim: int, out: Tensor) ->
             return 0
         case _ops.BATCH_NORM if x is args[0]:  # instance norm calls it with samples as channels
             return dim if dim == 1 or args[5] is False else None
+        case _ops.LAST if x is args[0] and dim < x.dim() - 1:
+            return dim
         case _ops.TRAILING | _ops.PADDING if x is args[0]:
             mixed = len(args[1]) // (2 if about.mixing == _ops.PADDING else 1)
             return dim if dim < x.dim() - mixed else None
@@ -86,7 +86,7 @@ class Tracker(OpWatcher):
         self.B = batch_size
         self.read_only: list[Any] = []
         self.may_replay = False  # an op ran under a checkpoint, so backward may rerun it
-        self.steps: weakref.WeakKeyDictionary[Any, int | str] = weakref.WeakKeyDictionary()
+        self.steps: WhileAlive[int | str] = WhileAlive()
 
     def enter(self, x: Tensor, dim: int) -> Tensor:
         """Declare an input's batch dimension. A view may come back as a copy."""
@@ -98,7 +98,7 @@ class Tracker(OpWatcher):
         return x
 
     def where(self, x: Tensor) -> Where:
-        step = self.steps.get(x.untyped_storage()) if x.layout == torch.strided else None
+        step = self.steps.get(storage_of(x))
         if not isinstance(step, int):
             return step
         # Within the view, only the batch axis may lead from one sample's part to another's.
@@ -111,29 +111,28 @@ class Tracker(OpWatcher):
         return axis if axis and reach < step else "a slice or a reshape that cuts across the batch"
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        about = facts(op)
-        reads = about.mixing != _ops.VIEW
-        for target in declared_writes(op, args, kwargs):
-            if reads and any(target.untyped_storage() is s for s in self.read_only):
-                raise InputOverwritten
+        return self.follow(op, args, kwargs or {})
+
+    def follow(self, op: Any, args: Any, kwargs: Any) -> Any:
+        about, given = facts(op), tensors_in((args, *kwargs.values()))
+        if about.mixing == _ops.VIEW and all(x.layout == torch.strided for x in given):
+            return op(*args, **kwargs)
+        targets = written(op, args, kwargs)
+        if any(storage_of(target) is s for target in targets for s in self.read_only):
+            raise InputOverwritten
         result = op(*args, **kwargs)
-        if not reads or (backward_pass() is not None and not torch.is_grad_enabled()):
-            return result
         self.may_replay |= saves_are_hooked() or not torch.is_grad_enabled()
-        inputs = [
-            (x, where)
-            for x in tensors_in((args, *kwargs.values()))
-            if (where := self.where(x)) is not None
-        ]
-        for out in tensors_in([result]) if inputs else ():
-            if out.numel() and out.layout == torch.strided:
-                step = self._step(op, args, kwargs, inputs, out)
-                before = self.steps.setdefault(out.untyped_storage(), step)
-                if step != before and isinstance(before, int):
-                    self.steps[out.untyped_storage()] = (
-                        step if isinstance(step, str) else about.name
-                    )
+        inputs = [(x, where) for x in given if (where := self.where(x)) is not None]
+        if about.shape_only:
+            inputs = [(x, where) for x, where in inputs if isinstance(where, Axis)]
+        for out in (tensors_in([result]) or targets) if inputs else ():
+            if out.numel():
+                strided = out.layout == torch.strided and not out.is_nested
+                step = self._step(op, args, kwargs, inputs, out) if strided else about.name
+                before = self.steps.get(storage := storage_of(out))
+                if before is None or (step != before and isinstance(before, int)):
+                    is_new = before is None or isinstance(step, str)
+                    self.steps[storage] = step if is_new else about.name
         return result
 
     def _step(self, op: Any, args: Any, kwargs: Any, inputs: list[Any], out: Tensor) -> int | str:

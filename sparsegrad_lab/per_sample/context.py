@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
+from sparsegrad_lab._state import as_it_is_now
 from sparsegrad_lab._torch_private import backward_pass
+from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.per_sample.expanded import Session
 from sparsegrad_lab.per_sample.refusals import refuse_batch_norm
 from sparsegrad_lab.per_sample.terms import Term
@@ -52,11 +54,13 @@ def expand_weights(
         publish(parameter, gradients if earlier is None else earlier + gradients)
 
     session = Session(model, B, _checks.integer("batch_dim", batch_dim, 0), collect)
-    try:
-        with session.active(), session.guarded():
+    with Undo() as after_an_error, after_an_error:
+        after_an_error.add(as_it_is_now(model).put_back)
+        for parameter, attributes in before.items():
+            after_an_error.add(setattr, parameter, "__dict__", attributes)
+        with Undo() as undo, undo:
+            session.begin(undo)
+            session.guard(undo)
             clear()
             yield
-    except BaseException:
-        for parameter, attributes in before.items():
-            parameter.__dict__ = attributes
-        raise
+        after_an_error.steps.clear()

@@ -8,26 +8,30 @@ through the model (see `axes`) instead of trusting the first dimension.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
-from sparsegrad_lab._state import attributes_of, attributes_replaced
+from sparsegrad_lab._ops import storage_of
 from sparsegrad_lab._torch_private import (
     PARAMETERS,
     backward_pass,
     leaf_subclass,
+    remove_hook,
     tensors_in,
     tree_map,
     unwrapped,
     view_base,
+    will_run,
 )
+from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.per_sample import refusals
-from sparsegrad_lab.per_sample.axes import Axis, Tracker
+from sparsegrad_lab.per_sample.axes import Axis
+from sparsegrad_lab.per_sample.hooks import TwoWayTracker
 from sparsegrad_lab.per_sample.rules import RULES, Rule, op_name
 from sparsegrad_lab.per_sample.terms import Dense, Term, regroup
 
@@ -63,44 +67,54 @@ class _Tap(torch.autograd.Function):
     ) -> Tensor:
         ctx.mark_dirty(output)
         ctx.save_for_backward(x)
-        ctx.use = use
+        ctx.use, ctx.anchor = use, anchor
         return output
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.use(g, *ctx.saved_tensors)
+        if will_run(ctx.anchor.grad_fn):  # and not if the pass only asks for the input's gradient
+            ctx.use(g, *ctx.saved_tensors)
+        if torch.is_grad_enabled():  # create_graph=True
+            g = refusals.SecondOrder.apply(g, ctx.anchor)
         return g, None, None, None
 
 
+def is_custom(node: Any) -> bool:
+    """Is its backward step the user's Python?"""
+    return isinstance(node, BackwardCFunction) and type(node).__name__ != "_TapBackward"
+
+
 class Session:
-    """While `active`, calls `collect(parameter, term, forward call)` for each use of a weight."""
+    """Once begun, calls `collect(parameter, term, forward call)` for each use of a weight."""
 
     def __init__(self, model: nn.Module, batch_size: int, batch_dim: int, collect: Any) -> None:
         self.model, self.B, self.batch_dim, self.collect = model, batch_size, batch_dim, collect
-        self.tracker, self.tracking = Tracker(batch_size), ExitStack()
-        self.anchor = torch.empty(0, requires_grad=True)  # so that a first layer's tap is reached
+        self.tracker = TwoWayTracker(batch_size)
+        # It stands for all weights in the graph. A pass that wants its gradient wants theirs.
+        self.root = torch.empty(0, requires_grad=True)
+        with torch.enable_grad():
+            self.anchor = self.root.view(0)
         self.wrappers: dict[Tensor, ExpandedWeight] = {}
         self.calls = self.depth = 0
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def begin(self, undo: Undo) -> None:
         refusals.refuse_own_products(self.model)
-        attributes = {module: attributes_of(module) for module in self.model.modules()}
-        with ExitStack() as stack:
-            for own in attributes.values():
-                for name, parameter in own[PARAMETERS].items():
-                    if parameter is not None and parameter.requires_grad:
-                        own[PARAMETERS][name] = self._wrap(parameter)
-            stack.enter_context(attributes_replaced(attributes))
-            stack.enter_context(self.model.register_forward_pre_hook(self._enter, with_kwargs=True))
-            stack.enter_context(self.model.register_forward_hook(self._leave, always_call=True))
-            if self.B > 1:  # one sample has nobody to mix with
-                stack.enter_context(self.tracking).enter_context(self.tracker)
-            stack.callback(self.wrappers.clear)  # they point back here, and would tie a cycle
-            yield
+        undo.add(self.wrappers.clear)  # they point back here, and would tie a cycle
+        undo.add(self.tracker.steps.clear)
+        for module in self.model.modules():
+            own = getattr(module, PARAMETERS)
+            for name, parameter in [*own.items()]:
+                if parameter is not None and parameter.requires_grad:
+                    undo.put(own, name, self._wrap(parameter))
+        refusals.refuse_hooks(self.wrappers)
+        undo.add(self.model.register_forward_pre_hook(self._enter, with_kwargs=True).remove)
+        undo.add(self.model.register_forward_hook(self._leave, always_call=True).remove)
+        if self.B > 1:  # one sample has nobody to mix with
+            undo.push(self.tracker)
 
     def _wrap(self, parameter: nn.Parameter) -> ExpandedWeight:
         refusals.refuse_second_expansion(parameter, ExpandedWeight)
+        refusals.refuse_lazy(parameter)
         if parameter not in self.wrappers:
             plain = parameter.detach()
             wrapper: Any = leaf_subclass(ExpandedWeight, plain)
@@ -108,14 +122,12 @@ class Session:
             self.wrappers[parameter] = wrapper
         return self.wrappers[parameter]
 
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
+    def guard(self, undo: Undo) -> None:
         """Refuse in backward, if a gradient reaches a weight by a way that no rule saw."""
-        with ExitStack() as stack:
-            with unwrapped():
-                for tensor in (*self.wrappers, *self.wrappers.values()):
-                    stack.enter_context(tensor.register_hook(refusals.refuse_stray))
-            yield
+        with unwrapped():
+            for tensor in (*self.wrappers, *self.wrappers.values()):
+                undo.add(remove_hook, tensor, refusals.refuse_stray)
+                tensor.register_hook(refusals.refuse_stray)
 
     def _enter(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         self.depth += 1
@@ -161,21 +173,31 @@ class Session:
         )
         axes, call = (self.axis(x, f"the input of {name}"), self.axis(output, name)), self.calls
 
-        def use(g: Tensor, x: Tensor) -> None:
-            if not self.B or not g.numel():
-                return
+        refusals.refuse_channels_as_batch(name, axes[0])
+
+        def terms_of(g: Tensor, x: Tensor) -> dict[str, Any]:
+            if not g.numel():  # a sequence of no tokens
+                return {k: Dense(w.plain.new_zeros(self.B, *w.shape)) for k, w in weights.items()}
             dtype = next(iter(weights.values())).plain.dtype  # under autocast, g's is another
             x = x.to(dtype) if x.is_floating_point() else x
-            x, g = x.movedim(axes[0].dim, 0), g.to(dtype).movedim(axes[1].dim, 0)
+            # Swapped to the front and not moved there, which would shift the channels.
+            x, g = x.transpose(axes[0].dim, 0), g.to(dtype).transpose(axes[1].dim, 0)
             if self.B == 1 and _is_unbatched(op, x, given):
                 x, g = x[None], g[None]
-            inner = axes[0].inner
-            terms = rule(g, x, **given)
-            for key, weight in weights.items():
-                term = terms[key] if isinstance(terms[key], Term) else Dense(terms[key])
-                self.collect(
-                    weight.parameter, regroup(term, len(x) // (self.B * inner), inner), call
-                )
+            found, inner = rule(g, x, **given), axes[0].inner
+            terms = {
+                k: found[k] if isinstance(found[k], Term) else Dense(found[k]) for k in weights
+            }
+            return {k: regroup(t, len(x) // (self.B * inner), inner) for k, t in terms.items()}
+
+        def use(g: Tensor, x: Tensor) -> None:
+            refusals.refuse_mixed_gradient(self.tracker.mixed.get(storage_of(g)), name)
+            self.tracker.paused = True
+            try:
+                for key, term in terms_of(g, x).items() if self.B else ():
+                    self.collect(weights[key].parameter, term, call)
+            finally:
+                self.tracker.paused = False
 
         # An "in-place" op on a view would make autograd copy the whole gradient twice.
         output = output if view_base(output) is output else output.clone()

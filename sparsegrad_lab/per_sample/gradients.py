@@ -3,40 +3,35 @@
 Each takes `inputs` (a tensor, or a tuple of tensors), `targets` (a tensor or None) and
 `loss_fn(outputs, targets)`, which returns one loss per sample. None touches `.grad` or a buffer.
 The result's `.route` is "rules", "vmap" or "loop", and `.reason` says why it was not "rules".
+With `verify=True` a few samples are first compared with a loop, and a difference is an error.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab._state import scratch_buffers
-from sparsegrad_lab.per_sample.axes import InputOverwritten
-from sparsegrad_lab.per_sample.expanded import ExpandedWeight, Session
-from sparsegrad_lab.per_sample.fallback import by_loop, by_vmap, differentiate, leaves_of
+from sparsegrad_lab.per_sample.norms import Normed, scaled_norm, wide
 from sparsegrad_lab.per_sample.problem import LossFn, Problem, pose
-from sparsegrad_lab.per_sample.refusals import STRAY, Unsupported
-from sparsegrad_lab.per_sample.terms import Dense, Term, combine, compact
+from sparsegrad_lab.per_sample.routes import Gradients, terms_of
+from sparsegrad_lab.per_sample.verify import compare_with_loop
 
 CHUNK_FLOATS = 2**25  # of per-sample gradients that the fallback holds at once, for norms
 
 
-class Gradients(dict[str, Tensor]):
-    """{parameter name: tensor}, with the route that was taken."""
-
-    route, reason = "rules", ""
-
-
 def per_sample_grads(
-    model: nn.Module, loss_fn: LossFn, inputs: Any, targets: Any, *, batch_dim: int = 0
+    model: nn.Module,
+    loss_fn: LossFn,
+    inputs: Any,
+    targets: Any,
+    *,
+    batch_dim: int = 0,
+    verify: bool = False,
 ) -> Gradients:
     """{name: (B, *shape)} for every trainable parameter."""
-    problem, result = pose(model, loss_fn, inputs, targets, batch_dim), Gradients()
-    (terms,) = _terms(problem, result, chunk=problem.size)
+    problem, result = _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify), Gradients()
+    (terms,) = terms_of(problem, result, chunk=problem.size)
     for name, parameter in problem.parameters.items():
         shape = problem.size, *parameter.shape
         result[name] = (
@@ -46,11 +41,22 @@ def per_sample_grads(
 
 
 def per_sample_norms(
-    model: nn.Module, loss_fn: LossFn, inputs: Any, targets: Any, *, batch_dim: int = 0
+    model: nn.Module,
+    loss_fn: LossFn,
+    inputs: Any,
+    targets: Any,
+    *,
+    batch_dim: int = 0,
+    verify: bool = False,
 ) -> Tensor:
-    """(B,): the norm of each sample's gradient, over all trainable parameters together."""
-    problem, taken = pose(model, loss_fn, inputs, targets, batch_dim), Gradients()
-    norms = torch.cat([_norms(terms, problem) for terms in _terms(problem, taken)])
+    """(B,): the norm of each sample's gradient, over all trainable parameters together.
+
+    For a model in half precision it is float32, in which the norm of any finite gradient fits.
+    """
+    problem, taken = _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify), Gradients()
+    norms = torch.cat(
+        [_norms(terms, problem)[0] for terms in terms_of(problem, taken, _chunk(problem))]
+    )
     vars(norms).update(route=taken.route, reason=taken.reason)
     return norms
 
@@ -63,6 +69,7 @@ def clipped_grads(
     max_norm: float,
     *,
     batch_dim: int = 0,
+    verify: bool = False,
 ) -> Gradients:
     """{name: the sum of the samples' gradients, each scaled down to a norm of at most `max_norm`}.
 
@@ -70,80 +77,35 @@ def clipped_grads(
     """
     if isinstance(max_norm, bool) or not hasattr(max_norm, "__float__") or not max_norm > 0:
         raise ValueError(f"max_norm must be a number above 0, got {max_norm!r}")
-    problem, result = pose(model, loss_fn, inputs, targets, batch_dim), Gradients()
+    problem, result = _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify), Gradients()
     parameters, sums = problem.parameters, dict[str, Tensor]()
-    for terms in _terms(problem, result):
-        scale = (max_norm / _norms(terms, problem)).clamp_(max=1)
-        while terms:  # the last layer first, releasing its factors on the way
-            name, term = terms.popitem()
-            part = term.weighted_sum(scale.to(parameters[name].dtype)).reshape(
-                parameters[name].shape
-            )
+    for terms in terms_of(problem, result, _chunk(problem)):
+        norms, normed = _norms(terms, problem)
+        scale = (max_norm / norms).clamp_(max=1)
+        while normed:  # the last layer first, releasing its factors on the way
+            name, term = normed.popitem()
+            part = term.weighted_sum(scale)
             sums[name] = sums[name] + part if name in sums else part
-    result.update({n: sums[n] if n in sums else torch.zeros_like(p) for n, p in parameters.items()})
+    for name, p in parameters.items():
+        result[name] = sums[name].view(p.shape).to(p.dtype) if name in sums else torch.zeros_like(p)
     return result
 
 
-def _norms(terms: dict[str, Term], problem: Problem) -> Tensor:
-    if not terms:
-        return next(iter(problem.parameters.values())).new_zeros(problem.size)
-    return torch.stack([term.squared_norms() for term in terms.values()]).sum(0).sqrt()
+def _posed(*arguments: Any, verify: bool) -> Problem:
+    problem = pose(*arguments)
+    if verify:
+        compare_with_loop(problem)
+    return problem
 
 
-def _terms(
-    problem: Problem, taken: Gradients, chunk: int | None = None
-) -> Iterator[dict[str, Term]]:
-    """Each used parameter's term, for all samples at once or for one chunk after another."""
-    try:
-        terms = _try_rules(problem)
-    except Unsupported as error:
-        taken.route, taken.reason = "vmap", error.args[0]
-    else:
-        yield terms
-        return
-    chunk = chunk or math.ceil(CHUNK_FLOATS / sum(p.numel() for p in problem.parameters.values()))
-    for first in range(0, problem.size, chunk):
-        gradients = None
-        if taken.route == "vmap":
-            try:
-                gradients = by_vmap(problem, first, chunk)
-            except Exception:  # if the model itself is at fault, the loop will say so
-                taken.route = "loop"
-        with torch.enable_grad():
-            gradients = gradients or by_loop(problem, first, chunk)
-        yield {name: Dense(values) for name, values in gradients.items()}
+def _chunk(problem: Problem) -> int:
+    return math.ceil(CHUNK_FLOATS / (sum(p.numel() for p in problem.parameters.values()) or 1))
 
 
-def _by_rules(problem: Problem, inputs: tuple[Tensor, ...]) -> dict[str, Term]:
-    uses: dict[Tensor, list[Term]] = defaultdict(list)
-    size, targets = problem.size, problem.targets
-    session = Session(
-        problem.model, size, problem.batch_dim, lambda p, term, _: uses[p].append(compact(term))
-    )
-    session.tracker.read_only = [x.untyped_storage() for x in problem.inputs if not x.is_sparse]
-    with scratch_buffers(problem.model), session.active(), torch.enable_grad():
-        outputs = problem.model(*inputs)
-        if targets is not None and size > 1 and targets.numel():
-            targets = session.tracker.enter(targets, problem.target_dim)
-        session.depth += 1  # the loss is held to the model's standards
-        losses = problem.losses(outputs, targets, size)
-        if losses.requires_grad:
-            session.axis(losses, "the loss")
-            if not session.tracker.may_replay:
-                session.tracking.close()  # nothing is left to follow, and watching is slow
-            if (leaves := leaves_of(losses)) is None:
-                with session.guarded():
-                    differentiate(losses.sum(), [])
-            elif any(isinstance(t, ExpandedWeight) or t in session.wrappers for t in leaves):
-                raise Unsupported(STRAY)
-            else:
-                torch.autograd.grad(losses.sum(), session.anchor, allow_unused=True)
-    return {name: combine(uses[p]) for name, p in problem.parameters.items() if p in uses}
-
-
-def _try_rules(problem: Problem) -> dict[str, Term]:
-    """The fallback may need the inputs again, so a model that overwrites them is given copies."""
-    if problem.size > 1:
-        with suppress(InputOverwritten):
-            return _by_rules(problem, tuple(x.detach() for x in problem.inputs))
-    return _by_rules(problem, tuple(x.clone() for x in problem.inputs)) if problem.size else {}
+def _norms(terms: dict[str, Any], problem: Problem) -> tuple[Tensor, dict[str, Normed]]:
+    """It takes the terms out of the dict."""
+    normed = {name: Normed(terms.pop(name)) for name in [*terms]}
+    if not normed:
+        like = next(iter(problem.parameters.values()))
+        return like.new_zeros(problem.size, dtype=wide(like.real.dtype)), normed
+    return scaled_norm(torch.stack([term.norms for term in normed.values()])), normed

@@ -1,7 +1,7 @@
 """The arguments of the three per-sample functions, checked once and shared by every route."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
-from sparsegrad_lab._state import private_rng, untouched
+from sparsegrad_lab._state import give_shapes, private_rng, untouched
 from sparsegrad_lab._torch_private import tensors_in
 from sparsegrad_lab.per_sample.refusals import refuse_batch_norm
 
@@ -54,6 +54,14 @@ class Problem:
             outputs, None if target is None else target.unsqueeze(self.target_dim), 1
         ).sum()
 
+    def only(self, samples: list[int]) -> "Problem":
+        def chosen(x: Tensor, dim: int) -> Tensor:
+            return x.index_select(dim, torch.tensor(samples, device=x.device))
+
+        targets = None if self.targets is None else chosen(self.targets, self.target_dim)
+        inputs = tuple(chosen(x, self.batch_dim) for x in self.inputs)
+        return replace(self, inputs=inputs, targets=targets)
+
     def part(self, first: int, count: int) -> tuple[Any, Any]:
         """These samples, with the batch dimension first."""
         inputs = tuple(x.movedim(self.batch_dim, 0)[first : first + count] for x in self.inputs)
@@ -77,6 +85,7 @@ def pose(model: nn.Module, loss_fn: LossFn, inputs: Any, targets: Any, batch_dim
             f"inputs must all have the batch along dimension {dim}, got shapes {shapes}"
         )
     tensors, target_dim = tuple(x.detach() for x in tensors), 0
+    give_shapes(model, *tensors)
     if targets is not None:
         targets = targets.detach()
         fits = [d for d in {0, dim} if targets.dim() > d and targets.shape[d] in sizes]

@@ -12,14 +12,15 @@ from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab._layers import OwnProducts
-from sparsegrad_lab._torch_private import BatchNorm, tensors_in
+from sparsegrad_lab._torch_private import BatchNorm, has_gradient_hooks, tensors_in, will_run
 from sparsegrad_lab.per_sample.axes import BATCH_NORM, Axis, Where
 from sparsegrad_lab.per_sample.rules import op_name
 
 STRAY = (
     "a weight is used outside any rule: by a custom autograd.Function, or through a reference "
-    "kept outside its module"
+    "or a view kept outside its module"
 )
+HOOKED = "a weight has a gradient hook, which would have to see each sample's gradient"
 
 
 class Unsupported(RuntimeError):
@@ -49,9 +50,19 @@ def refuse_own_products(model: nn.Module) -> None:
             raise Unsupported(f"there is no per-sample rule for {type(module).__name__} {name!r}")
 
 
+def refuse_hooks(parameters: Iterable[Tensor]) -> None:
+    if any(map(has_gradient_hooks, parameters)):
+        raise Unsupported(HOOKED)
+
+
 def refuse_second_expansion(parameter: nn.Parameter, expanded: type) -> None:
     if isinstance(parameter, expanded):
         raise ValueError("the model is already expanded: batch sizes and reductions cannot mix")
+
+
+def refuse_lazy(parameter: nn.Parameter) -> None:
+    if nn.parameter.is_lazy(parameter):
+        raise ValueError("model has a lazy layer with no weights yet; call it once beforehand")
 
 
 def refuse_other_batch(x: Tensor, batch_size: int, batch_dim: int) -> None:
@@ -63,6 +74,8 @@ def refuse_other_batch(x: Tensor, batch_size: int, batch_dim: int) -> None:
 
 def refuse_without_rule(op: Any, result: Any) -> None:
     """Reading a weight's shape, say, does no harm. A result that needs a gradient does."""
+    if op is Tensor.register_hook:
+        raise Unsupported(HOOKED)
     if any(tensor.grad_fn is not None for tensor in tensors_in([result])):
         raise Unsupported(f"there is no per-sample rule for a weight in {op_name(op)}")
 
@@ -98,3 +111,31 @@ def refuse_mixed(where: Where, what: str) -> Axis:
     if where is None:
         raise Unsupported(f"{what} is the same for all samples, as a broadcast lookup is")
     return where
+
+
+def refuse_channels_as_batch(name: str, axis: Axis) -> None:
+    if name == "batch_norm" and axis.dim == 1:
+        raise Unsupported("batch_norm takes the samples for its channels")
+
+
+def refuse_mixed_gradient(step: str | None, name: str) -> None:
+    if step is not None:
+        raise Unsupported(
+            f"the gradient of {name} comes through a hook or a custom Function, after {step}, "
+            "which may mix samples"
+        )
+
+
+class SecondOrder(torch.autograd.Function):
+    """Marks a gradient that went past a weight. Rules cannot see its dependence on that weight."""
+
+    @staticmethod
+    def forward(ctx: Any, g: Tensor, anchor: Tensor) -> Tensor:
+        ctx.anchor = anchor.grad_fn
+        return g.view_as(g)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None]:
+        if will_run(ctx.anchor):
+            raise Unsupported("the loss depends on a gradient, as a gradient penalty does")
+        return g, None

@@ -1,7 +1,8 @@
 """A parameter's per-sample gradients, kept in whichever form is smallest.
 
-Each form can give the (B, *shape) gradients, their squared norms, and their weighted sum.
-The caller gives the result the parameter's shape.
+Each form can give the (B, *shape) gradients, their squared norms, and their weighted sum. The
+caller gives the result the parameter's shape. With the squared norms comes what they would be if a
+sample's rows did not interfere, by which `norms` tells whether they have cancelled.
 """
 
 from typing import NamedTuple
@@ -12,17 +13,22 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 
+def _sum_and_trace(products: Tensor) -> tuple[Tensor, Tensor]:
+    return products.sum((1, 2)), products.diagonal(dim1=1, dim2=2).sum(1)
+
+
 class Dense(NamedTuple):
     values: Tensor  # (B, *shape)
 
     def dense(self) -> Tensor:
         return self.values
 
-    def squared_norms(self) -> Tensor:
-        return vector_norm(self.values.reshape(len(self.values), -1), dim=1).square()
+    def squared_norms(self) -> tuple[Tensor, Tensor]:
+        squared = vector_norm(self.values.reshape(len(self.values), -1), dim=1).square()
+        return squared, squared
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
-        return scale @ self.values.reshape(len(self.values), -1)
+        return scale.to(self.values.dtype) @ self.values.reshape(len(self.values), -1)
 
 
 class Outer(NamedTuple):
@@ -34,11 +40,12 @@ class Outer(NamedTuple):
     def dense(self) -> Tensor:
         return self.g.mT * self.x if self.g.shape[1] == 1 else self.g.mT @ self.x
 
-    def squared_norms(self) -> Tensor:
+    def squared_norms(self) -> tuple[Tensor, Tensor]:
         g, x = self
         if g.shape[1] == 1:
-            return (vector_norm(g, dim=(1, 2)) * vector_norm(x, dim=(1, 2))).square()
-        return ((g @ g.mT) * (x @ x.mT)).sum((1, 2)).clamp(min=0)
+            squared = (vector_norm(g, dim=(1, 2)) * vector_norm(x, dim=(1, 2))).square()
+            return squared, squared
+        return _sum_and_trace((g @ g.mT) * (x @ x.mT))
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
         """The ordinary product, with each sample's g rescaled."""
@@ -56,9 +63,9 @@ class Lookup(NamedTuple):
         table = self.g.new_zeros(len(self.g), self.rows, self.g.shape[2])
         return table.scatter_add_(1, self.ids[..., None].expand_as(self.g), self.g)
 
-    def squared_norms(self) -> Tensor:
+    def squared_norms(self) -> tuple[Tensor, Tensor]:
         same_row = self.ids[:, :, None] == self.ids[:, None, :]
-        return ((self.g @ self.g.mT) * same_row).sum((1, 2)).clamp(min=0)
+        return _sum_and_trace((self.g @ self.g.mT) * same_row)
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
         scaled = (self.g * scale[:, None, None]).flatten(0, 1)

@@ -14,7 +14,7 @@ from sparsegrad_lab._torch_private import inside_ddp
 from sparsegrad_lab.sparse.geometry import Geometry
 from sparsegrad_lab.sparse.observers import notify
 from sparsegrad_lab.sparse.paths import Gradients, choose_path, choose_ranking, dense_products
-from sparsegrad_lab.sparse.selection import Rule, select
+from sparsegrad_lab.sparse.selection import Rule
 
 __all__ = ["SparseConv", "SparseLinear", "dense_products"]  # copied lessons import the last
 
@@ -40,7 +40,7 @@ class SparseLinear(torch.autograd.Function):
         if weight is not None and weight.dtype != g.dtype:  # autocast, with a row-sparse gradient
             weight = weight.to(g.dtype)
 
-        kept = select(g, ctx.rule, choose_ranking(g, ctx.fan_in))
+        kept = ctx.rule.choose(g, choose_ranking(g, ctx.fan_in))
         path = choose_path(kept, x, weight, ctx.fan_in)
         notify(ctx.rule, g, kept, path.name)
 
@@ -67,7 +67,7 @@ class SparseConv(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor) -> Gradients:
         x, weight = ctx.saved_tensors
 
-        kept = select(g, ctx.rule, choose_ranking(g, ctx.fan_in))
+        kept = ctx.rule.choose(g, choose_ranking(g, ctx.fan_in))
         path = choose_path(kept, x, weight, ctx.fan_in, ctx.geometry.groups)
         notify(ctx.rule, g, kept, path.name)
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
+from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.sparse.selection import Rule, Selection
 
 Observer = Callable[[Tensor, Selection, str], None]  # the gradient, what was kept, and the path
@@ -30,15 +31,18 @@ def _observe(model: nn.Module, observer: Callable[..., None]) -> Iterator[list[s
     _checks.module("model", model)
     layers: dict[str, Rule] = {n: m for n, m in model.named_modules() if isinstance(m, Rule)}
     attached = {layer: partial(observer, name) for name, layer in layers.items()}
-    for layer, callback in attached.items():
-        _observers.setdefault(layer, []).append(callback)
-    try:
-        yield list(layers)
-    finally:
+    with Undo() as undo, undo:
         for layer, callback in attached.items():
-            _observers[layer].remove(callback)
-            if not _observers[layer]:
-                del _observers[layer]
+            undo.add(_detach, layer, callback)
+            _observers.setdefault(layer, []).append(callback)
+        yield list(layers)
+
+
+def _detach(layer: Rule, callback: Observer) -> None:
+    if others := [each for each in _observers.get(layer, ()) if each is not callback]:
+        _observers[layer] = others
+    else:
+        _observers.pop(layer, None)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from sparsegrad_lab import _checks
-from sparsegrad_lab._kernels import can_take
+from sparsegrad_lab._kernels import can_take, threads
 from sparsegrad_lab.sparse.geometry import Geometry
 from sparsegrad_lab.sparse.selection import IN_TORCH, Ranking, Selection
 
@@ -160,7 +160,8 @@ def choose_path(
         return NARROW
     # Measured: per multiply-add the kernels are 2.5 times slower than dense code, and listing
     # an entry costs as much as 100 of them. Depthwise filters are too short to vectorise.
-    pays = 2.5 * density * (fan_in + 100) < fan_in and (groups == 1 or fan_in >= 32)
+    slower = 2.5 * torch.get_num_threads() / threads()
+    pays = slower * density * (fan_in + 100) < fan_in and (groups == 1 or fan_in >= 32)
     if (forced or (pays and g.numel() * fan_in >= TINY)) and _compilable(g, x, weight):
         return KERNEL
     return MASKED

@@ -10,7 +10,7 @@ sampling: it trades their bias for variance. `random` is the control.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,9 @@ class Rule:
     depth: int
     # A float and not a buffer: `model.half()` would round a buffer, or overflow it.
     Y_max: float
+
+    def choose(self, g: Tensor, ranking: "Ranking") -> "Selection":
+        return select(g, self, ranking)
 
 
 class Ranking(NamedTuple):
@@ -99,9 +102,24 @@ def plan_budget(Y: np.ndarray, N: int, policy: Policy, Y_max: float, depth: int)
         # Rounded to Y's precision, which is the state dict's, so a resumed run is exact.
         Y_max = max(float(Y.dtype.type(Y_max * policy.decay)), *values)
     Y = Y.astype(np.float64)
-    ratio = policy.share(Y, Y_max, depth)
+    ratio = _checked(policy.share(Y, Y_max, depth), policy, Y)
     K = np.minimum(np.maximum(np.rint(N * ratio), 1), N)  # rint rounds half to even
     return Budget(Y, Y_max, ratio, K.astype(np.int64), N, finite=True)
+
+
+def _checked(share: Any, policy: Policy, Y: np.ndarray) -> np.ndarray:
+    """A subclass may return anything. One number serves all samples."""
+    ratio = np.asarray(share)
+    if ratio.dtype.kind not in "biuf" or ratio.shape not in (Y.shape, ()):
+        got = f"{share!r:.80} of shape {ratio.shape}"
+    elif np.isnan(ratio := np.full(Y.shape, ratio, np.float64)).any():
+        got = f"nan for Y = {Y[np.isnan(ratio)][0]:g}"
+    else:
+        return ratio
+    raise ValueError(
+        f"{type(policy).__name__}.share must return one number from 0 to 1 for each of the "
+        f"{len(Y)} samples, got {got}"
+    )
 
 
 def top_mask(scores: Tensor, K: np.ndarray) -> Tensor:

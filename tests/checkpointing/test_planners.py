@@ -95,10 +95,13 @@ def stages(draw, scale=1):
 
 @settings(max_examples=40)
 @given(
-    st.lists(stages(), min_size=1, max_size=5), st.integers(0, 5), st.booleans(), st.floats(0, 1)
+    st.lists(stages(), min_size=1, max_size=5),
+    st.integers(0, 5),
+    st.integers(0, 3),
+    st.floats(0, 1),
 )
-def test_the_optimal_plan_equals_brute_force(stages, loss, holds_output, slack):
-    chain = Chain(stages, loss, holds_output)
+def test_the_optimal_plan_equals_brute_force(stages, loss, loss_gradients, slack):
+    chain = Chain(stages, loss, loss_gradients)
     smallest, lean = leanest(chain)
     assert simulate(lean, chain).peak == smallest
     assert cheapest(chain, smallest - 1) is None

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from sparsegrad_lab._torch_private import alias, version, without_autocast
-from sparsegrad_lab.checkpointing.recompute.trace import COMPUTED, Node, Trace
-from sparsegrad_lab.checkpointing.replay import unchanged
+from sparsegrad_lab.checkpointing.recompute.trace import Node, Trace
+from sparsegrad_lab.checkpointing.snapshot import unchanged
 
 
 class Retro:
@@ -39,6 +39,7 @@ class Use:
 
     def __init__(self, node: Node, retro: Retro | None, tensor: Tensor) -> None:
         self.node, self.retro = node, retro
+        self.count = node, retro is not None  # what the trace knows of it
         if retro is None:
             self.tensor, self.version = alias(tensor), version(tensor)
         else:
@@ -76,21 +77,7 @@ class Request:
 
     def __init__(self, use: Use, trace: Trace) -> None:
         self.use, self.trace = use, trace
-        self._count([use], +1)
-
-    def __del__(self) -> None:
-        self._count([self.use], -1)
-
-    def _count(self, uses: list[Use], change: int) -> None:
-        """A Recompute node needs its parents for as long as it is needed itself."""
-        while uses:
-            use = uses.pop()
-            node = use.node
-            node.n_required += change
-            kind = "require" if change > 0 else "release" if node.n_required else "drop"
-            self.trace.log(kind, node)
-            if use.retro is not None and node.n_required == max(change, 0):
-                uses += reversed(use.retro.parents)
+        trace.require(self, use.count)
 
     def retrieve(self) -> Tensor:
         """Replay whatever is missing, parents first."""
@@ -106,8 +93,6 @@ class Request:
                     waiting += reversed(missing)
                 else:
                     retro.replay()
-                    node.state = COMPUTED
-                    self.trace.log("replay", node)
-                    parents, retro.parents = retro.parents[::-1], []
-                    self._count(parents, -1)
+                    retro.parents = []
+                    self.trace.replay(node)
             return self.use.fetch()

@@ -3,8 +3,10 @@
 It holds no tensors, so keeping it keeps nothing alive.
 """
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import weakref
+from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 COMPUTED, RECOMPUTE = "Computed", "Recompute"
 
@@ -18,7 +20,27 @@ class Node:
     parents: tuple[int, ...]
     bytes: int
     state: str  # Computed: stored. Recompute: kept as its op and parents, until it is replayed
-    n_required: int = 0  # requests from backward, plus an edge from each needed Recompute child
+    count: int = field(default=0, repr=False)
+    # What its retro forward reads, until it is replayed.
+    reads: list["Hold"] = field(default_factory=list, repr=False)
+    trace: Any = field(default=None, repr=False)
+
+    @property
+    def n_required(self) -> int:
+        """Requests from backward, plus an edge from each needed Recompute child."""
+        self.trace.settle()
+        return self.count
+
+    @n_required.setter
+    def n_required(self, count: int) -> None:
+        self.count = count
+
+    def __copy__(self) -> "Node":
+        """As it is now."""
+        return replace(self, count=self.n_required)
+
+
+Hold = tuple[Node, bool]  # a node, and whether its holder goes by the retro forward
 
 
 class Event(NamedTuple):
@@ -29,10 +51,21 @@ class Event(NamedTuple):
     n_required: int  # afterwards
 
 
-@dataclass
 class Trace:
-    nodes: list[Node] = field(default_factory=list)
-    events: list[Event] = field(default_factory=list)
+    """A request is released when autograd deletes it. That only joins a queue, which is worked off
+    at the next look: Python would swallow an interrupt that landed in code run by a deletion.
+    """
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._events: list[Event] = []
+        self._requests: dict[weakref.ref[Any], Hold] = {}
+        self._deleted: deque[weakref.ref[Any]] = deque()
+
+    @property
+    def events(self) -> list[Event]:
+        self.settle()
+        return self._events
 
     @property
     def needed(self) -> list[Node]:
@@ -48,5 +81,33 @@ class Trace:
     def replayed(self) -> list[Node]:
         return [self.nodes[event.node] for event in self.events if event.kind == "replay"]
 
-    def log(self, kind: str, node: Node) -> None:
-        self.events.append(Event(kind, node.id, node.n_required))
+    def add(self, op: str, parents: tuple[int, ...], size: int, reads: list[Hold] | None) -> Node:
+        state = COMPUTED if reads is None else RECOMPUTE
+        node = Node(len(self.nodes), op, parents, size, state, reads=reads or [], trace=self)
+        self.nodes.append(node)
+        self.events.append(Event("compute", node.id, 0))
+        return node
+
+    def require(self, request: object, hold: Hold) -> None:
+        self.settle()
+        self._requests[weakref.ref(request, self._deleted.append)] = hold
+        self._count([hold], +1)
+
+    def replay(self, node: Node) -> None:
+        self.events.append(Event("replay", node.id, node.count))
+        node.state, parents, node.reads = COMPUTED, node.reads, []
+        self._count(parents[::-1], -1)
+
+    def settle(self) -> None:
+        while self._deleted:
+            self._count([self._requests.pop(self._deleted.popleft())], -1)
+
+    def _count(self, holds: list[Hold], change: int) -> None:
+        """A Recompute node needs its parents for as long as it is needed itself."""
+        while holds:
+            node, by_retro = holds.pop()
+            node.count += change
+            kind = "require" if change > 0 else "release" if node.count else "drop"
+            self._events.append(Event(kind, node.id, node.count))
+            if by_retro and node.count == max(change, 0):
+                holds += reversed(node.reads)

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from sparsegrad_lab import _checks
 from sparsegrad_lab._ops import facts, storage_of, written
 from sparsegrad_lab._torch_private import OpWatcher, tensors_in, view_base
+from sparsegrad_lab._undo import Undo, WhileAlive
 from sparsegrad_lab.checkpointing.recompute.retro import Request, Retro, Use
-from sparsegrad_lab.checkpointing.recompute.trace import COMPUTED, RECOMPUTE, Node, Trace
+from sparsegrad_lab.checkpointing.recompute.trace import Node, Trace
 
 STRATEGIES = ("balanced", "none")
 CLASSES = ("compute-bound", "memory-bound")
@@ -44,11 +45,11 @@ def recompute(
                 f"'gelu' or 'addmm', got {key!r}"
             )
     tracer = _Tracer(strategy == "balanced", overrides)
-    try:
-        with torch.autograd.graph.saved_tensors_hooks(tracer.pack, Request.retrieve), tracer:
-            yield tracer.trace
-    finally:
-        tracer.origins.clear()  # parents that nobody came to need are released here
+    with Undo() as undo, undo:
+        undo.add(tracer.origins.clear)  # parents that nobody came to need are released here
+        undo.hook_saves(tracer.pack, Request.retrieve)
+        undo.push(tracer)
+        yield tracer.trace
     if unused := set(overrides) - {key for n in tracer.trace.nodes for key in (n.id, n.op)}:
         ran = ", ".join(sorted({node.op for node in tracer.trace.nodes}))
         warnings.warn(f"overrides names {unused}, but the ops that ran are {ran}", stacklevel=3)
@@ -66,7 +67,7 @@ class _Tracer(OpWatcher):
         super().__init__()
         self.balanced, self.overrides = balanced, overrides
         self.trace = Trace()
-        self.origins: weakref.WeakKeyDictionary[Any, _Origin] = weakref.WeakKeyDictionary()
+        self.origins: WhileAlive[_Origin] = WhileAlive()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -94,7 +95,7 @@ class _Tracer(OpWatcher):
         )
         parents = tuple([origin.node.id for origin in origins])
         for output in tensors_in([result]):
-            if _is_plain(output) and (storage := output.untyped_storage()) not in self.origins:
+            if _is_plain(output) and not self.origins.get(storage := output.untyped_storage()):
                 retro = None
                 if replayable:
                     retro = Retro(op, args, kwargs, list(map(_pin, inputs, origins)), output)
@@ -105,7 +106,7 @@ class _Tracer(OpWatcher):
 
     def forget(self, tensor: Tensor) -> None:
         """It is about to be overwritten, so neither its old value nor its recipe describes it."""
-        if _is_plain(tensor) and (old := self.origins.pop(tensor.untyped_storage(), None)):
+        if _is_plain(tensor) and (old := self.origins.pop(tensor.untyped_storage())):
             for pin in old.pins:
                 if (use := pin()) is not None:
                     use.keep_a_copy()
@@ -113,10 +114,8 @@ class _Tracer(OpWatcher):
     def add(
         self, op: str, parents: tuple[int, ...], size: int, like: Tensor, retro: Retro | None
     ) -> _Origin:
-        node = Node(len(self.trace.nodes), op, parents, size, RECOMPUTE if retro else COMPUTED)
-        self.trace.nodes.append(node)
-        self.trace.log("compute", node)
-        return _Origin(node, retro, like.dtype, [])
+        reads = [use.count for use in retro.parents] if retro else None
+        return _Origin(self.trace.add(op, parents, size, reads), retro, like.dtype, [])
 
     def origin(self, tensor: Tensor) -> _Origin:
         storage = storage_of(tensor)

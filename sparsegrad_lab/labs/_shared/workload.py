@@ -5,6 +5,7 @@ recipe. Of the user's model and batch it holds a checked copy, which recipes cop
 """
 
 import copy
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,10 +16,11 @@ from torch.utils.data import DataLoader, Dataset
 
 import sparsegrad_lab as sg
 from sparsegrad_lab import _checks
-from sparsegrad_lab._torch_private import tree_flatten, version
+from sparsegrad_lab._torch_private import tensors_in, tree_flatten, tree_map, version
 from sparsegrad_lab.labs._shared import recipe
 from sparsegrad_lab.labs._shared.calls import Cache, Call, Source, Yours, call
 from sparsegrad_lab.labs._shared.limits import SLIDERS, Limits
+from sparsegrad_lab.meters.tracing import UNMETERED
 from sparsegrad_lab.training import LossFn
 
 Batch = tuple[Tensor, Tensor]
@@ -76,6 +78,7 @@ class Workload(Models):
         data: Any = None,
         samples: int = 0,  # to draw from `data`
     ) -> None:
+        model, batch = _measurable(model, batch)
         super().__init__(model, built_in, limits)
         self._limits, self.own_batch = limits, batch is not None or data is not None
         self.batch: Source = otherwise if batch is None else self.yours("batch", batch)
@@ -109,6 +112,21 @@ class Workload(Models):
         """The model of this name, the batch and the loss: the first arguments of most recipes."""
         self.overwrites_inputs(name)
         return self.models[name], self.batch, self.loss_fn
+
+
+def _measurable(model: Any, batch: Any) -> tuple[Any, Any]:
+    """On the CPU, if they are on an Apple GPU: it has no count of memory, and no float64."""
+    parameters = model.parameters() if isinstance(model, nn.Module) else ()
+    devices = UNMETERED & {t.device.type for t in tensors_in([*parameters, batch])}
+    if not devices:
+        return model, batch
+    warnings.warn(
+        f"memory cannot be measured on {devices.pop()!r}, so this lab uses a copy of the model and "
+        "the batch on the CPU, and its figures are the CPU's",
+        stacklevel=4,
+    )
+    model = copy.deepcopy(model).cpu() if isinstance(model, nn.Module) else model
+    return model, tree_map(lambda x: x.cpu() if isinstance(x, Tensor) else x, batch)
 
 
 def _drawn(data: Yours, samples: int) -> Call[Any]:

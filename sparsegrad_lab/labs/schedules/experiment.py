@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from sparsegrad_lab.checkpointing.budget import Scheduled, plan
@@ -57,8 +56,6 @@ class Frontiers:
     def __init__(self, model: nn.Module, batch: Any, loss_fn: Any) -> None:
         chain, x, loss_of = recipe.prepared(model, batch, loss_fn)
         self.profile = profile(chain, list(chain), x, loss_of)
-        if loss_of is torch.sum:
-            self.profile = self.profile.for_a_sum()
         n = len(self.profile.chain.stages)
         self.plain_bytes = self.point(store_all(n)).peak_bytes
         lean = leanest(self.profile.chain)[1]
@@ -95,7 +92,7 @@ class Frontiers:
     def planner(self, schedule: Schedule | None = None) -> Callable[..., Scheduled]:
         """`fit_budget`, but with the stages already measured. Or else one that gives `schedule`."""
         return lambda model, x, budget, loss_fn: Scheduled(
-            model, self.profile, schedule or plan(self.profile, budget), x
+            model, self.profile, schedule or plan(self.profile, budget), x, budget
         )
 
 

@@ -40,7 +40,7 @@ class ScheduleLab(Lab):
             check_chain("model", model)
             self._workload = Workload(model, batch, loss_fn, fashion(256))
         elif batch is None:
-            self._workload = Workload(None, None, recipe.total, NOISE, built_in=CHAINS)
+            self._workload = Workload(None, None, recipe.mean, NOISE, built_in=CHAINS)
         else:
             raise ValueError("batch needs a model= to run on; the built-in chains make their own")
         widgets = {

@@ -22,16 +22,14 @@ def noise(samples: int, features: int) -> tuple[Tensor, Tensor]:
     return torch.randn(samples, features), torch.zeros(samples)
 
 
-def total(outputs: Tensor, targets: Tensor) -> Tensor:
-    return outputs.sum()
+def mean(outputs: Tensor, targets: Tensor) -> Tensor:
+    return outputs.mean()
 
 
 def prepared(model: nn.Module, batch: Any, loss_fn: Any) -> tuple[Any, Tensor, Any]:
     """A copy of the model and of its input, and the loss as a function of the output alone."""
     inputs, targets = first(batch)
-    # The planner knows torch.sum, and that it needs no memory to speak of.
-    loss_of = torch.sum if loss_fn is total else lambda outputs: loss_fn(outputs, targets)
-    return copy.deepcopy(model).train(), inputs, loss_of
+    return copy.deepcopy(model).train(), inputs, lambda outputs: loss_fn(outputs, targets)
 
 
 class Fitted(NamedTuple):
@@ -53,7 +51,8 @@ def fit_and_measure(
     fitted = planner(model, inputs, budget_bytes, loss_fn=loss_of)
 
     def step() -> None:
-        loss_of(fitted(inputs)).backward()
+        outputs = fitted(inputs)
+        loss_of(outputs).backward()
         fitted.zero_grad()
 
     return Fitted(fitted.schedule, fitted.predicted_peak_bytes, trace_memory(step).peak_bytes)

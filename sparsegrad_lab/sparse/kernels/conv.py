@@ -14,6 +14,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from sparsegrad_lab._kernels import check_shapes
 from sparsegrad_lab._kernels.runtime import (
     Team,
     array,
@@ -118,9 +119,16 @@ def conv_gradients(
         return (first, *sizes)[-2:]
 
     def pixels(counts: tuple[int, ...], steps: tuple[int, ...]) -> ndarray:
-        rows, columns = (np.arange(n) * step for n, step in zip(counts, pair(steps), strict=True))
+        rows, columns = (
+            np.arange(n, dtype=np.int64) * step for n, step in zip(counts, pair(steps), strict=True)
+        )
         return (rows[:, None] * (width + 2 * left) + columns).ravel()
 
+    check_shapes(
+        gradient=(kept.values.shape, geometry.output_shape(x, weight)),
+        mask=(kept.mask.shape, kept.values.shape),
+        input=(x.shape, (len(x), weight.shape[1] * geometry.groups, *x.shape[2:])),
+    )
     (height, width), (top, left) = pair(x.shape[2:]), pair(geometry.padding, 0)
     groups, depth, taps = geometry.groups, weight.shape[1], pair(weight.shape[2:])
     cuts = 1 if geometry.dilation[-1] == 1 else taps[1]  # dilation cuts a run into its taps

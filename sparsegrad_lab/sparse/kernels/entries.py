@@ -7,10 +7,16 @@ the same part of `value`. `room` is a (2, kept) array that the last two are writ
 import numpy as np
 from numpy import ndarray
 
-from sparsegrad_lab._kernels.runtime import Team, compiled, my_range, spread
-from sparsegrad_lab._kernels.simd import lowest_bit, nonzero_bits
+from sparsegrad_lab._kernels.runtime import Team, compiled, inline, my_range, spread
+from sparsegrad_lab._kernels.simd import NO_SIGN, lowest_bit, nonzero_bits
 
 Entries = tuple[ndarray, ndarray, ndarray]
+
+
+@inline
+def _is_listed(kept: bool, value: float) -> bool:
+    """By its bits: `value != 0` depends on whether the thread flushes tiny numbers to zero."""
+    return kept & (np.float32(value).view(np.int32) & NO_SIGN != 0)
 
 
 @compiled
@@ -18,7 +24,7 @@ def _count(part: int, parts: int, g: ndarray, mask: ndarray, start: ndarray) -> 
     for row in my_range(part, parts, len(g)):
         count = np.int32(0)
         for i in range(g.shape[1]):
-            count = np.int32(count + (mask[row, i] & (g[row, i] != 0)))
+            count = np.int32(count + _is_listed(mask[row, i], g[row, i]))
         start[row + 1] = count
 
 
@@ -27,17 +33,19 @@ def _list(part: int, parts: int, g: ndarray, mask: ndarray, entries: Entries) ->
     (start, column, value), width = entries, g.shape[1]
     whole = width - width % 64
     for row in my_range(part, parts, len(g)):
-        j = start[row]
+        j, end = start[row], start[row + 1]  # whatever has become of g since it was counted
         for left in range(0, whole, 64):  # most entries are dropped, so look at 64 at a time
             bits = nonzero_bits(mask, row * width + left) & nonzero_bits(g, row * width + left)
-            while bits:
+            while bits and j < end:
                 i = left + lowest_bit(bits)
                 column[j], value[j] = i, g[row, i]
                 j, bits = j + 1, bits & (bits - 1)
         for i in range(whole, width):
-            if mask[row, i] and g[row, i] != 0:
+            if _is_listed(mask[row, i], g[row, i]) and j < end:
                 column[j], value[j] = i, g[row, i]
                 j += 1
+        for rest in range(j, end):
+            column[rest], value[rest] = 0, 0
 
 
 @compiled
@@ -47,6 +55,8 @@ def list_entries(team: Team, g: ndarray, mask: ndarray, room: ndarray) -> Entrie
     spread(team, _count, (g, mask, start))
     for row in range(len(g)):
         start[row + 1] += start[row]
+    if start[-1] > room.shape[1]:
+        raise ValueError("the mask keeps more entries than its K says")
     entries = start, room[0].view(np.int32), room[1]
     spread(team, _list, (g, mask, entries))
     return entries

@@ -9,6 +9,7 @@ from numba import uintp
 from numpy import ndarray
 from torch import Tensor
 
+from sparsegrad_lab._kernels import check_shapes
 from sparsegrad_lab._kernels.runtime import (
     Team,
     array,
@@ -120,6 +121,11 @@ def linear_gradients(
 ) -> tuple[Tensor | None, Tensor | None]:
     """masked @ weight and masked.T @ x, each if its factor is given."""
     samples, units = kept.mask.shape
+    check_shapes(
+        gradient=(kept.values.shape, (samples, units)),
+        input=((), ()) if x is None else (x.shape, (samples, x.shape[-1])),
+        weight=((), ()) if weight is None else (weight.shape, (units, weight.shape[-1])),
+    )
     grad_x = None if weight is None else weight.new_empty(samples, weight.shape[1])
     grad_weight = None if x is None else x.new_empty(units, x.shape[1])
     dense = [UNWANTED if t is None else array(t) for t in (x, weight, grad_x, grad_weight)]

@@ -5,6 +5,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from sparsegrad_lab._kernels import check_shapes
 from sparsegrad_lab._kernels.runtime import (
     Team,
     array,
@@ -15,8 +16,7 @@ from sparsegrad_lab._kernels.runtime import (
     spread,
     team,
 )
-
-NO_SIGN = np.int32(0x7FFFFFFF)
+from sparsegrad_lab._kernels.simd import NO_SIGN
 
 
 @compiled
@@ -52,7 +52,7 @@ def mark_top(part: int, parts: int, g: ndarray, K: ndarray, mask: ndarray) -> No
         for i in range(len(bits)):
             marks[i] = np.int32(bits[i] & NO_SIGN) >= np.int32(low)
         i = len(bits)
-        while count > K[row]:  # too many tie with the cut: the last ones lose
+        while count > K[row] and i:  # too many tie with the cut: the last ones lose
             i -= 1
             tied = (bits[i] & NO_SIGN) == low
             marks[i] &= not tied
@@ -77,6 +77,7 @@ def errors(g: Tensor) -> ndarray:
 
 def top_mask(scores: Tensor, K: ndarray) -> Tensor:
     mask = torch.empty(scores.shape, dtype=torch.bool, device="cpu")
+    check_shapes(K=(K.shape, scores.shape[:1]))
     bits = array(scores).view(np.int32).reshape(len(K), -1)
     _top_mask(team(bits.size), bits, K, mask.numpy().reshape(bits.shape))
     return mask

@@ -1,0 +1,81 @@
+"""Temporary changes that are put back even if the user presses stop.
+
+A KeyboardInterrupt can land between any two instructions: after a change but before its `try`, or
+halfway through a `finally`. So each change first leaves a step that undoes it, and that does no
+harm if the change never came or is undone twice. Then the steps are run by two exits:
+
+    with Undo() as undo, undo:
+
+The outer exit finishes whatever the inner one could not.
+"""
+
+import weakref
+from collections.abc import Callable, MutableMapping
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+from sparsegrad_lab._torch_private import leave_mode, save_hooks
+
+Value = TypeVar("Value")
+
+
+class Undo:
+    def __init__(self) -> None:
+        self.steps: list[Callable[[], object]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        while self.steps:
+            self.steps[-1]()
+            self.steps.pop()
+
+    def add(self, step: Callable[..., object], *args: Any) -> None:
+        self.steps.append(partial(step, *args))
+
+    def enter(self, context: Any) -> Any:
+        """For a `contextmanager`, whose `finally` runs when its generator is closed."""
+        self.add(context.gen.close)
+        return context.__enter__()
+
+    def put(self, table: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+        if key in table:
+            self.add(table.__setitem__, key, table[key])
+        else:
+            self.add(table.pop, key, None)
+        table[key] = value
+
+    def push(self, mode: Any) -> None:
+        """A TorchFunctionMode or an `OpWatcher`."""
+        self.add(leave_mode, mode)
+        mode.__enter__()
+
+    def hook_saves(self, pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
+        """As `torch.autograd.graph.saved_tensors_hooks` does."""
+        push, pop = save_hooks(pack, unpack)
+        self.add(pop)
+        push()
+
+
+class WhileAlive(Generic[Value]):
+    """A dict that goes by identity, and forgets a key that dies. Call `clear` when done.
+
+    WeakKeyDictionary forgets by a callback written in Python, and Python swallows an interrupt
+    that lands in one.
+    """
+
+    def __init__(self) -> None:
+        self.entries: dict[int, tuple[Value, weakref.ref[Any]]] = {}
+
+    def __setitem__(self, key: Any, value: Value) -> None:
+        self.entries[id(key)] = value, weakref.ref(key, partial(self.entries.pop, id(key)))
+
+    def get(self, key: Any) -> Value | None:
+        return self.entries.get(id(key), (None,))[0]
+
+    def pop(self, key: Any) -> Value | None:
+        return self.entries.pop(id(key), (None,))[0]
+
+    def clear(self) -> None:
+        self.entries.clear()

@@ -1,0 +1,74 @@
+"""How much memory a loss needed, judged afterwards from its graph.
+
+A fitted model never sees the loss being computed. But when the gradient reaches its output, the
+loss's nodes are still there, with the shape of each result and the names of what each had saved.
+So we follow its backward pass on paper. Tensors that need no gradient do not show.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, NamedTuple
+
+from sparsegrad_lab._graph import leaves_among, nodes_under
+from sparsegrad_lab._torch_private import node_number, result_bytes, saved_names
+
+# Nodes by their op's name. A view's result takes no memory, and these also hand a gradient on.
+VIEWS = "View UnsafeView ReshapeAlias T Transpose Permute Squeeze Unsqueeze Alias"
+HAND_ON = {*VIEWS.split(), "Add", "Sum", "Clone", "Cat", "Stack"}
+PARTS = {*VIEWS.split(), "Slice", "Select", "Expand", "Split", "Unbind", "Diagonal"}
+PRODUCTS = {"Mul", "Mm", "Bmm", "Mv", "Dot", "Addmm"}  # each factor is saved for the other's sake
+# How many tensors as large as its input a backward formula makes on the way.
+SCRATCH = {"Pow": 2, "Div": 1, "Abs": 1, "Sqrt": 1, "Logsumexp": 1, "LinalgVectorNorm": 1}
+
+
+class Needs(NamedTuple):
+    peak: float  # above the model's output
+    lasting: float  # the gradients of the weights that it uses, which stay
+
+
+@cache
+def _about(kind: type) -> tuple[str, bool, bool]:
+    """The op's name, and whether it saves its result and its operands."""
+    names = saved_names(kind)
+    results = [name for name in names if name in ("result", "result0", "output")]
+    operands = [name for name in names if not name.startswith(("result", "indices", "condition"))]
+    return kind.__name__.partition("Backward")[0], bool(results), bool(operands)
+
+
+def estimate(roots: Iterable[Any], first: int) -> Needs:
+    """For the nodes that lead from `roots` to the model, which are numbered from `first` on."""
+    found = nodes_under(roots, lambda node: node_number(node) >= first)
+    nodes = sorted((n for n in found if n.next_functions), key=node_number, reverse=True)
+    own = set(nodes)
+
+    def memory(edge: Any) -> Any:
+        while edge[0] in own and _about(edge[0].__class__)[0] in PARTS:
+            edge = edge[0].next_functions[0]
+        return edge
+
+    def saves(node: Any) -> set[Any]:
+        name, result, operands = _about(node.__class__)
+        edges = [edge for edge in node.next_functions if edge[0] is not None]
+        if not operands or (name in PRODUCTS and len(edges) < 2):
+            edges = []
+        return {e for e in map(memory, [(node, 0)] * result + edges) if e[0] in own}
+
+    saved = {node: saves(node) for node in nodes}
+    holders = Counter(edge for edges in saved.values() for edge in edges)
+    kept = peak = sum(result_bytes(*edge) for edge in holders)
+    waiting: dict[Any, int] = {}  # gradients
+    for node in nodes:
+        name = _about(node.__class__)[0]
+        arrived = sum(waiting.pop(edge) for edge in [*waiting] if edge[0] is node)
+        edges = [edge for edge in node.next_functions if edge[0] is not None]
+        sizes = [result_bytes(*edge) for edge in edges]
+        scratch = SCRATCH.get(name, 0) * max(sizes, default=0)
+        made = 0 if name in HAND_ON else sum(sizes)
+        peak = max(peak, kept + sum(waiting.values()) + arrived + made + scratch)
+        for edge, size in zip(edges, sizes, strict=True):
+            size = min(size, arrived) if name in HAND_ON else size
+            waiting[edge] = max(waiting.get(edge, 0), size)
+        holders.subtract(saved[node])
+        kept -= sum(result_bytes(*edge) for edge in saved[node] if not holders[edge])
+    return Needs(peak, sum(leaf.nbytes for leaf in leaves_among(found)))

@@ -1,0 +1,77 @@
+"""The `with` blocks around a first run, which have mostly ended by the time it is replayed."""
+
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.attention import sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from sparsegrad_lab import _torch_private as private
+from sparsegrad_lab._undo import Undo
+
+DEVICES = "cpu", "cuda", "mps", "xpu"
+
+
+class Surroundings:
+    def __init__(self) -> None:
+        self.autocasts = _autocasts()
+        self.attention = private.attention_kernels()
+        self.modes = [m for m in private.function_modes() if not private.is_ours(m)]
+        self.dual, self.watched = private.in_dual_level(), private.ops_are_watched()
+
+    def restore(self, undo: Undo) -> None:
+        contexts: list[AbstractContextManager[Any]] = [torch.enable_grad()]
+        for device, then, now in zip(DEVICES, self.autocasts, _autocasts(), strict=True):
+            if then or now:
+                contexts.append(torch.autocast(device, then, bool(then), cache_enabled=False))
+        if self.attention != private.attention_kernels():
+            contexts.append(sdpa_kernel(self.attention))
+        if self.dual and not private.in_dual_level():
+            contexts.append(forward_ad.dual_level())
+        for context in contexts:
+            undo.enter(_inside(context))
+        for mode in self.modes:
+            if mode not in private.function_modes():
+                undo.push(mode)
+        if self.watched and not private.ops_are_watched():
+            undo.push(_Onlooker())
+
+
+def _autocasts() -> list[torch.dtype | None]:
+    return [torch.get_autocast_dtype(d) if torch.is_autocast_enabled(d) else None for d in DEVICES]
+
+
+@contextmanager
+def _inside(context: AbstractContextManager[Any]) -> Any:
+    with context:
+        yield
+
+
+class _Onlooker(private.OpWatcher):
+    """Torch splits some ops up differently under any watcher, and then saves other tensors."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return op(*args, **(kwargs or {}))
+
+
+class Redirect(TorchFunctionMode):
+    """Hands every torch function a copy in place of a tensor that the replay would write to."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.copies: dict[int, Tensor] = {}  # by the original's id
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*self.swap(args), **self.swap(kwargs or {}))
+        # `count += 1` must leave the name with the original.
+        return args[0] if args and result is self.copies.get(id(args[0]), self) else result
+
+    def swap(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self.swap, value))
+        if type(value) is dict:
+            return {key: self.swap(item) for key, item in value.items()}
+        return self.copies.get(id(value), value)
