@@ -157,7 +157,7 @@ def _fingerprint(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, int] 
     constants = [a for a in (*args, *kwargs.values()) if isinstance(a, int | float | str)]
     checksum = zlib.crc32(repr(constants).encode())
     for tensor in tensors_in((args, *kwargs.values())):
-        if tensor.layout == torch.strided and not any(tensor is other for other in skipped):
+        if has_plain_memory(tensor) and not any(tensor is other for other in skipped):
             flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
             flat.view(tensor.shape).copy_(tensor.detach())
             checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)

@@ -174,6 +174,7 @@ class Run:
                 undo.push(log)
             try:
                 output = self.function(*args, **kwargs)
+                returned = _samples_of(output)  # before the objects in it are put back
             except (ReplayMismatch, MemoryError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
@@ -185,7 +186,7 @@ class Run:
         if log is not None:
             log.finish()
         if not stopped:
-            self._compare_ends(samples, _samples_of(output))
+            self._compare_ends(samples, returned)
         for save, saved in zip(self.saves, found, strict=False):
             if (placeholder := save.placeholder()) is not None:
                 placeholder.saved = saved

@@ -141,3 +141,17 @@ def test_an_illegal_move_says_why(moves, why):
 def test_bad_sizes_are_named():
     with pytest.raises(ValueError, match=r"slots.*0"):
         sg.revolve(5, 0)
+
+
+@pytest.mark.parametrize(
+    ("make", "limit"),
+    [
+        (lambda: sg.revolve(10**7, 3), "steps may be at most 100,000, got 10,000,000"),
+        (lambda: sg.revolve(10**5, 1), "slots=1 may be at most 5,000,000"),
+        (lambda: sg.GridLinear(10**4, 10**4, 1, 1), "out_segment=1 may be at most 100,000"),
+        (lambda: sg.segments(10**12, 1), "max_length=1 may be at most 10,000,000"),
+    ],
+)
+def test_a_size_past_its_limit_is_refused(make, limit):
+    with pytest.raises(ValueError, match=limit):
+        make()

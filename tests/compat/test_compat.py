@@ -109,3 +109,63 @@ def test_grid_errors_name_the_cause():
         compat.GradCheckpoint_Linear(2, 3, {"initializer": lambda rows, columns: torch.ones(1)})
     with pytest.raises(ValueError, match="in_features=2"):
         compat.GradCheckpoint_Linear(2, 2)(torch.ones(1, 3))
+
+
+def published_selection(g, params, position, Y_max):
+    """The paper's rule, one sample at a time."""
+    Y, places = g.abs().sum(1), []
+    Y_max = max(Y_max, Y.max().item())
+    shares = (params.S_min + Y * (params.S_max - params.S_min) / Y_max) * params.zeta**position
+    for sample, share in enumerate(shares):
+        count = max(round(g.shape[1] * share.item()), 1)
+        places += [(sample, unit) for unit in g[sample].abs().topk(count).indices.tolist()]
+    return torch.tensor(places).T, shares, Y_max
+
+
+def test_select_gradients_and_the_running_sums():
+    params = compat.TinyPropParams(0.1, 0.8, 0.9, 3)
+    layer = compat.TinyPropLinear(3, 40, compat.TinyPropParams(1, 1, 1, 3), 1)
+    assert (layer.layerPosition, layer.miniBatchBpr, layer.miniBatchK) == (2, 0, 0)
+    Y_max = total_share = total_K = 0
+    for scale in (3, 1, 5):
+        g = scale * torch.randn(5, 40) * torch.rand(5, 1)
+        places, shares, Y_max = published_selection(g, params, 2, Y_max)
+        assert_close(layer.selectGradients(g, params), (places, g[*places]))
+        assert_close(layer.BPR(params, g.abs().sum(1)), shares)
+        total_share, total_K = total_share + shares.mean().item(), total_K + places.shape[1] / 5
+        sums = layer.Y_max, layer.miniBatchBpr, layer.miniBatchK
+        assert sums == pytest.approx((Y_max, total_share, total_K), rel=1e-5)
+    with pytest.raises(ValueError, match=r"grad_output.*\[40\]"):
+        layer.selectGradients(g[0], params)
+
+
+def test_backward_adds_to_the_sums_and_an_epoch_clears_them():
+    layer = compat.TinyPropLinear(4, 100, compat.TinyPropParams(0.4, 0.4, 0.5, 1), 1)
+    assert kept(layer, (1, 4)) == 40
+    layer.layerPosition = 1
+    assert kept(layer, (1, 4)) == 20
+    assert (layer.miniBatchBpr, layer.miniBatchK) == pytest.approx((0.6, 60))
+    batches = [(torch.randn(2, 4), torch.tensor([0, 1]))]
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+    compat.trainOneEpoch("cpu", layer, optimizer, nn.CrossEntropyLoss(), batches, 1)
+    assert (layer.miniBatchBpr, layer.miniBatchK, layer.epochK) == (0, 0, [20])
+
+
+def test_backward_follows_a_subclass_s_own_rule():
+    class Third(compat.TinyPropConv1d):
+        def BPR(self, params, Y):
+            return torch.full_like(Y, 1 / 3)
+
+    layer, x = Third(1, 3, 1, compat.TinyPropParams(1, 1, 1, 1), 1), torch.randn(2, 1, 4)
+    g = torch.randn(2, 3, 4)
+    layer(x).backward(g)
+    cut = g.flatten(1).abs().topk(4).values[:, -1, None, None]
+    assert_close(layer.weight.grad.flatten(), (g * (g.abs() >= cut) * x).sum((0, 2)))
+
+
+@pytest.mark.parametrize(
+    ("total", "most", "lengths"),
+    [(5, 2, [2, 3]), (6, 2, [2, 2, 2]), (1, 2, [1]), (3, 2, [3]), (784, 256, [256, 256, 272])],
+)
+def test_get_segments_folds_the_remainder_into_the_last_tile(total, most, lengths):
+    assert compat.get_segments(total, most) == lengths

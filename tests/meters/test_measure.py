@@ -233,3 +233,14 @@ def test_bad_calls_are_explained():
         sg.measure(nn.Linear(2, 2))
     with torch.profiler.profile(), pytest.raises(RuntimeError, match="outside"):
         sg.measure(lambda: None)
+
+
+@pytest.mark.parametrize("without", [torch.no_grad, torch.inference_mode])
+def test_fused_ops_count_as_their_products(without):
+    layer, x = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), torch.randn(5, 2, 8)
+    attention = 2 * 10 * 8 * 4 * 8 + 2 * 2 * 10 * 8 * 2
+    with without():
+        assert sg.measure(lambda: layer.eval()(x)).flops == attention + 2 * 2 * 10 * 8 * 16 == 10880
+        assert sg.measure(lambda: layer.self_attn(x, x, x)).flops == attention
+        weight = torch.randn(3, 8, 8)
+        assert sg.measure(lambda: torch.bilinear(x[0], x[0], weight)).flops == 2 * 2 * 3 * 8 * 8

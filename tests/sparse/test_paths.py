@@ -156,6 +156,7 @@ def weight_gradient(seed):
         return output.grad_fn.apply(g)[1]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="a spawned worker cannot import this file")
 def test_python_threads_and_loader_workers():
     expected = [weight_gradient(seed) for seed in range(8)]
     with ThreadPoolExecutor(4) as pool:

@@ -1,7 +1,9 @@
 import dataclasses
 import math
 
+import numpy as np
 import pytest
+import torch
 
 import sparsegrad_lab as sg
 
@@ -42,3 +44,22 @@ def test_policies_are_immutable_values():
     assert {policy} == {sg.TinyProp(0.1, 0.8, 0.9)}
     with pytest.raises(dataclasses.FrozenInstanceError):
         policy.S_min = 0.2
+
+
+@pytest.mark.parametrize(
+    ("share", "got"),
+    [
+        (lambda Y: np.where(Y, 0.5, np.nan), "nan for Y = 0"),
+        (lambda Y: Y[:1], r"shape \(1,\)"),
+        (lambda Y: None, "None"),
+    ],
+)
+def test_a_share_that_is_no_share_names_the_policy(share, got):
+    class Relative(sg.Fixed):
+        def share(self, Y, Y_max, depth):
+            return share(Y)
+
+    layer, g = sg.SparseGradLinear(512, 512, policy=Relative(0.1)), torch.randn(8, 512)
+    g[3] = 0
+    with pytest.raises(ValueError, match=rf"Relative\.share must return.*8 samples, got.*{got}"):
+        layer(torch.randn(8, 512)).backward(g)

@@ -1,0 +1,208 @@
+"""A step stays within its budget, or a warning says why it may not."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import sparsegrad_lab as sg
+from sparsegrad_lab.meters.memory import trace_memory
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def mlp(depth=6):
+    return nn.Sequential(*(nn.Sequential(nn.Linear(128, 128), nn.GELU()) for _ in range(depth)))
+
+
+def tightest(model, x, loss_fn=None):
+    with pytest.raises(ValueError, match="smallest") as caught:
+        sg.fit_budget(model, x, 0, loss_fn=loss_fn)
+    return sg.fit_budget(model, x, caught.value.smallest, loss_fn=loss_fn), caught.value.smallest
+
+
+def peak(fitted, x, loss_fn):
+    def step():
+        output = fitted(x)
+        loss_fn(output).backward()
+
+    fitted.zero_grad()
+    return trace_memory(step).peak_bytes
+
+
+def tied():
+    model = nn.Sequential(nn.Embedding(2000, 128), mlp(1), nn.Linear(128, 2000, bias=False))
+    model[2].weight, x = model[0].weight, torch.arange(8)
+    return model, x, lambda y: F.cross_entropy(y, x)
+
+
+def one_layer_again_and_again():
+    return nn.Sequential(*[nn.Linear(256, 256), nn.Tanh()] * 5), torch.randn(16, 256), torch.sum
+
+
+def a_penalty_on_the_weights():
+    model = mlp()
+    return (
+        model,
+        torch.randn(32, 128),
+        lambda y: y.mean() + sum(p.square().sum() for p in model.parameters()),
+    )
+
+
+def a_head_in_the_loss():
+    head, labels = nn.Linear(128, 1000), torch.arange(64)
+    return mlp(), torch.randn(64, 128), lambda y: F.cross_entropy(head(y), labels)
+
+
+class SideResult(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        self.penalty = y.square().mean()
+        return y.tanh()
+
+
+def a_side_result_in_the_loss():
+    model = nn.Sequential(mlp(2), SideResult(128, 128), *mlp(3))
+    return model, torch.randn(256, 128), lambda y: y.mean() + model[1].penalty
+
+
+class Force(nn.Linear):
+    def forward(self, x):
+        x = x if x.requires_grad else x.detach().requires_grad_()
+        return torch.autograd.grad(super().forward(x).sin().sum(), x, create_graph=True)[0]
+
+
+def autograd_in_a_stage():
+    return nn.Sequential(*mlp(2), Force(128, 128), *mlp(3)), torch.randn(256, 128), torch.mean
+
+
+def dropout_that_is_off_before_an_in_place_op():
+    layers = (
+        f() for _ in range(5) for f in (lambda: nn.Linear(8, 8), nn.Dropout, lambda: nn.ReLU(True))
+    )
+    return nn.Sequential(*layers).eval(), torch.randn(4096, 8, requires_grad=True), torch.mean
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        tied,
+        one_layer_again_and_again,
+        a_penalty_on_the_weights,
+        a_head_in_the_loss,
+        a_side_result_in_the_loss,
+        autograd_in_a_stage,
+        dropout_that_is_off_before_an_in_place_op,
+    ],
+)
+def test_the_smallest_budget_holds_with_plain_gradients(make):
+    model, x, loss_fn = make()
+    fitted, budget = tightest(model, x, loss_fn)
+    assert 0.5 * budget < peak(fitted, x, loss_fn) <= budget
+    exact = torch.autograd.grad(loss_fn(model(x)), [*model.parameters()])
+    assert_close(tuple(p.grad for p in model.parameters()), exact)
+
+
+def test_planning_moves_no_state_of_the_model_s_or_the_loss_s():
+    draws, other, count = torch.Generator(), torch.Generator(), torch.zeros(())
+
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            self.seen.append(count.add_(1))
+            return super().forward(x) + torch.randn(1, generator=draws)
+
+    layer, before = Noisy(2, 2), draws.get_state()
+    layer.seen = []
+    sg.fit_budget(
+        nn.Sequential(layer),
+        torch.ones(1, 2),
+        2**20,
+        loss_fn=lambda y: y.sum() * torch.rand((), generator=other),
+    )
+    assert_close([draws.get_state(), other.get_state()], [before, before])
+    assert (count, layer.seen) == (0, [])
+
+
+def test_lazy_layers_get_their_weights_as_in_a_first_call():
+    model, x = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Tanh()), torch.randn(9, 3)
+    twin = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Tanh())
+    torch.manual_seed(1)
+    fitted = sg.fit_budget(model, x, 2**20)
+    torch.manual_seed(1)
+    assert_close((twin(x), twin.state_dict()), (fitted(x), fitted.state_dict()))
+
+
+CHANGES = {
+    "'0.0.weight' now needs a gradient": lambda f, x: f.requires_grad_()(x),
+    "the input now needs a gradient": lambda f, x: f(x.requires_grad_()),
+    r"\(2, 64, 128\) is larger than the example, \(16, 8, 128\)": lambda f, x: f(
+        x.view(2, 64, 128)
+    ),
+    "dtype of the input is torch.float64 and not torch.float32": lambda f, x: f.double()(
+        x.double()
+    ),
+    "autocast is torch.bfloat16 and not off": lambda f, x: torch.autocast("cpu")(f)(x),
+    "'6' is now in training mode": lambda f, x: f.train()(x),
+}
+
+
+@pytest.mark.parametrize("message", CHANGES, ids=range(len(CHANGES)))
+def test_a_change_that_may_take_more_memory_is_named(message):
+    model, x = mlp().append(nn.Dropout().eval()), torch.randn(16, 8, 128)
+    model[:4].requires_grad_(False)
+    fitted, _ = tightest(model, x)
+    with pytest.warns(UserWarning, match=message) as caught:
+        CHANGES[message](copy.deepcopy(fitted), x)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_changes_that_take_less_are_silent():
+    model, x = mlp(), torch.randn(256, 128)
+    fitted, budget = tightest(model, x)
+    assert peak(fitted, x[:100], torch.mean) <= budget
+    model[:2].requires_grad_(False)
+    assert peak(fitted.eval(), x, torch.mean) <= budget
+
+
+LABELS, TARGETS = torch.arange(512) % 128, torch.linspace(0, 1, 512 * 128).view(512, 128)
+LOSSES = {
+    "sum": torch.sum,
+    "mean square": lambda y: y.square().mean(),
+    "mse": lambda y: F.mse_loss(y, TARGETS),
+    "l1": lambda y: F.l1_loss(y, TARGETS),
+    "cross-entropy": lambda y: F.cross_entropy(y, LABELS),
+    "smoothed": lambda y: F.cross_entropy(y, LABELS, label_smoothing=0.1),
+    "logistic": lambda y: F.binary_cross_entropy_with_logits(y, TARGETS),
+    "norm": lambda y: y.norm(dim=1).mean(),
+    "first token": lambda y: y[:, 0].exp().sum(),
+    "contrastive": lambda y: F.cross_entropy(y @ y.T, torch.arange(512)),
+    "wide head": lambda y: (y @ torch.ones(128, 2000)).logsumexp(1).mean(),
+    "long": lambda y: y.sin().cos().sin().cos().sin().cos().sin().cos().sin().cos().sin().mean(),
+    "repeated": lambda y: y.repeat(1, 6).square().mean(),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("mib", [2.2, 4, 20])
+def test_a_loss_that_the_planner_was_not_told_warns_if_and_only_if_it_is_too_large(name, mib):
+    model, x = mlp(4), torch.randn(512, 128)
+    fitted = sg.fit_budget(model, x, mib * 2**20)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        exceeded = peak(fitted, x, LOSSES[name]) > mib * 2**20
+    assert ["pass loss_fn=" in str(warning.message) for warning in caught] == [True] * exceeded
+
+
+def test_a_penalty_that_the_planner_was_not_told_warns():
+    model, x, loss_fn = a_penalty_on_the_weights()
+    fitted, budget = tightest(model, x)
+    with pytest.warns(UserWarning, match="pass loss_fn="):
+        assert peak(fitted, x, loss_fn) > budget
+
+
+def test_a_loss_must_be_one_number():
+    with pytest.raises(ValueError, match="loss_fn must return one number"):
+        sg.fit_budget(mlp(1), torch.ones(2, 128), 2**20, loss_fn=lambda y: y.sum(1))

@@ -1,0 +1,251 @@
+"""Models on which one batched backward pass is not the loop's answer, and norms at their limits."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import sparsegrad_lab as sg
+
+B = 4
+
+
+class Net(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.a, self.b, self.function = nn.Linear(B, B), nn.Linear(B, B), function
+        self.norm = nn.BatchNorm1d(B).eval()
+        self.norm.running_mean.normal_()
+        self.view, self.views = self.a.weight.t(), [self.b.weight[0]]
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def loss_fn(outputs, _):
+    return outputs.sin().flatten(1).sum(1)
+
+
+def loop(model, x):
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    losses = (loss_fn(model(sample[None].clone()), None).sum() for sample in x)
+    options = {"retain_graph": True, "allow_unused": True, "materialize_grads": True}
+    each = [torch.autograd.grad(loss, parameters, **options) for loss in losses]
+    return dict(zip(names, map(torch.stack, zip(*each, strict=True)), strict=True))
+
+
+def hooked(hook):
+    def forward(m, x):
+        (h := m.a(x)).register_hook(hook)
+        return m.b(h.tanh())
+
+    return forward
+
+
+def with_backward(backward):
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+    Custom.backward = staticmethod(lambda ctx, g: backward(g))
+    return lambda m, x: m.b(Custom.apply(m.a(x)).tanh())
+
+
+def slope(m, x, **options):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(m.b(m.a(x).tanh()).sum(), x, **options)[0]
+
+
+def inner_backward(m, x):
+    m.a(x).sum().backward()
+    return m.b(x)
+
+
+def foreach(m, x):
+    h = m.a(x) * 1
+    torch._foreach_add_([h], [h.detach().mean(0)])
+    return h
+
+
+def hook_on_a_weight(m, x):
+    with m.a.weight.register_hook(lambda g: g):
+        return m.a(x)
+
+
+MODELS = {
+    "adversarial step": ("rules", lambda m, x: m.b(m.a(x + 0.1 * slope(m, x).sign()))),
+    "a slope that is detached": (
+        "rules",
+        lambda m, x: m.a(slope(m, x, create_graph=True).detach()),
+    ),
+    "backward inside": ("rules", inner_backward),
+    "a hook that clamps": ("rules", hooked(lambda g: g.clamp(-0.1, 0.1))),
+    "a hook on each row": ("rules", hooked(lambda g: g / g.norm(dim=-1, keepdim=True))),
+    "reversed gradient": ("rules", with_backward(lambda g: -2 * g)),
+    "batch norm, batch last": (
+        "rules",
+        lambda m, x: m.norm(m.a(x).permute(2, 1, 0)).permute(2, 1, 0),
+    ),
+    "gradient penalty": (None, lambda m, x: m.a(x) + slope(m, x, create_graph=True).square()),
+    "stored view": (None, lambda m, x: m.a(x) @ m.view),
+    "view in a list": (None, lambda m, x: m.b(x) + m.views[0]),
+    "a hook that normalises": (None, hooked(lambda g: g / g.norm())),
+    "a hook that centres": (None, hooked(lambda g: g - g.mean(0) / 2)),
+    "a hook that picks": (None, hooked(lambda g: g + g[0])),
+    "a Function that mixes": (None, with_backward(lambda g: g.cumsum(0))),
+    "a Function that flattens": (None, with_backward(lambda g: g / g.flatten().abs().max())),
+    "a hook on a weight": (None, hook_on_a_weight),
+    "sparse": (None, lambda m, x: m.a(x) * torch.sparse.sum(x.to_sparse(), 0).to_dense()),
+    "foreach": (None, foreach),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_three_functions_give_the_loop_s_answer(name):
+    route, forward = MODELS[name]
+    model, x = Net(forward), torch.randn(B, B, B)
+    found = sg.per_sample_grads(model, loss_fn, x, None, verify=True)
+    norms = sg.per_sample_norms(model, loss_fn, x, None)
+    clipped = sg.clipped_grads(model, loss_fn, x, None, 0.5)
+    assert all(p.grad is None for p in model.parameters())
+    exact = loop(model, x)
+    exact_norms = torch.cat([g.flatten(1) for g in exact.values()], 1).norm(dim=1)
+    scale = (0.5 / exact_norms).clamp(max=1)
+    assert_close((dict(found), norms), (exact, exact_norms))
+    assert_close(dict(clipped), {k: torch.tensordot(scale, g, 1) for k, g in exact.items()})
+    assert (found.route == "rules") == (route == "rules"), found.reason
+
+
+@pytest.mark.parametrize("name", sorted(set(MODELS) - {"backward inside"}))
+def test_expand_weights_gives_it_or_refuses(name):
+    route, forward = MODELS[name]
+    model, x = Net(forward), torch.randn(B, B, B)
+
+    def run():
+        with sg.expand_weights(model, B):
+            loss_fn(model(x), None).sum().backward()
+
+    if route is None:
+        with pytest.raises(RuntimeError, match="per_sample_grads takes a slower route"):
+            run()
+        assert not hasattr(model.a.weight, "grad_sample")
+    else:
+        run()
+        assert_close(model.a.weight.grad_sample, loop(model, x)["a.weight"])
+
+
+def test_a_gradient_penalty_beside_the_model_is_refused():
+    model, x = nn.Linear(1, 1), torch.ones(2, 1, requires_grad=True)
+    with pytest.raises(RuntimeError, match="gradient penalty"), sg.expand_weights(model, 2):
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum().backward()
+
+
+def test_a_hook_on_a_parameter_sees_each_sample():
+    model, x = Net(lambda m, x: m.a(x)), torch.randn(B, B)
+    model.a.weight.register_hook(lambda g: g / g.norm())
+    found = sg.per_sample_grads(model, loss_fn, x, None)
+    assert (found.route, "hook" in found.reason) == ("loop", True)
+    assert_close(dict(found), loop(model, x))
+
+
+def test_a_sequence_of_no_tokens_has_zero_gradients():
+    model = nn.Sequential(nn.Embedding(2, 3), nn.Linear(3, 3))
+    with sg.expand_weights(model, 1, batch_dim=1):
+        model(torch.zeros(0, 1, dtype=torch.long)).sum().backward()
+    for p in model.parameters():
+        assert_close(p.grad_sample, torch.zeros(1, *p.shape))
+
+
+@pytest.mark.parametrize("function", [sg.per_sample_grads, sg.per_sample_norms, sg.clipped_grads])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.a(x) / len(x),
+        lambda m, x: m.a(x / x.abs().max().item()),
+        lambda m, x: (
+            F.dropout(m.a(x), training=m.training) * torch.arange(1.0, len(x) + 1)[:, None]
+        ),
+    ],
+    ids=["size", "number", "place"],
+)
+def test_verify_finds_what_following_the_batch_cannot(function, forward):
+    arguments = (
+        Net(forward),
+        loss_fn,
+        torch.randn(B, B),
+        None,
+        *[1.0][: function is sg.clipped_grads],
+    )
+    assert function(*arguments).route == "rules"
+    with pytest.raises(RuntimeError, match=r"'a\.weight' for sample \d differs.*batch's size"):
+        function(*arguments, verify=True)
+
+
+def test_verify_changes_no_result_and_says_when_it_cannot_tell():
+    model, x = nn.Sequential(nn.Linear(B, B), nn.Dropout(), nn.Linear(B, B)), torch.randn(9, B)
+    results = []
+    for verify in (False, True):
+        torch.manual_seed(1)
+        results.append(sg.per_sample_norms(model, loss_fn, x, None, verify=verify))
+    assert_close(*results)
+    assert model.training
+    with pytest.raises(ValueError, match="no random numbers in evaluation mode"):
+        sg.per_sample_norms(Net(lambda m, x: F.dropout(m.a(x))), loss_fn, x, None, verify=True)
+
+
+def summed(outputs, _):
+    return outputs.flatten(1).sum(1)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [
+        (torch.float16, 150),
+        (torch.float16, 1e4),
+        (torch.bfloat16, 1e25),
+        (torch.float32, 1e30),
+        (torch.float32, 1e-30),
+        (torch.float64, 1e200),
+    ],
+)
+def test_norms_neither_overflow_nor_underflow(dtype, size, steps):
+    model, unit = nn.Linear(64, 64, bias=False, dtype=dtype), torch.rand(2, steps, 64).double()
+    x = (size * unit).to(dtype)
+    exact = 8 * (x.double() / size).sum(1).norm(dim=1)
+    norms = sg.per_sample_norms(model, summed, x, None)
+    assert_close(norms.double() / size, exact, rtol=1e-5, atol=0)
+    clipped = sg.clipped_grads(model, summed, x[:1], None, size / 100)["weight"]
+    assert clipped.dtype == dtype
+    assert (clipped.double() / size).norm().item() == pytest.approx(0.01, rel=0.01)
+
+
+class Pair(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x[:, 0]) - self.layer(x[:, 1])
+
+
+@pytest.mark.parametrize("apart", [1, 0.1, 1e-3, 0])
+def test_uses_that_cancel_leave_the_true_norm_and_clipping_holds(apart):
+    model = Pair(nn.Linear(64, 64))
+    x = 1000 * torch.randn(B, 1, 64) + apart * torch.randn(B, 2, 64)
+    x[0] = torch.randn(2, 64)  # one sample that does not cancel, among those that do
+
+    def loss(outputs, _):
+        return outputs @ torch.linspace(-1, 1, 64)
+
+    exact = (x[:, 0] - x[:, 1]).double().norm(dim=1) * torch.linspace(-1, 1, 64).norm()
+    assert_close(sg.per_sample_norms(model, loss, x, None).double(), exact, rtol=0.01, atol=2e-3)
+    for sample in x.split(1):
+        assert sg.clipped_grads(model, loss, sample, None, 1e-4)["layer.weight"].norm() <= 1.0001e-4
+
+
+def test_lazy_layers():
+    model, x = nn.LazyLinear(2), torch.randn(B, 3)
+    with pytest.raises(ValueError, match="lazy layer"), sg.expand_weights(model, B):
+        pass
+    assert_close(dict(sg.per_sample_grads(model, loss_fn, x, None)), loop(model, x))
