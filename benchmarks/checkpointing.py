@@ -1,6 +1,6 @@
 """Budgets, planning time and op-level recompute, beside plain autograd and torch's checkpoints.
 
-A step is forward and backward with a sum for its loss. Peaks are the allocator's own count.
+A step is forward and backward with a mean for its loss. Peaks are the allocator's own count.
 """
 
 import math
@@ -57,7 +57,8 @@ def resnet():
 
 def step_of(forward, model, x):
     def step():
-        forward(x).sum().backward()
+        output = forward(x)
+        output.mean().backward()
         model.zero_grad()
 
     return step
@@ -96,12 +97,12 @@ def budgets(model, x, segment_counts, extra_mib=()):
         segmented(model, best), model, x
     )
     try:
-        sg.fit_budget(model, x, 0)
+        sg.fit_budget(model, x, 0, loss_fn=torch.mean)
     except ValueError as error:
         smallest = error.smallest
     predicted = {}
     for budget in [peaks[best], *([mib * MIB for mib in extra_mib] or [smallest])]:
-        fitted = sg.fit_budget(model, x, max(budget, smallest))
+        fitted = sg.fit_budget(model, x, max(budget, smallest), loss_fn=torch.mean)
         name = f"fit_budget, {max(budget, smallest) / MIB:.2f} MiB"
         steps[name], predicted[name] = (
             step_of(fitted, model, x),
@@ -140,6 +141,30 @@ def op_level(model, x):
         )
 
 
+def overhead(name, width, batch, rounds):
+    """Every block of the bundled transformer is a checkpoint."""
+    model, x = sg.models.transformer(width), torch.randn(batch, 1, 28, 28)
+
+    def with_blocks_in(checkpoint):
+        def forward(h):
+            for part, layer in model.named_children():
+                h = checkpoint(layer, h) if part.startswith("block") else layer(h)
+            return h
+
+        return step_of(forward, model, x)
+
+    steps = {
+        "plain": step_of(model, model, x),
+        "torch": with_blocks_in(partial(torch_checkpoint.checkpoint, use_reentrant=False)),
+        "ours": with_blocks_in(sg.checkpoint),
+    }
+    plain, theirs, ours = side_by_side(steps, rounds).values()
+    h = model.patches(x)
+    block = side_by_side({"block": lambda: model.block1(h)}, 9)["block"]
+    ratios = theirs / plain, ours / plain, ours / theirs
+    return name, f"{1e3 * block:.0f}", *(f"{ratio:.2f}×" for ratio in ratios)
+
+
 def planning():
     sizes = np.random.default_rng(0).integers(10**5, 10**6, (100, 3)).tolist()
     stages = [
@@ -160,6 +185,17 @@ def planning():
 if __name__ == "__main__":
     describe_machine()
     torch.manual_seed(0)
+    sizes = ("Width 64, batch 32", 64, 32, 200), ("Width 256, batch 32", 256, 32, 40)
+    table(
+        [
+            "Transformer",
+            "A block's forward, ms",
+            "Torch's ÷ plain",
+            "Ours ÷ plain",
+            "Ours ÷ torch's",
+        ],
+        (overhead(*size) for size in sizes),
+    )
     columns = ["Peak MiB", "Predicted", "Forward calls", "FLOPs", "Time"]
     table(
         ["64 × (Linear 128, GELU), batch 2048", *columns],

@@ -5,6 +5,7 @@ sets and deques that those lead to. We note which objects each box holds, and co
 module is such an object, and so its mode, hooks, counters and caches need no code of their own.
 """
 
+import copy
 import logging
 import threading
 from collections import OrderedDict, deque
@@ -30,7 +31,10 @@ _CONTAINERS = OrderedDict, dict, list, set, deque
 _FIXED = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size, nn.Parameter}
 _SHARED = type, ModuleType, Enum, logging.Logger
 _LOCKS = {type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event}
+_CODE = nn.Module, FunctionType, MethodType, partial
 _UNSET = object()
+
+Hold = Callable[[Tensor], Any]
 
 
 class StandIn:
@@ -46,24 +50,25 @@ class _Rebuilt(NamedTuple):
     items: list[Any]
 
 
-def _as_it_is(tensor: Tensor) -> Any:
-    return tensor
-
-
 class Objects:
-    """`hold(tensor)` says what to note for a tensor in a box: itself, or a `StandIn`."""
+    """`hold(tensor)` says what to note for a tensor in a module: itself, or a `StandIn`."""
 
-    def __init__(self, hold: Callable[[Tensor], Any] = _as_it_is) -> None:
+    def __init__(self, hold: Hold | None = None) -> None:
         self.hold = hold
-        self.known: dict[int, Any] = {}
+        self.known: dict[int, tuple[Any, Any]] = {}  # by id: an object, and what is noted for it
         self.filled: list[tuple[Any, list[Any]]] = []
         self.empty: list[Any] = []  # most of a module's boxes, so they are dealt with in bulk
+        self.stand_ins = 0  # met so far
+
+    def close(self) -> None:
+        """Nothing more is to be noted."""
+        self.hold, self.known = None, {}
 
     def note_module(self, module: nn.Module) -> None:
         """With its children, whose weights it may read without calling them."""
         for each in (module, *members(module).values()):
             if each is not None and id(each) not in self.known:
-                self._open(each, DEPTH, self.hold, False)
+                self._open(each, DEPTH, None)
 
     def note_again(self, module: nn.Module) -> None:
         """Go back to the module as it is now, and not as it was when first noted."""
@@ -71,56 +76,70 @@ class Objects:
         self.filled = [(box, items) for box, items in self.filled if id(box) not in own]
         self.empty = [box for box in self.empty if id(box) not in own]
         self.known = {key: value for key, value in self.known.items() if key not in own}
-        self._open(module, DEPTH, self.hold, False)
+        self._open(module, DEPTH, None)
 
-    def note_arguments(self, value: Any, hold: Callable[[Tensor], Any]) -> Any:
+    def note_arguments(self, value: Any, hold: Hold) -> Any:
         """Returns what `thaw` turns into `value` again. Lists and dicts come back as copies."""
         if type(value) in (tuple, list, dict):
             items = value if type(value) is tuple else _contents(value)
             return _Rebuilt(type(value), [self.note_arguments(item, hold) for item in items])
-        return self.note(value, DEPTH, hold, True)
+        return self.note(value, DEPTH, hold)
 
-    def note(self, value: Any, depth: int, hold: Callable[[Tensor], Any], callables: bool) -> Any:
-        """With `callables` false, it keeps out of hooks and of other modules."""
+    def note(self, value: Any, depth: int = DEPTH, hold: Hold | None = None) -> Any:
+        """With no `hold` it is part of a module, and does not lead to other modules or code."""
         if type(value) in _FIXED:
             return value
         if isinstance(value, Tensor):
-            return hold(value)
+            noted = (hold or self.hold or (lambda same: same))(value)
+            self.stand_ins += noted is not value
+            return noted
         if isinstance(value, tuple) and len(value) <= MOST_ITEMS:
-            items = [self.note(item, depth, hold, callables) for item in value]
+            items = [self.note(item, depth, hold) for item in value]
             return value if _same(items, value) else _Rebuilt(type(value), items)
-        if not depth or id(value) in self.known or (callable(value) and not callables):
+        if id(value) in self.known:
+            return self.known[id(value)][1]
+        if not depth or isinstance(value, _SHARED):
             return value
+        if not isinstance(value, _CODE):
+            return self._open(value, depth, hold)
+        if hold is not None:
+            self.note_callable(value)
+        return value
+
+    def note_callable(self, value: Any) -> None:
         if isinstance(value, nn.Module):
             self.note_module(value)
         elif isinstance(value, MethodType):
-            self.note(value.__self__, depth, self.hold, True)
+            self.note_callable(value.__self__)
         elif isinstance(value, partial):
-            self.note((value.func, *value.args, *value.keywords.values()), depth, self.hold, True)
+            for each in (value.func, *value.args, *value.keywords.values()):
+                self.note_callable(each)
         elif isinstance(value, FunctionType):  # it may call a method of a module, past any hook
             for each in (*_enclosed(value), *(value.__defaults__ or ())):
                 if isinstance(each, nn.Module):
                     self.note_module(each)
-        elif not isinstance(value, _SHARED):
-            self._open(value, depth, hold, callables)
-        return value
+        elif not isinstance(value, _SHARED) and id(value) not in self.known:
+            self._open(value, DEPTH, None, may_copy=False)
 
-    def _open(self, value: Any, depth: int, hold: Callable[[Tensor], Any], callables: bool) -> None:
-        self.known[id(value)] = value
-        attributes = getattr(value, "__dict__", None)
-        boxes = [attributes] if isinstance(attributes, dict) else []
-        if boxes and not isinstance(value, nn.Module) and _LOCKS & {*map(type, boxes[0].values())}:
-            return  # other threads use it, and would lose what they add during a replay
-        if len(value) <= MOST_ITEMS if isinstance(value, _CONTAINERS) else _slots(value.__class__):
-            boxes.append(value)
-        for box in boxes:
-            items = _contents(box)
+    def _open(self, value: Any, depth: int, hold: Hold | None, may_copy: bool = True) -> Any:
+        self.known[id(value)], before = (value, value), self.stand_ins
+        contents = [_contents(box) for box in _boxes(value)]
+        is_module = isinstance(value, nn.Module)
+        if not is_module and any(_LOCKS.intersection(map(type, items)) for items in contents):
+            return value  # other threads use it, and would lose what they add during a replay
+        for items in contents:
             for i, item in enumerate(items):
-                if type(item) in _CONTAINERS and not item:
+                if type(item) in _CONTAINERS and type(item) is not list and not item:
                     self.empty.append(item)
                 elif type(item) not in _FIXED:
-                    items[i] = self.note(item, depth - 1, hold, callables)
-            self.filled.append((box, items))
+                    items[i] = self.note(item, depth - 1, hold)
+        # A module's list or dict of results would keep their graph alive, so replays get a copy.
+        has_results = self.stand_ins > before or (type(value) is list and not value)
+        if has_results and self.hold and may_copy and not (hold or is_module):
+            self.known[id(value)] = value, _blank_copy(value)
+        noted = self.known[id(value)][1]
+        self.filled += zip(_boxes(noted), contents, strict=False)
+        return noted
 
     def put_back(self) -> None:
         for box in filter(None, self.empty):
@@ -160,6 +179,23 @@ def _enclosed(function: FunctionType) -> Iterator[Any]:
 def _slots(kind: type) -> list[Any]:
     fields = (f for base in kind.__mro__ if "__slots__" in vars(base) for f in vars(base).values())
     return [field for field in fields if isinstance(field, MemberDescriptorType)]
+
+
+def _boxes(value: Any) -> list[Any]:
+    attributes = getattr(value, "__dict__", None)
+    is_box = len(value) <= MOST_ITEMS if isinstance(value, _CONTAINERS) else _slots(value.__class__)
+    return [attributes] * isinstance(attributes, dict) + [value] * bool(is_box)
+
+
+def _blank_copy(value: Any) -> Any:
+    """Or the object itself, if it cannot safely have one."""
+    try:
+        twin = value if hasattr(value, "__del__") else copy.copy(value)
+    except Exception:
+        return value
+    for box in _boxes(twin) if twin is not value else ():
+        _fill(box, [] if isinstance(box, _CONTAINERS) else [_UNSET] * len(_contents(box)))
+    return twin
 
 
 def _contents(box: Any) -> list[Any]:

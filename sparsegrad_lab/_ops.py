@@ -25,6 +25,7 @@ CONVOLUTION = "convolution"  # the same, but of its first argument only
 LAST = "last"  # it mixes the last dimension of its first argument
 TRAILING = "trailing"  # it mixes the last dimensions, and its second argument has one entry each
 PADDING = "padding"  # the same, with two entries each
+MASKED = "masked"  # elementwise, if it puts one number where a mask of the same shape says
 LOOKUP = "lookup"  # the result has the dimensions of its second argument, and one more
 BATCH_NORM = "batch norm"
 PRODUCT = "product"  # as its subscripts say
@@ -125,6 +126,7 @@ TABLE = {
     "*pool* *upsample* *_pad[123]d* *nll_loss* *scaled_dot_product* *native_group_norm* "
     "*im2col*": Facts(mixing=FIRST),
     "native_layer_norm _fused_rms_norm": Facts(mixing=TRAILING),
+    "index_put": Facts(mixing=MASKED),
     "embedding": Facts(mixing=LOOKUP),
     "*batch_norm": Facts(mixing=BATCH_NORM),
 }
@@ -175,6 +177,13 @@ def written_by_call(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> 
     if name.startswith("embedding") and kwargs.get("max_norm") is not None:
         return [args[1]]
     return tensors_in([kwargs["out"]]) if "out" in kwargs else []
+
+
+def read_by_call(name: str, operands: list[Tensor]) -> list[Tensor]:
+    """Without the one that only lends its shape or type, as in `ones_like` and `type_as`."""
+    if name.endswith("_like") or name.startswith("new_"):
+        return operands[1:]
+    return operands[:1] if name.endswith("_as") or name == "to" else operands
 
 
 def storage_of(tensor: Tensor) -> Any:

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab._objects import Objects
-from sparsegrad_lab._torch_private import BUFFERS, default_generators, undispatched, unseen
+from sparsegrad_lab._torch_private import (
+    BUFFERS,
+    default_generators,
+    gradient_hooks,
+    undispatched,
+    unseen,
+)
 from sparsegrad_lab._undo import Undo
 
 RandomState = dict[torch.Generator, bytearray]
@@ -47,17 +53,22 @@ def mode(model: nn.Module, *, training: bool) -> Iterator[None]:
         yield
 
 
+def _is_state(value: Any) -> bool:
+    return isinstance(value, Tensor) and not (nn.parameter.is_lazy(value) or value.requires_grad)
+
+
 @contextmanager
 def scratch_buffers(model: nn.Module) -> Iterator[None]:
     """Let the model update copies of its buffers (batch norm's statistics, say)."""
     copies: dict[Tensor, Tensor] = {}  # a buffer that two modules share stays one
     with Undo() as undo, undo:
         for module in model.modules():
-            for name, buffer in [*getattr(module, BUFFERS).items()]:
-                if buffer is not None and not nn.parameter.is_lazy(buffer):
-                    if buffer not in copies:
-                        copies[buffer] = buffer.clone()
-                    undo.put(getattr(module, BUFFERS), name, copies[buffer])
+            for table in (getattr(module, BUFFERS), vars(module)):  # some are not registered
+                for name, buffer in [*table.items()]:
+                    if _is_state(buffer):
+                        if buffer not in copies:
+                            copies[buffer] = buffer.clone()
+                        undo.put(table, name, copies[buffer])
         yield
 
 
@@ -78,9 +89,12 @@ def untouched(model: nn.Module) -> Iterator[None]:
 
 
 def set_gradients_aside(undo: Undo, leaves: Iterable[Tensor]) -> None:
+    """A backward pass then adds to no `.grad`, and sets off no optimizer that waits for one."""
     for leaf in leaves:
         undo.add(setattr, leaf, "grad", leaf.grad)
-        leaf.grad = None
+        leaf.grad, hooks = None, gradient_hooks(leaf)[1]
+        for key in [*hooks]:
+            undo.put(hooks, key, lambda _: None)
 
 
 def give_shapes(model: nn.Module, *inputs: Any) -> None:

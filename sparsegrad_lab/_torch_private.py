@@ -1,5 +1,6 @@
 """Every private torch name we use, so that a new torch release has one file to break."""
 
+import copy
 import math
 import sys
 import threading
@@ -14,7 +15,8 @@ from torch._C._autograd import _profiler_enabled as profiler_is_running
 from torch._C._profiler import RecordScope, _EventType
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import _get_current_function_mode_stack as function_modes
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 # And those below.
@@ -38,6 +40,7 @@ PARAMETERS, BUFFERS = "_parameters", "_buffers"  # the attributes in which a mod
 _modules = nn.modules.module
 AROUND_MODULES: Any = _modules._global_forward_pre_hooks, _modules._global_forward_hooks
 AROUND_UPDATES: Any = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+WITH_KEYWORDS: Any = _modules._global_forward_hooks_with_kwargs
 EVEN_AFTER_AN_ERROR: Any = _modules._global_forward_hooks_always_called
 FORWARDS = "forward", "_conv_forward"  # a subclass that overrides one computes in its own way
 
@@ -89,6 +92,13 @@ class CustomConvolution:
 
 class OpWatcher(TorchDispatchMode):
     """Its `__torch_dispatch__` sees every primitive op, below autograd and autocast."""
+
+    def __enter__(self) -> Self:
+        """Torch also notes in some globals that a mode is on. `leave_mode` sets them back."""
+        flags = vars(_python_dispatch).items()
+        self.flags_before = {name: value for name, value in flags if name.startswith("_is_in_")}
+        super().__enter__()
+        return self
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -231,9 +241,16 @@ def is_ours(hook: Any) -> bool:
 
 
 def leave_mode(mode: Any) -> None:
-    """`__exit__`, if it is the innermost mode."""
-    if mode in (*function_modes()[-1:], _get_current_dispatch_mode()):
-        mode.__exit__(None, None, None)
+    """`__exit__`, for a mode that may be off already, or was only half entered or left."""
+    if mode in function_modes()[-1:]:
+        torch.overrides._pop_mode()
+    elif mode is _python_dispatch._get_current_dispatch_mode():
+        _python_dispatch._pop_mode()
+    if flags := getattr(mode, "flags_before", None):
+        vars(_python_dispatch).update(flags)
+        if setter := vars(_python_dispatch).get("set_is_in_mode_without_ignore_compile_internals"):
+            setter(flags["_is_in_any_mode_without_ignore_compile_internals"])
+        mode.flags_before = None
 
 
 def ops_are_watched() -> bool:
@@ -283,14 +300,24 @@ def default_generators() -> list[torch.Generator]:
     return [torch.default_generator, *gpus, *apple]
 
 
-def shared_by_modules() -> list[Any]:
-    """The global dicts that have a say in what a module computes, if the user has used them."""
-    parametrize, boxes = nn.utils.parametrize, []
-    if parametrize._cache_enabled:
-        boxes += [vars(parametrize), parametrize._cache]
-    if not all(is_ours(hook) for table in AROUND_MODULES for hook in table.values()):
-        boxes += AROUND_MODULES
-    return boxes
+def parametrization_cache() -> list[dict[Any, Any]]:
+    """The globals that `parametrize.cached` works by, if it is on."""
+    parametrize = nn.utils.parametrize
+    return [parametrize._cache, vars(parametrize)] if parametrize._cache_enabled else []
+
+
+def is_leaf(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # a view made under no_grad, of a weight that has changed since
+        return True
+
+
+def copy_hooks(source: nn.Module, target: nn.Module) -> None:
+    """Those that run in forward and backward."""
+    for name, hooks in vars(source).items():
+        if name.startswith(("_forward_", "_backward_", "_is_full_backward_")) and "hook" in name:
+            vars(target)[name] = copy.copy(hooks)
 
 
 def lazy_hook(module: Any, action: Callable[[], None]) -> tuple[Any, int, Callable[..., None]]:
@@ -405,13 +432,25 @@ def hooks_registered() -> int:
     return torch.utils.hooks.RemovableHandle.next_id
 
 
-def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    """Its tables of hooks: those that see a gradient, and those that run once `.grad` has it."""
+    with unseen():
+        return [tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}]
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Its values, and indices that say where they are."""
+    if tensor.is_sparse:
+        return tensor._values(), tensor._indices()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.values(), tensor.col_indices()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.values(), tensor.row_indices()
+    return None
 
 
 def remove_hook(tensor: torch.Tensor, hook: Any) -> None:
     """If it is there. It needs no handle, which an interrupt may have lost."""
-    with unwrapped():
-        hooks: Any = tensor._backward_hooks or {}
+    hooks = gradient_hooks(tensor)[0]
     for key in [key for key in hooks if hooks[key] is hook]:
         del hooks[key]

@@ -9,14 +9,27 @@ harm if the change never came or is undone twice. Then the steps are run by two 
 The outer exit finishes whatever the inner one could not.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable, MutableMapping
 from functools import partial
+from traceback import walk_tb
+from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from sparsegrad_lab._torch_private import leave_mode, save_hooks
 
 Value = TypeVar("Value")
+
+
+def _close_abandoned(traceback: TracebackType | None) -> None:
+    """A `contextmanager` that is interrupted on its way in or out would end only when collected.
+
+    That is too late for torch's, which take a mode off for a moment and then put it back on.
+    """
+    for frame, _ in reversed([*walk_tb(traceback)]):
+        if frame.f_globals is vars(contextlib) and hasattr(frame.f_locals.get("self"), "gen"):
+            frame.f_locals["self"].gen.close()
 
 
 class Undo:
@@ -26,7 +39,9 @@ class Undo:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            _close_abandoned(traceback)
         while self.steps:
             self.steps[-1]()
             self.steps.pop()

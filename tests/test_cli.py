@@ -9,6 +9,7 @@ ROOT = Path(__file__).parents[1]
 LESSONS = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
 
 
+@pytest.mark.skipif(os.name == "nt", reason="making a link needs privileges on Windows")
 def test_copying_again_keeps_edits_and_restores_what_is_missing(tmp_path, capsys):
     folder = tmp_path / "my course" / "été"
     cli.main(["--copy-only", str(folder)])

@@ -73,7 +73,8 @@ assert not {"matplotlib", "ipywidgets", "torchvision", "numba"} & set(sys.module
 print(sg.__file__, len(sg.load_dataset("mnist")[0]))
 """
     assert (
-        run(sys.executable, "-c", program, **there) == f"{site}/sparsegrad_lab/__init__.py 4000\n"
+        run(sys.executable, "-c", program, **there)
+        == f"{site / 'sparsegrad_lab' / '__init__.py'} 4000\n"
     )
     assert list(site.rglob("LICENSE-mnist.txt"))
 
@@ -122,6 +123,7 @@ with fork.Pool(count) as students:
 """
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="the students are forked")
 def test_twenty_students_on_a_read_only_install_compile_once_and_mend_a_damaged_cache(tmp_path):
     ignore = shutil.ignore_patterns("__pycache__")
     package = shutil.copytree(ROOT / "sparsegrad_lab", tmp_path / "sparsegrad_lab", ignore=ignore)

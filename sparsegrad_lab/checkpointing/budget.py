@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
-from sparsegrad_lab._torch_private import backward_pass, members, uncompiled
+from sparsegrad_lab._torch_private import backward_pass, copy_hooks, members, uncompiled
 from sparsegrad_lab.checkpointing.assumptions import Assumptions
 from sparsegrad_lab.checkpointing.executor import Step
 from sparsegrad_lab.checkpointing.planners import store_all
 from sparsegrad_lab.checkpointing.rotor import BudgetTooSmall, optimal
-from sparsegrad_lab.checkpointing.schedule import Schedule, simulate
+from sparsegrad_lab.checkpointing.schedule import Schedule
 from sparsegrad_lab.checkpointing.stages import LOSS_BYTES, Profile, profile
 
 MOST_MODULES = 256
@@ -33,6 +33,7 @@ class Scheduled(nn.Module):
     ) -> None:
         super().__init__()
         members(self).update(members(sequential))
+        copy_hooks(sequential, self)
         self.training = sequential.training
         self.bounds, self.schedule, self.example_shape = measured.bounds, schedule, example.shape
         self.predicted_peak_bytes = measured.peak(schedule)
@@ -78,9 +79,9 @@ def mean_square(output: Tensor) -> Tensor:
 
 
 def plan(measured: Profile, budget: int) -> Schedule:
-    chain, state = measured.chain, measured.replay_state
+    chain, state = measured.chain, measured.replay_state + measured.lasting
     plain = store_all(len(chain.stages))
-    plain_peak = simulate(plain, chain).peak
+    plain_peak = measured.peak(plain)
     if plain_peak <= budget:
         return plain
     try:

@@ -16,7 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab._ops import facts, written
-from sparsegrad_lab._torch_private import OpWatcher, has_plain_memory, tensors_in, undispatched
+from sparsegrad_lab._torch_private import (
+    OpWatcher,
+    has_plain_memory,
+    sparse_parts,
+    tensors_in,
+    undispatched,
+)
 
 SAMPLED = 128  # values of each tensor
 SPREADS = 8  # sets of places, so that tensors of one size are not all sampled in the same rows
@@ -43,6 +49,7 @@ class Sample(NamedTuple):
     shape: Any
     dtype: torch.dtype
     values: Any  # bytes on a CPU; elsewhere a tensor, since reading it would stall the device
+    pattern: Any = None  # the same, of a sparse tensor's indices
 
     def numbers(self) -> Tensor:
         if isinstance(self.values, Tensor):
@@ -67,6 +74,13 @@ def sample(tensor: Tensor, number: int) -> Sample:
 
     On a CPU NumPy reads them: that is quicker, and takes nothing from a budget.
     """
+    if tensor.layout != torch.strided:
+        with undispatched():
+            parts = (
+                sparse_parts(tensor.detach()) if type(tensor) in (Tensor, nn.Parameter) else None
+            )
+        if parts is not None:
+            return Sample(tensor.shape, tensor.dtype, *(sample(t, number).values for t in parts))
     if not has_plain_memory(tensor) or 0 in (shape := tensor.shape):
         return Sample(None if tensor.is_nested else tensor.shape, tensor.dtype, None)
     dtype, storage = tensor.dtype, tensor.untyped_storage()
@@ -87,7 +101,7 @@ def differences(first: list[Sample], again: list[Sample]) -> Iterator[int]:
     """Where the two lists differ by more than a kernel that sums in another order explains."""
     rounded = False
     for i, (a, b) in enumerate(zip(first, again, strict=False)):
-        if a[:2] != b[:2]:
+        if a[:2] != b[:2] or not _identical(a.pattern, b.pattern):
             yield i
         elif a.values is None or b.values is None or _identical(a.values, b.values):
             continue
@@ -106,11 +120,11 @@ def _identical(a: Any, b: Any) -> bool:
 
 def _close(a: Tensor, b: Tensor, dtypes: set[torch.dtype]) -> bool:
     """To half the digits of the run's coarsest dtype, whose rounding reaches all the others."""
-    epsilons = (torch.finfo(d).eps for d in dtypes if d.is_floating_point or d.is_complex)
+    epsilon = max(torch.finfo(d).eps for d in dtypes if d.is_floating_point or d.is_complex)
     a, b = (x.to(torch.complex128 if x.is_complex() else torch.float64) for x in (a, b))
-    tolerance, sizes = max(epsilons) ** 0.5, a[(a != 0) & a.isfinite()].abs()
-    typical = sizes.median().item() if len(sizes) else 0
-    return torch.allclose(a, b, tolerance, tolerance * typical, equal_nan=True)
+    sizes, same = a[(a != 0) & a.isfinite()].abs(), torch.isclose(a, b, 0, 0, equal_nan=True)
+    errors = (a - b).abs() / (a.abs() + (sizes.median() if len(sizes) else 0))
+    return bool(errors.masked_fill(same, 0).square().mean().sqrt() <= min(epsilon**0.5, 0.01))
 
 
 def place(op: str | None, modules: tuple[nn.Module, ...]) -> str:

@@ -50,7 +50,7 @@ class Step:
         self.runs[i] = Run(self.stages[i])
         y, arguments = self.runs[i].first(partial(self.play_until, i), (x,), {})
         if i in self.stored and arguments:  # a copy, if the stage overwrote its input
-            self.stored[i] = arguments[0], version(arguments[0])
+            self.stored[i] = arguments[0].detach(), version(arguments[0])
         if y.grad_fn is not None and y.grad_fn is not node:
             y.register_hook(arrive)
         return y

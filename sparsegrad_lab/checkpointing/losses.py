@@ -19,7 +19,11 @@ HAND_ON = {*VIEWS.split(), "Add", "Sum", "Clone", "Cat", "Stack"}
 PARTS = {*VIEWS.split(), "Slice", "Select", "Expand", "Split", "Unbind", "Diagonal"}
 PRODUCTS = {"Mul", "Mm", "Bmm", "Mv", "Dot", "Addmm"}  # each factor is saved for the other's sake
 # How many tensors as large as its input a backward formula makes on the way.
-SCRATCH = {"Pow": 2, "Div": 1, "Abs": 1, "Sqrt": 1, "Logsumexp": 1, "LinalgVectorNorm": 1}
+ONE_MORE = (
+    "Abs Sqrt Sin Var Std Amax Amin Clamp LinalgVectorNorm MseLoss SmoothL1Loss HuberLoss "
+    "BinaryCrossEntropy BinaryCrossEntropyWithLogits"
+)
+SCRATCH = dict.fromkeys(ONE_MORE.split(), 1) | {"Pow": 2, "Cos": 2, "Logsumexp": 2, "Div": 2}
 
 
 class Needs(NamedTuple):
@@ -64,6 +68,8 @@ def estimate(roots: Iterable[Any], first: int) -> Needs:
         edges = [edge for edge in node.next_functions if edge[0] is not None]
         sizes = [result_bytes(*edge) for edge in edges]
         scratch = SCRATCH.get(name, 0) * max(sizes, default=0)
+        if name == "Div" and len(edges) < 2:  # the work is in the divisor's gradient
+            scratch = 0
         made = 0 if name in HAND_ON else sum(sizes)
         peak = max(peak, kept + sum(waiting.values()) + arrived + made + scratch)
         for edge, size in zip(edges, sizes, strict=True):

@@ -37,6 +37,7 @@ from sparsegrad_lab.checkpointing.checks import (
     sample,
 )
 from sparsegrad_lab.checkpointing.snapshot import Snapshot, Watcher, unchanged
+from sparsegrad_lab.checkpointing.surroundings import around_modules
 
 
 class _Placeholder:
@@ -113,7 +114,7 @@ class Run:
                 "The function overwrote an argument inside TorchScript or an extension, where its "
                 "old values cannot be put aside for a replay. Let it clone that argument first."
             )
-        return output, self.snapshot.hand_over()
+        return output, self.snapshot.hand_over(with_graph="grad" in self.called)
 
     def state_bytes(self) -> int:
         """What it holds for a replay, apart from the arguments."""
@@ -130,17 +131,18 @@ class Run:
         """The function calls autograd itself, so its first run has to wait for a replay."""
         self.differentiates = True
         with Undo() as undo, undo:
-            undo.put(vars(self.watcher), "thread", None)
+            undo.put(vars(self.watcher), "is_on", False)
             if self.log is not None:
                 undo.put(vars(self.log), "paused", True)
-            self.replay([known.values() for known in self.snapshot.arguments])
+            self.replay([known.values("grad" in self.called) for known in self.snapshot.arguments])
 
     def replay(self, arguments: list[Tensor], *, fill: bool = True, whole: bool = False) -> Any:
         """Returns the function's result if `whole`. Otherwise it may end at the last save."""
         unfinished, samples, found = self.watcher is not None, list[Sample](), list[Any]()
         log = None if self.log is None or unfinished else OpLog(self.log.entries)
-        # RReLU saves its noise before drawing it.
-        whole |= not unfinished and (log is not None or bool({"rrelu", "rrelu_"} & self.called))
+        # What is saved may change afterwards: through `.data`, or as RReLU's noise is drawn.
+        changes_later = not self.called.isdisjoint((".data", "rrelu", "rrelu_"))
+        whole |= not unfinished and (log is not None or changes_later)
         stopped: list[bool] = []
 
         def pack(tensor: Tensor) -> Tensor | None:
@@ -149,7 +151,9 @@ class Run:
             tensor = redirect.copies.get(id(tensor), tensor)
             with unseen():
                 samples.append(sample(tensor, len(samples)))
-            kept = tensor.detach() if fill or self.differentiates else None
+            kept = None
+            if fill or self.differentiates:  # as autograd does, it holds a leaf itself
+                kept = tensor if tensor.is_leaf else tensor.detach()
             if fill and len(samples) <= len(self.saves):
                 wanted = self.saves[len(samples) - 1].placeholder() is not None
                 found.append((kept, version(tensor)) if wanted else None)
@@ -169,6 +173,7 @@ class Run:
                 set_gradients_aside(undo, self.snapshot.leaves())
             if redirect.copies:
                 undo.push(redirect)
+                around_modules(undo)
             undo.hook_saves(pack, lambda tensor: tensor)
             if log is not None:
                 undo.push(log)

@@ -13,7 +13,6 @@ A replay works on copies of the old values, so the model is updated once. We wat
 Python, such as `F.linear`. Watching the primitive ops inside them would alone add 15% to a step.
 """
 
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -22,15 +21,20 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.overrides import TorchFunctionMode
 
 from sparsegrad_lab import _torch_private as private
 from sparsegrad_lab._objects import Objects, StandIn, thaw
-from sparsegrad_lab._ops import storage_of, written_by_call
+from sparsegrad_lab._ops import read_by_call, storage_of, written_by_call
 from sparsegrad_lab._state import random_state, set_random_state
 from sparsegrad_lab._torch_private import tensors_in, unseen, version
 from sparsegrad_lab._undo import Undo
-from sparsegrad_lab.checkpointing.surroundings import Redirect, Surroundings
+from sparsegrad_lab.checkpointing.surroundings import (
+    Interceptor,
+    Redirect,
+    Surroundings,
+    around_modules,
+    takes_a_fast_path,
+)
 
 
 def unchanged(tensor: Tensor, seen: int) -> Tensor:
@@ -61,18 +65,24 @@ class Outside(StandIn):
 
     def __init__(self, tensor: Tensor) -> None:
         self.original, self.version = weakref.ref(tensor), version(tensor)
-        self.needs_grad = tensor.requires_grad
+        self.needs_grad, self.is_leaf = tensor.requires_grad, private.is_leaf(tensor)
 
-    def values(self) -> Tensor:
+    def values(self, with_graph: bool = False) -> Tensor:
         if self.overwritten:
             return self.old
-        # Without autograd's check of its version, if it only came along in some object.
-        return self.kept.detach() if self.read else self.kept.data
+        if with_graph and self.read and self.tangent is None:
+            return self.kept
+        if self.read:
+            return self.kept.detach()
+        with unseen():  # it only came along in some object, so its version does not matter
+            return self.kept.data
 
     def make(self, values: Tensor) -> None:
-        needs = self.needs_grad
-        tensor = writable(values, needs) if self.overwritten else values.detach()
-        tensor.requires_grad_(needs)
+        if self.overwritten:
+            tensor = values.clone() if self.is_leaf else writable(values, self.needs_grad)
+        else:
+            tensor = values if values.requires_grad else values.detach()
+        tensor.requires_grad_(self.needs_grad or tensor.requires_grad)
         if self.tangent is not None:
             tensor = forward_ad.make_dual(tensor, self.tangent)
         vars(tensor).update(self.attributes or ())
@@ -91,19 +101,19 @@ class Snapshot:
 
     def watch(self, undo: Undo, function: Callable[..., Any], args: Any, kwargs: Any) -> "Watcher":
         self.objects.hold = self._hold_result
-        undo.add(setattr, self.objects, "hold", None)  # or there would be a cycle
+        undo.add(self.objects.close)
         with unseen():
             self.call = self.objects.note_arguments((args, kwargs), self._hold_argument)
-            self.objects.note_arguments(function, self._hold_result)
-            for box in private.shared_by_modules():
-                self.objects.note(box, 1, self._hold_result, False)
-            for tensor in tensors_in((args, kwargs)):
-                self.see(tensor).read = True
+            self.objects.note_callable(function)
+            for cache in private.parametrization_cache():
+                self.objects.note_callable(cache)
+            for value in (*args, *kwargs.values()):
+                if isinstance(value, Tensor):  # even if it is only read out of our sight
+                    self.see(value).read = True
         watcher = Watcher(self)
-        undo.add(setattr, watcher, "thread", None)
-        for table, hook in zip(private.AROUND_MODULES, (watcher.enter, watcher.leave), strict=True):
-            undo.put(table, id(watcher), hook)
+        undo.add(setattr, watcher, "is_on", False)
         undo.push(watcher)
+        around_modules(undo, watcher.enter, watcher.leave)
         return watcher
 
     def find(self, tensor: Tensor) -> Outside | None:
@@ -125,13 +135,15 @@ class Snapshot:
         return known
 
     def _hold_argument(self, tensor: Tensor) -> Any:
-        """A weight of a special class (an expanded one) must reach the replay as itself."""
-        is_weight = type(tensor) is not Tensor and tensor.is_leaf and tensor.requires_grad
-        return tensor if is_weight else self._hold(tensor, self.arguments)
+        """A weight, expanded ones included, must reach the replay as itself."""
+        is_special = type(tensor) is not Tensor and tensor.requires_grad and tensor.is_leaf
+        if is_special or isinstance(tensor, nn.Parameter) or tensor.is_inference():
+            return tensor
+        return self._hold(tensor, self.arguments)
 
     def _hold_result(self, tensor: Tensor) -> Any:
         """A result kept from the last step must not keep that step's graph alive."""
-        return tensor if tensor.grad_fn is None else self._hold(tensor, self.results)
+        return tensor if private.is_leaf(tensor) else self._hold(tensor, self.results)
 
     def preserve(self, target: Tensor) -> None:
         """It is about to be written to, and with it every tensor on the same memory."""
@@ -141,11 +153,14 @@ class Snapshot:
             if tensor is not None and storage_of(tensor) is storage:
                 known.overwritten, known.old = True, tensor.detach().clone()
 
-    def hand_over(self) -> list[Tensor]:
-        """What the arguments held. From here on the snapshot keeps no graph and no argument."""
+    def hand_over(self, with_graph: bool) -> list[Tensor]:
+        """What the arguments held. From here on the snapshot keeps none of them.
+
+        A function that takes gradients may need to know how its tensors depend on each other.
+        """
         for known in self.results:
-            known.kept = known.values()
-        values = [known.values() for known in self.arguments]
+            known.kept = known.values(with_graph)
+        values = [known.values(with_graph) for known in self.arguments]
         for known in self.arguments:
             known.kept = known.old = None
         self.outside = {key: k for key, k in self.outside.items() if k.original() is not None}
@@ -172,7 +187,7 @@ class Snapshot:
         self.surroundings.restore(undo)
         given = dict(zip(self.arguments, arguments, strict=False))
         for known in self.results:
-            given[known] = known.values()
+            given[known] = known.values(with_graph=True)
             if known.read and not known.overwritten:
                 unchanged(known.kept, known.version)
         redirect = Redirect()
@@ -210,34 +225,36 @@ def _let_go(stand_ins: list[Outside]) -> None:
         known.tensor = None
 
 
-class Watcher(TorchFunctionMode):
+class Watcher(Interceptor):
     """Sees each call of a module or of a torch function in the first run."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()
         self.snapshot = snapshot
-        self.thread: int | None = threading.get_ident()  # None while it is not to watch
-        self.made: dict[int, weakref.ref[Tensor]] = {}
+        self.is_on = True
+        self.made: dict[int, tuple[weakref.ref[Tensor], str]] = {}  # each with its maker's name
         self.modules: list[nn.Module] = []  # those being called, outermost first
         self.scripted: list[nn.Module] = []
-        self.names: set[str] = set()  # of all the functions called
+        self.names: set[str] = set()  # of all the functions called, and as ".data" of attributes
         self.op: str | None = None  # the one being called, and its tensors
         self.operands: list[Tensor] = []
 
     def enter(self, module: nn.Module, inputs: Any) -> None:
-        if threading.get_ident() != self.thread:
+        if not self.is_on:
             return
         self.modules.append(module)
         with unseen():
             self.snapshot.objects.note_module(module)
-        if isinstance(module, torch.jit.ScriptModule):  # its calls cannot be seen
+        if takes_a_fast_path(module):  # with no watching
+            self._see([*tensors_in(inputs), *module.parameters()])
+        elif isinstance(module, torch.jit.ScriptModule):  # its calls cannot be seen
             self.scripted.append(module)
             self._before_writing(tensors_in(inputs))
         elif isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
             self._skip_initialisation(module)
 
-    def leave(self, module: nn.Module, *_: Any) -> None:
-        if threading.get_ident() == self.thread and module in self.modules:
+    def leave(self, module: nn.Module) -> None:
+        if self.is_on and module in self.modules:
             while self.modules.pop() is not module:
                 pass
 
@@ -257,12 +274,14 @@ class Watcher(TorchFunctionMode):
         module.initialize_parameters = once
 
     def knows(self, memory: Tensor) -> bool:
-        """Was it handed to the call in progress, or there before the run?"""
+        """Was it handed to this call, there before the run, or computed for a custom Function?"""
         given = (private.view_base(operand) for operand in self.operands)
-        return any(memory is base for base in given) or self.snapshot.find(memory) is not None
+        if any(memory is base for base in given) or self.snapshot.find(memory) is not None:
+            return True
+        return self.op is None and self._is_made(memory) and "empty" not in self.made[id(memory)][1]
 
     def _is_made(self, tensor: Tensor) -> bool:
-        return (reference := self.made.get(id(tensor))) is not None and reference() is tensor
+        return id(tensor) in self.made and self.made[id(tensor)][0]() is tensor
 
     def _see(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -279,7 +298,7 @@ class Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.thread is None:
+        if not self.is_on:
             return func(*args, **kwargs)
         given, name = (*args, *kwargs.values()), getattr(func, "__name__", "a function")
         operands = tensors_in(given)
@@ -290,15 +309,18 @@ class Watcher(TorchFunctionMode):
         for value in given:
             if type(value) is torch.Generator and value not in self.snapshot.random:
                 self.snapshot.random = random_state(value) | self.snapshot.random
-        self.names.add(name)
+        self.names.add(f".{func.__self__.__name__}" if name in ("__get__", "__set__") else name)
         self.op, self.operands = name, operands
         try:
             result = func(*args, **kwargs)
         finally:
             self.op, self.operands = None, []
         if (results := tensors_in([result])) or targets:  # and not just its shape, say
-            self._see(operands)
+            self._see(read_by_call(name, operands))
             for tensor in results:
-                if id(tensor) not in self.snapshot.outside or self.snapshot.find(tensor) is None:
-                    self.made[id(tensor)] = weakref.ref(tensor)
+                if not self._is_made(tensor) and self.snapshot.find(tensor) is None:
+                    self.made[id(tensor)] = weakref.ref(tensor), name
+        elif name.startswith("register_") and operands and not self._is_made(operands[0]):
+            for hooks in private.gradient_hooks(operands[0]):  # to which a replay must not add
+                self.snapshot.objects.note_callable(hooks)
         return result

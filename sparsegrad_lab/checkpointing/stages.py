@@ -1,21 +1,18 @@
 """Measuring a chain of modules, so that the planner knows what each stage costs."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 
 from sparsegrad_lab._graph import leaves_among, nodes_under
 from sparsegrad_lab._ops import storage_of
 from sparsegrad_lab._state import give_shapes, mode, untouched
 from sparsegrad_lab._torch_private import next_node_number, version
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab._undo import Undo, WhileAlive
 from sparsegrad_lab.checkpointing.checkpoint import checkpoint
 from sparsegrad_lab.checkpointing.losses import Needs, estimate
 from sparsegrad_lab.checkpointing.replay import Run
@@ -40,17 +37,19 @@ class Profile:
     chain: Chain
     replay_state: int  # bytes of old buffers and their copies, if every stage is replayed
     loss: Needs  # as `estimate` sees the loss that was measured
+    lasting: int  # bytes that outlive a stage, whatever the schedule
     training: frozenset[int]  # the places in `model.modules()` of those that were in training mode
 
     def peak(self, schedule: Schedule) -> int:
         replays = schedule.forward_calls > len(self.chain.stages)
-        return simulate(schedule, self.chain).peak + replays * self.replay_state
+        return simulate(schedule, self.chain).peak + replays * self.replay_state + self.lasting
 
 
 class _Measured(NamedTuple):
     stage: Stage
     gradients: Sizes
     state: int  # what its replay has to put aside
+    lasting: int  # what its modules keep, as pruning keeps the masked weight
 
 
 def profile(
@@ -59,18 +58,31 @@ def profile(
     """Needs the memory of one stage at a time, and leaves the model as it was."""
     check_metered(x)
     give_shapes(model, x)
+    casts = _cached_casts(model, x.device.type)
     with Undo() as undo, undo, torch.enable_grad():
+        undo.add(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)  # as in a replay
         undo.enter(untouched(model))
+        if isinstance(loss_fn, nn.Module):
+            undo.enter(untouched(loss_fn))
+        if not model.training:
+            model.train()
         elsewhere = Snapshot()  # finds the generators and tensors that no module lists
         undo.add(elsewhere.roll_back)
         with Undo() as watching, watching:
+            watching.enter(untouched(model))  # so that a cache is built again, and measured
             elsewhere.watch(watching, model.forward, (), {})
-            if not model.training:
-                model.train()
             bounds = _bounds(model, modules, x)
         measured = []
         for first, last in pairwise(bounds):
-            each, x = _measure(nn.Sequential(*modules[first:last]), x)
+            try:
+                each, x = _measure(nn.Sequential(*modules[first:last]), x)
+            except RuntimeError as error:
+                error.add_note(
+                    f"fit_budget ran modules {first} to {last - 1} on their own. All that they "
+                    "need of earlier ones must be in their input; put a skip connection in a block"
+                )
+                raise
             measured.append(each)
         undo.add((in_loss := Snapshot()).roll_back)
         loss_peak, touched, needs = _measure_loss(loss_fn, x, in_loss)
@@ -78,13 +90,21 @@ def profile(
     states = [each.state for each in measured]
     state = sum(states) + max(states) + RANDOM_BYTES + LOSS_BYTES
     chain = Chain(_with_gradients(measured, touched), loss_peak, sum(touched.values()))
-    return Profile(bounds, chain, state, needs, training)
+    return Profile(bounds, chain, state, needs, casts + sum(m.lasting for m in measured), training)
+
+
+def _cached_casts(model: nn.Module, device: str) -> int:
+    """Autocast keeps a copy of each trainable weight until its block ends."""
+    if not (torch.is_autocast_enabled(device) and torch.is_autocast_cache_enabled()):
+        return 0
+    weights = (p for p in model.parameters() if p.requires_grad and p.dtype == torch.float32)
+    return sum(p.numel() for p in weights) * torch.get_autocast_dtype(device).itemsize
 
 
 def _with_gradients(measured: list[_Measured], waiting: Sizes) -> list[Stage]:
     """A weight's gradient stays from its last use on. At each earlier use, two make a third."""
     stages = []
-    for stage, gradients, _ in reversed(measured):
+    for stage, gradients, *_ in reversed(measured):
         new = sum(size for leaf, size in gradients.items() if leaf not in waiting)
         total = max((size for leaf, size in gradients.items() if leaf in waiting), default=0)
         stages.append(replace(stage, gradients=new, backward_peak=stage.backward_peak + total))
@@ -158,23 +178,28 @@ def _differentiate(output: Tensor, x: Tensor, seed: Tensor | None = None) -> tup
 def _measure(block: nn.Module, x: Tensor) -> tuple[_Measured, Tensor]:
     """The stage, and its output."""
     x = x.detach().requires_grad_(x.requires_grad)
-    run, given, results = Run(block), x.clone(), list[Any]()
-    forward_peak = trace_memory(lambda: results.append(_forgetting(run, given))).peak_bytes
-    y = results.pop().detach()
-    output = storage_of(y).nbytes()
+    run, results = Run(block), list[Any]()
+
+    def forget() -> None:
+        given = x.clone()  # in the count, since a module may keep it
+        results.append(storage_of(_forgetting(run, given)).nbytes())
+
+    forgetting, output = trace_memory(forget), results.pop()
+    left = sum(event.bytes for event in forgetting.timeline if event.phase != "before")
 
     given = x.clone()
-    saved: weakref.WeakSet[Any] = weakref.WeakSet()
+    saved: WhileAlive[bool] = WhileAlive()
     keeps: list[bool] = []
 
     def note(tensor: Tensor) -> Tensor:
-        saved.add(storage_of(tensor))
+        saved[storage_of(tensor)] = True
         return tensor.detach()
 
     def record_and_reverse() -> None:
-        with saved_tensors_hooks(note, lambda tensor: tensor):
+        with Undo() as undo, undo:
+            undo.hook_saves(note, lambda tensor: tensor)
             result = block(given)
-        keeps.extend(storage_of(tensor) in saved for tensor in (given, result))
+        keeps.extend(bool(saved.get(storage_of(tensor))) for tensor in (given, result))
         seed = _Seed.apply(result)
         del result
         results.extend(_differentiate(seed, x, seed))
@@ -186,19 +211,20 @@ def _measure(block: nn.Module, x: Tensor) -> tuple[_Measured, Tensor]:
     made = sum(max(event.bytes, 0) for event in events[:turn])
     record_peak, (gradients, copied) = max(live[:turn], default=0), results
     # Last, since the loss may use a side result of this call, and needs a graph that works.
-    flops = count_flops(partial(checkpoint, block, x.clone()))
+    flops = count_flops(lambda: results.append(checkpoint(block, x.clone())))
     stage = Stage(
         cost=flops + FLOPS_PER_BYTE * made,
         output=output,
         inner=max(sum(event.bytes for event in events[:turn]) - keeps[1] * output, 0),
         keeps_input=keeps[0],
         keeps_output=keeps[1],
-        forward_peak=max(forward_peak, record_peak * run.differentiates),
+        forward_peak=max(forgetting.peak_bytes - x.nbytes, record_peak * run.differentiates),
         record_peak=record_peak,
-        backward_peak=max(live[turn:]) + copied + LOSS_BYTES,
+        backward_peak=max(live[turn:], default=0) + copied + LOSS_BYTES,
     )
     state = run.state_bytes() + x.nbytes * run.snapshot.arguments[0].overwritten
-    return _Measured(stage, gradients, state), y.requires_grad_()
+    lasting = max(left - run.state_bytes(), 0)
+    return _Measured(stage, gradients, state, lasting), results.pop().detach().requires_grad_()
 
 
 def _measure_loss(

@@ -1,10 +1,11 @@
 """The `with` blocks around a first run, which have mostly ended by the time it is replayed."""
 
+import threading
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.attention import sdpa_kernel
 from torch.overrides import TorchFunctionMode
@@ -13,6 +14,8 @@ from sparsegrad_lab import _torch_private as private
 from sparsegrad_lab._undo import Undo
 
 DEVICES = "cpu", "cuda", "mps", "xpu"
+_TABLES = *private.AROUND_MODULES, private.WITH_KEYWORDS
+_FUSED = nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention
 
 
 class Surroundings:
@@ -20,6 +23,7 @@ class Surroundings:
         self.autocasts = _autocasts()
         self.attention = private.attention_kernels()
         self.modes = [m for m in private.function_modes() if not private.is_ours(m)]
+        self.hooks = _global_hooks()
         self.dual, self.watched = private.in_dual_level(), private.ops_are_watched()
 
     def restore(self, undo: Undo) -> None:
@@ -33,11 +37,20 @@ class Surroundings:
             contexts.append(forward_ad.dual_level())
         for context in contexts:
             undo.enter(_inside(context))
+        for table, old, new in zip(_TABLES, self.hooks, _global_hooks(), strict=True):
+            for key in sorted(old.keys() - new.keys()):
+                undo.put(table, key, old[key])
+            for key in new.keys() - old.keys():
+                undo.put(table, key, lambda *_: None)
         for mode in self.modes:
             if mode not in private.function_modes():
                 undo.push(mode)
         if self.watched and not private.ops_are_watched():
             undo.push(_Onlooker())
+
+
+def _global_hooks() -> list[dict[int, Any]]:
+    return [{k: hook for k, hook in [*t.items()] if not private.is_ours(hook)} for t in _TABLES]
 
 
 def _autocasts() -> list[torch.dtype | None]:
@@ -57,7 +70,46 @@ class _Onlooker(private.OpWatcher):
         return op(*args, **(kwargs or {}))
 
 
-class Redirect(TorchFunctionMode):
+class Interceptor(TorchFunctionMode):
+    """A mode of ours that a first run or a replay is under."""
+
+
+def takes_a_fast_path(module: nn.Module) -> bool:
+    """It may run as one fused op, with other results for padding. Any function mode stops that."""
+    return (
+        isinstance(module, _FUSED)
+        and not module.training
+        and not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
+    )
+
+
+def around_modules(undo: Undo, enter: Any = None, leave: Any = None) -> None:
+    """Call those for each module of this thread, and take our modes off around a fast path."""
+    thread, aside = threading.get_ident(), list[tuple[nn.Module, Any]]()
+
+    def before(module: nn.Module, inputs: Any) -> None:
+        if threading.get_ident() == thread:
+            if enter is not None:
+                enter(module, inputs)
+            for mode in private.function_modes()[::-1] if takes_a_fast_path(module) else ():
+                if not isinstance(mode, Interceptor):
+                    break
+                aside.append((module, mode))
+                private.leave_mode(mode)
+
+    def after(module: nn.Module | None, *_: Any) -> None:
+        if threading.get_ident() == thread:
+            while aside and module in (None, aside[-1][0]):
+                aside.pop()[1].__enter__()
+            if leave is not None:
+                leave(module)
+
+    undo.add(after, None)
+    for table, hook in zip(private.AROUND_MODULES, (before, after), strict=True):
+        undo.put(table, id(aside), hook)
+
+
+class Redirect(Interceptor):
     """Hands every torch function a copy in place of a tensor that the replay would write to."""
 
     def __init__(self) -> None:

@@ -40,6 +40,8 @@ def _moved(op: Any, args: Any, kwargs: Any, x: Tensor, dim: int, out: Tensor) ->
     match about.mixing:
         case _ops.ELEMENTWISE:
             return dim + out.dim() - x.dim()
+        case _ops.MASKED if args[2].dim() == 0 and args[1][0] is not None:
+            return dim if args[1][0].dtype == torch.bool and args[1][0].dim() > dim else None
         case _ops.PRODUCT:
             *inputs, output = about.subscripts.split(",")
             letters = (s[dim - x.dim()] for s, a in zip(inputs, args, strict=False) if a is x)

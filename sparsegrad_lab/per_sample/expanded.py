@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from sparsegrad_lab._ops import storage_of
 from sparsegrad_lab._torch_private import (
     PARAMETERS,
     backward_pass,
@@ -48,6 +47,7 @@ class ExpandedWeight(Tensor):
             weights = [t for t in tensors_in((args, *kwargs.values())) if isinstance(t, cls)]
             if op in RULES and torch.is_grad_enabled():
                 return weights[0].session.call(op, args, kwargs)
+            refusals.refuse_own_gradient(op)
             result = op(*args, **kwargs)
             refusals.refuse_without_rule(op, result)
             return result
@@ -101,6 +101,7 @@ class Session:
         refusals.refuse_own_products(self.model)
         undo.add(self.wrappers.clear)  # they point back here, and would tie a cycle
         undo.add(self.tracker.steps.clear)
+        undo.add(self.tracker.gradients.clear)
         for module in self.model.modules():
             own = getattr(module, PARAMETERS)
             for name, parameter in [*own.items()]:
@@ -132,6 +133,7 @@ class Session:
     def _enter(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         self.depth += 1
         self.calls += backward_pass() is None
+        self.tracker.in_forward |= backward_pass() is None
         tensors = tensors_in((args, *kwargs.values()))
         batched = {id(t): self._batched(t) for t in tensors if self._fits(t)}
         if tensors and not batched and not any(self.tracker.where(t) for t in tensors):
@@ -147,6 +149,7 @@ class Session:
 
     def _leave(self, model: nn.Module, args: Any, output: Any) -> None:
         self.depth -= 1
+        self.tracker.in_forward &= self.depth > 0
         for tensor in tensors_in([output]):
             if tensor.requires_grad:
                 self.axis(tensor, "the model's output")
@@ -173,7 +176,7 @@ class Session:
         )
         axes, call = (self.axis(x, f"the input of {name}"), self.axis(output, name)), self.calls
 
-        refusals.refuse_channels_as_batch(name, axes[0])
+        refusals.refuse_odd_batch(name, x, axes[0], self.B, given)
 
         def terms_of(g: Tensor, x: Tensor) -> dict[str, Any]:
             if not g.numel():  # a sequence of no tokens
@@ -191,13 +194,13 @@ class Session:
             return {k: regroup(t, len(x) // (self.B * inner), inner) for k, t in terms.items()}
 
         def use(g: Tensor, x: Tensor) -> None:
-            refusals.refuse_mixed_gradient(self.tracker.mixed.get(storage_of(g)), name)
-            self.tracker.paused = True
+            refusals.refuse_in_backward(name, self.tracker, g, x)
+            self.tracker.in_a_rule = True
             try:
                 for key, term in terms_of(g, x).items() if self.B else ():
                     self.collect(weights[key].parameter, term, call)
             finally:
-                self.tracker.paused = False
+                self.tracker.in_a_rule = False
 
         # An "in-place" op on a view would make autograd copy the whole gradient twice.
         output = output if view_base(output) is output else output.clone()

@@ -18,6 +18,7 @@ from sparsegrad_lab._state import set_gradients_aside, untouched
 from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.per_sample.problem import Problem
 from sparsegrad_lab.per_sample.refusals import refuse_hooks
+from sparsegrad_lab.per_sample.rules import op_name
 
 
 def is_whole(nodes: set[Any]) -> bool:
@@ -29,23 +30,25 @@ def differentiate(loss: Tensor, leaves: list[Any]) -> list[Any]:
     """`autograd.grad`, except that it also sees into reentrant checkpoints."""
     if not loss.requires_grad:
         return [None] * len(leaves)
-    if is_whole(nodes_under([loss.grad_fn])):
+    if is_whole(nodes := nodes_under([loss.grad_fn])):
         # Part of the graph may be older than this sample, and needed by the next.
         return list(torch.autograd.grad(loss, leaves, retain_graph=True, allow_unused=True))
     with Undo() as undo, undo:
-        set_gradients_aside(undo, leaves)
+        set_gradients_aside(undo, {*leaves, *leaves_among(nodes)})
         loss.backward()
         return [leaf.grad for leaf in leaves]
 
 
 class _Guard(TorchFunctionMode):
-    """Stops vmap where it would be silently wrong."""
+    """Stops vmap where it would be silently wrong, or crash."""
 
     def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         risky = kwargs.get("padding_idx") is not None or kwargs.get("scale_grad_by_freq")
         if op in (F.embedding, F.embedding_bag) and risky:  # it looks all samples up in one table
             raise NotImplementedError("an embedding with padding_idx or scale_grad_by_freq")
+        if getattr(op, "__name__", "") == "__set__" and op_name(op) == "data":
+            raise NotImplementedError("an assignment to .data")  # which ends the interpreter
         return op(*args, **kwargs)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab.per_sample.norms import Normed, scaled_norm, wide
+from sparsegrad_lab.per_sample.norms import Normed, rounded_inwards, scaled_norm, wide
 from sparsegrad_lab.per_sample.problem import LossFn, Problem, pose
 from sparsegrad_lab.per_sample.routes import Gradients, terms_of
 from sparsegrad_lab.per_sample.verify import compare_with_loop
@@ -20,6 +20,7 @@ from sparsegrad_lab.per_sample.verify import compare_with_loop
 CHUNK_FLOATS = 2**25  # of per-sample gradients that the fallback holds at once, for norms
 
 
+@torch.inference_mode(False)
 def per_sample_grads(
     model: nn.Module,
     loss_fn: LossFn,
@@ -40,6 +41,7 @@ def per_sample_grads(
     return result
 
 
+@torch.inference_mode(False)
 def per_sample_norms(
     model: nn.Module,
     loss_fn: LossFn,
@@ -61,6 +63,7 @@ def per_sample_norms(
     return norms
 
 
+@torch.inference_mode(False)
 def clipped_grads(
     model: nn.Module,
     loss_fn: LossFn,
@@ -87,7 +90,11 @@ def clipped_grads(
             part = term.weighted_sum(scale)
             sums[name] = sums[name] + part if name in sums else part
     for name, p in parameters.items():
-        result[name] = sums[name].view(p.shape).to(p.dtype) if name in sums else torch.zeros_like(p)
+        result[name] = (
+            rounded_inwards(sums[name], p.dtype).view(p.shape)
+            if name in sums
+            else torch.zeros_like(p)
+        )
     return result
 
 

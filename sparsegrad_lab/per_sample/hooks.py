@@ -11,48 +11,68 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegrad_lab._ops import VIEW, facts, storage_of, written
+from sparsegrad_lab._ops import ELEMENTWISE, VIEW, facts, storage_of, written
 from sparsegrad_lab._torch_private import backward_pass, called_from_python, tensors_in, tree_map
 from sparsegrad_lab._undo import WhileAlive
 from sparsegrad_lab.per_sample.axes import Axis, Tracker
+
+INNER = "a gradient that the forward pass takes itself"
 
 
 class TwoWayTracker(Tracker):
     def __init__(self, batch_size: int) -> None:
         super().__init__(batch_size)
         self.shapes: dict[torch.Size, set[Axis]] = defaultdict(set)
-        self.paused = False  # while a rule runs
-        self.mixed: WhileAlive[str] = WhileAlive()  # gradients, each with the op at fault
+        self.gradients: WhileAlive[bool] = WhileAlive()  # by their storage
+        self.in_forward = self.in_a_rule = False
+
+    def mixed(self, g: Tensor) -> str | None:
+        """Why this gradient may mix samples, if it may."""
+        where = self.gradients.get(storage_of(g)) and self.where(g)
+        return where if isinstance(where, str) else None
 
     def follow(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if backward_pass() is None or torch.is_grad_enabled():
+        if backward_pass() is None:
             result = super().follow(op, args, kwargs)
             for out in tensors_in([result]):
                 if isinstance(where := self.where(out), Axis):
                     self.shapes[out.shape].add(where)
             return result
-        if self.paused:
+        if self.in_a_rule:
             return op(*args, **kwargs)
-        if called_from_python():
-            targets = written(op, args, kwargs)
+        if not self.in_forward and called_from_python():
+            return self._in_python(op, args, kwargs)
+        result, about = op(*args, **kwargs), facts(op)
+        if about.mixing != VIEW or about.name == "expand":  # which spreads a sum's gradient
+            reasons = map(self.mixed, tensors_in((args, *kwargs.values())))
+            why = next(filter(None, reasons), INNER if self.in_forward else None)
+            for out in tensors_in([result]):
+                self.gradients[storage_of(out)] = True
+                if why and about.mixing != VIEW:
+                    self.steps[storage_of(out)] = why
+        return result
+
+    def _in_python(self, op: Any, args: Any, kwargs: Any) -> Any:
+        given, targets = tensors_in((args, *kwargs.values())), written(op, args, kwargs)
+        of_a_gradient = any(self.gradients.get(storage_of(x)) for x in given)
+        entry_by_entry = facts(op).mixing == ELEMENTWISE and all(x.dim() == 0 for x in given[1:])
+        if of_a_gradient and not entry_by_entry:
             args = tree_map(lambda x: self._recognised(x, targets), args)
-            result = super().follow(op, args, kwargs)
-            for out in tensors_in([result]) or targets:
-                if facts(op).mixing != VIEW and isinstance(why := self.where(out), str):
-                    self.mixed[storage_of(out)] = why
-            return result
-        result = op(*args, **kwargs)
-        if self.mixed.entries:  # a formula passes a mixture on
-            found = map(self.mixed.get, map(storage_of, tensors_in((args, *kwargs.values()))))
-            if why := next(filter(None, found), None):
-                for out in tensors_in([result]):
-                    self.mixed[storage_of(out)] = self.steps[storage_of(out)] = why
+        result = super().follow(op, args, kwargs)
+        for out in tensors_in([result]) or targets:
+            made_mixed = not torch.is_grad_enabled() and isinstance(self.where(out), str)
+            if of_a_gradient or (made_mixed and facts(op).mixing != VIEW):
+                self.gradients[storage_of(out)] = True
         return result
 
     def _recognised(self, x: Any, targets: list[Tensor]) -> Any:
-        if not isinstance(x, Tensor) or x.requires_grad or x.layout != torch.strided:
+        if not isinstance(x, Tensor) or not self.gradients.get(storage_of(x)):
             return x
-        if self.where(x) is None and (axes := self.shapes.get(x.shape)):
+        if (
+            x.layout == torch.strided
+            and self.where(x) is None
+            and (axes := self.shapes.get(x.shape))
+        ):
             (dim, inner), *others = axes
             if not x.stride(dim) and not any(x is target for target in targets):
                 x = x.contiguous()  # the gradient of a sum is one number, repeated

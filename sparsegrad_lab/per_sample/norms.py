@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from sparsegrad_lab.per_sample.terms import Term
+from sparsegrad_lab.per_sample.terms import Term, in_range
 
 CANCELLED = 1 / 16  # of the squared norm that the uses would have, if they did not interfere
 
@@ -26,14 +26,21 @@ def scaled_norm(values: Tensor) -> Tensor:
     return largest * vector_norm(values / largest, dim=0)
 
 
+def rounded_inwards(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Towards zero, so that half precision cannot lift a clipped gradient over its limit."""
+    if values.dtype == dtype:
+        return values
+    near = values.to(dtype)
+    return near.where(near.abs() <= values.abs(), near.nextafter(torch.zeros_like(near)))
+
+
 class Normed:
     """A term with its samples' `norms`, in float32 or better."""
 
     def __init__(self, term: Term) -> None:
         self.term: Any = term
         squared, apart = self._part(slice(None)).squared_norms()
-        limits = torch.finfo(squared.dtype)
-        doubtful = ~((squared > CANCELLED * apart + limits.tiny / limits.eps) & squared.isfinite())
+        doubtful = ~((squared > CANCELLED * apart) & in_range(squared))
         self.norms, self.doubtful = squared.sqrt(), list[int]()
         if doubtful.any():
             self.norms[doubtful] = 0
@@ -52,7 +59,7 @@ class Normed:
         return self._part(slice(b, b + 1)).dense().flatten()
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
-        term, quick = self._part(slice(None)), scale.clone()
+        term, quick = self._part(slice(None)), scale.to(self.norms.dtype, copy=True)
         quick[self.doubtful] = 0
         total = term.weighted_sum(quick).flatten()
         for b in self.doubtful:

@@ -70,6 +70,10 @@ class Problem:
         return inputs, self.targets.movedim(self.target_dim, 0)[first : first + count]
 
 
+def _detached(x: Tensor) -> Tensor:
+    return x.clone() if x.is_inference() else x.detach()  # autograd cannot save the former
+
+
 def pose(model: nn.Module, loss_fn: LossFn, inputs: Any, targets: Any, batch_dim: int) -> Problem:
     refuse_batch_norm(model)
     dim = _checks.integer("batch_dim", batch_dim, 0)
@@ -84,10 +88,10 @@ def pose(model: nn.Module, loss_fn: LossFn, inputs: Any, targets: Any, batch_dim
         raise ValueError(
             f"inputs must all have the batch along dimension {dim}, got shapes {shapes}"
         )
-    tensors, target_dim = tuple(x.detach() for x in tensors), 0
+    tensors, target_dim = tuple(map(_detached, tensors)), 0
     give_shapes(model, *tensors)
     if targets is not None:
-        targets = targets.detach()
+        targets = _detached(targets)
         fits = [d for d in {0, dim} if targets.dim() > d and targets.shape[d] in sizes]
         if not fits:
             raise ValueError(

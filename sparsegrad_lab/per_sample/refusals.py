@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab._layers import OwnProducts
-from sparsegrad_lab._torch_private import BatchNorm, has_gradient_hooks, tensors_in, will_run
+from sparsegrad_lab._torch_private import BatchNorm, gradient_hooks, tensors_in, will_run
 from sparsegrad_lab.per_sample.axes import BATCH_NORM, Axis, Where
+from sparsegrad_lab.per_sample.hooks import TwoWayTracker
 from sparsegrad_lab.per_sample.rules import op_name
 
 STRAY = (
@@ -51,7 +52,7 @@ def refuse_own_products(model: nn.Module) -> None:
 
 
 def refuse_hooks(parameters: Iterable[Tensor]) -> None:
-    if any(map(has_gradient_hooks, parameters)):
+    if any(gradient_hooks(parameter)[0] for parameter in parameters):
         raise Unsupported(HOOKED)
 
 
@@ -72,10 +73,15 @@ def refuse_other_batch(x: Tensor, batch_size: int, batch_dim: int) -> None:
     )
 
 
-def refuse_without_rule(op: Any, result: Any) -> None:
-    """Reading a weight's shape, say, does no harm. A result that needs a gradient does."""
+def refuse_own_gradient(op: Any) -> None:
     if op is Tensor.register_hook:
         raise Unsupported(HOOKED)
+    if op in (torch.autograd.grad, torch.autograd.backward):
+        raise Unsupported(f"autograd.{op.__name__} is asked for an expanded weight's own gradient")
+
+
+def refuse_without_rule(op: Any, result: Any) -> None:
+    """Reading a weight's shape, say, does no harm. A result that needs a gradient does."""
     if any(tensor.grad_fn is not None for tensor in tensors_in([result])):
         raise Unsupported(f"there is no per-sample rule for a weight in {op_name(op)}")
 
@@ -113,17 +119,23 @@ def refuse_mixed(where: Where, what: str) -> Axis:
     return where
 
 
-def refuse_channels_as_batch(name: str, axis: Axis) -> None:
+def refuse_odd_batch(name: str, x: Tensor, axis: Axis, size: int, given: dict[str, Any]) -> None:
     if name == "batch_norm" and axis.dim == 1:
         raise Unsupported("batch_norm takes the samples for its channels")
+    if given.get("scale_grad_by_freq") and x.shape[axis.dim] != size:
+        raise Unsupported("scale_grad_by_freq counts words in a batch that is merged with time")
 
 
-def refuse_mixed_gradient(step: str | None, name: str) -> None:
-    if step is not None:
+def refuse_in_backward(name: str, tracker: TwoWayTracker, g: Tensor, x: Tensor) -> None:
+    if tracker.in_forward:
+        raise Unsupported("the forward pass calls backward itself")
+    if why := tracker.mixed(g):
         raise Unsupported(
-            f"the gradient of {name} comes through a hook or a custom Function, after {step}, "
+            f"the gradient of {name} comes through a hook or a custom Function, after {why}, "
             "which may mix samples"
         )
+    if isinstance(where := tracker.where(x), str):
+        refuse_mixed(where, f"the input of {name}, as saved-tensor hooks gave it back,")
 
 
 class SecondOrder(torch.autograd.Function):

@@ -28,23 +28,20 @@ class Gradients(dict[str, Tensor]):
 def terms_of(problem: Problem, taken: Gradients, chunk: int) -> Iterator[dict[str, Term]]:
     """Each used parameter's term, for all samples at once or for one chunk after another."""
     try:
-        terms = _try_rules(problem)
+        terms = try_rules(problem)
     except Unsupported as error:
         taken.route, taken.reason = "vmap", error.args[0]
     else:
         yield terms
         return
     for first in range(0, problem.size, chunk):
-        with Undo() as undo, undo:
-            undo.add(torch.set_grad_enabled, torch.is_grad_enabled())
-            torch.set_grad_enabled(True)
-            gradients = None
-            if taken.route == "vmap":
-                try:
-                    gradients = by_vmap(problem, first, chunk)
-                except Exception:  # if the model itself is at fault, the loop will say so
-                    taken.route = "loop"
-            gradients = gradients or by_loop(problem, first, chunk)
+        gradients = None
+        if taken.route == "vmap":
+            try:
+                gradients = by_vmap(problem, first, chunk)
+            except Exception:  # if the model itself is at fault, the loop will say so
+                taken.route = "loop"
+        gradients = gradients or by_loop(problem, first, chunk)
         yield {name: Dense(values) for name, values in gradients.items()}
 
 
@@ -56,23 +53,24 @@ def _by_rules(problem: Problem, inputs: tuple[Tensor, ...]) -> dict[str, Term]:
     )
     session.tracker.read_only = [x.untyped_storage() for x in problem.inputs if not x.is_sparse]
     with Undo() as undo, undo:
-        undo.add(torch.set_grad_enabled, torch.is_grad_enabled())
-        torch.set_grad_enabled(True)
         undo.enter(untouched(problem.model))
         session.begin(undo)
         hooks = hooks_registered()
         outputs = problem.model(*inputs)
         if targets is not None and size > 1 and targets.numel():
             targets = session.tracker.enter(targets, problem.target_dim)
-        session.depth += 1  # the loss is held to the model's standards
+        session.depth, session.tracker.in_forward = (
+            1,
+            True,
+        )  # the loss is held to the same standards
         losses = problem.losses(outputs, targets, size)
+        session.tracker.in_forward = False
         if losses.requires_grad:
             session.axis(losses, "the loss")
             nodes = nodes_under([losses.grad_fn])
             user_code = hooks != hooks_registered() or any(map(is_custom, nodes))
             if not (user_code or session.tracker.may_replay):
                 leave_mode(session.tracker)  # nothing is left to follow, and watching is slow
-            uses.clear()  # of a backward pass that the model ran itself
             leaves = leaves_among(nodes)
             if not is_whole(nodes):
                 session.guard(undo)
@@ -84,7 +82,7 @@ def _by_rules(problem: Problem, inputs: tuple[Tensor, ...]) -> dict[str, Term]:
     return {name: combine(uses[p]) for name, p in problem.parameters.items() if p in uses}
 
 
-def _try_rules(problem: Problem) -> dict[str, Term]:
+def try_rules(problem: Problem) -> dict[str, Term]:
     """The fallback may need the inputs again, so a model that overwrites them is given copies."""
     if problem.size > 1:
         with suppress(InputOverwritten):

@@ -33,8 +33,8 @@ def register_rule(*ops: Callable[..., Any]) -> Callable[[Rule], Rule]:
 
 
 def op_name(op: Any) -> str:
-    """A property, such as `weight.T`, arrives as its getter."""
-    return str(op.__self__.__name__ if op.__name__ == "__get__" else op.__name__)
+    """A property, such as `weight.T`, arrives as its getter or setter."""
+    return str(op.__self__.__name__ if op.__name__ in ("__get__", "__set__") else op.__name__)
 
 
 def rows(tensor: Tensor, features: int = 1) -> Tensor:

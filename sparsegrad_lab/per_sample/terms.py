@@ -13,6 +13,12 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 
+def in_range(squares: Tensor) -> Tensor:
+    """Where they have neither overflowed nor lost digits to underflow."""
+    limits = torch.finfo(squares.dtype)
+    return (squares > limits.tiny / limits.eps) & (squares <= limits.max)
+
+
 def _sum_and_trace(products: Tensor) -> tuple[Tensor, Tensor]:
     return products.sum((1, 2)), products.diagonal(dim1=1, dim2=2).sum(1)
 
@@ -43,9 +49,11 @@ class Outer(NamedTuple):
     def squared_norms(self) -> tuple[Tensor, Tensor]:
         g, x = self
         if g.shape[1] == 1:
-            squared = (vector_norm(g, dim=(1, 2)) * vector_norm(x, dim=(1, 2))).square()
-            return squared, squared
-        return _sum_and_trace((g @ g.mT) * (x @ x.mT))
+            gg, xx = (vector_norm(t, dim=2, keepdim=True).square_() for t in self)
+        else:
+            gg, xx = g @ g.mT, x @ x.mT
+        squared, apart = _sum_and_trace(gg * xx)
+        return squared.where(in_range(torch.minimum(gg.amax((1, 2)), xx.amax((1, 2)))), 0), apart
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
         """The ordinary product, with each sample's g rescaled."""

@@ -4,59 +4,89 @@ It finds what following the batch cannot: a model that uses the batch's size, a 
 it, or a Python number taken from the whole batch.
 """
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from sparsegrad_lab._state import mode, private_rng, random_state
+from sparsegrad_lab._ops import facts
+from sparsegrad_lab._state import private_rng
+from sparsegrad_lab._torch_private import OpWatcher, tree_map
+from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.per_sample.fallback import by_loop
 from sparsegrad_lab.per_sample.norms import Normed, scaled_norm, wide
 from sparsegrad_lab.per_sample.problem import Problem
-from sparsegrad_lab.per_sample.routes import Gradients, terms_of
+from sparsegrad_lab.per_sample.refusals import Unsupported
+from sparsegrad_lab.per_sample.routes import try_rules
+
+# A batch and a loop draw different numbers, so both are given these. Dropout then keeps all.
+CONSTANTS = {"bernoulli": 1, "uniform": 0.75, "rand": 0.75, "normal": 0.5, "randn": 0.5}
+
+
+class _NoChance(OpWatcher):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = facts(op).name.removesuffix("_").removesuffix("_like")
+        if name == "native_dropout":
+            args = *args[:2], False
+        result = op(*args, **(kwargs or {}))
+        return result.fill_(CONSTANTS[name]) if name in CONSTANTS else result
 
 
 def compare_with_loop(problem: Problem) -> None:
-    """Two runs draw different random numbers, so a model that draws any is put in eval mode."""
-    with private_rng(), torch.enable_grad():
-        if problem.size == 0 or _agrees(problem):
+    samples = sorted({0, 1, problem.size // 2, problem.size - 1})
+    with Undo() as undo, undo:
+        undo.enter(private_rng())
+        undo.push(_NoChance())
+        try:
+            terms = try_rules(problem) if problem.size > 1 else None
+        except Unsupported:  # the other routes do run the model on one sample at a time
             return
-        with mode(problem.model, training=False):
-            if _agrees(problem):
-                return
-    raise ValueError(
-        "verify=True needs a model and a loss that draw no random numbers in evaluation mode; "
-        "pass the noise as an input, or use verify=False"
-    )
+        if terms is not None:
+            _compare(problem.only(samples), {k: Normed(t) for k, t in terms.items()}, samples)
 
 
-def _agrees(problem: Problem) -> bool:
-    """False if random numbers leave that open. A difference is an error."""
-    samples, before = sorted({0, problem.size // 2, problem.size - 1}), random_state()
-    exact = by_loop(problem.only(samples), 0, len(samples))
-    if random_state() != before:
-        return False
-    taken = Gradients()
-    found = {name: Normed(t) for name, t in next(terms_of(problem, taken, len(samples))).items()}
-    if taken.route != "rules":  # the others do run the model on one sample at a time
-        return True
-    for i, b in enumerate(samples):
-        right = {name: each[i].flatten().to(wide(each.dtype)) for name, each in exact.items()}
-        whole = scaled_norm(torch.cat([*right.values()]))
-        for name, values in right.items():
-            error = (found[name].sample(b) if name in found else 0) - values
-            if error.numel() and scaled_norm(error) > _tolerance(exact[name]) * (
-                scaled_norm(values) + whole / 100
-            ):
+def _looped(few: Problem) -> dict[str, Tensor]:
+    found = by_loop(few, 0, few.size).items()
+    return {name: g.reshape(few.size, -1).to(wide(g.dtype)) for name, g in found if g.numel()}
+
+
+def _compare(few: Problem, found: dict[str, Normed], samples: list[int]) -> None:
+    exact, noise = _looped(few), None
+    whole = scaled_norm(torch.stack([scaled_norm(g.T) for g in exact.values()]))
+    for name, right in exact.items():
+        ours = torch.stack([found[name].sample(b) for b in samples]) if name in found else 0
+        errors, norms = scaled_norm((ours - right).T), scaled_norm(right.T)
+        allowed = _epsilon(few.parameters[name]) ** (1 / 3) * (norms + whole / 100)
+        if (errors > allowed).any():
+            noise = noise or _noise(few, exact)
+            for i in (errors > allowed + noise[name]).nonzero()[:, 0].tolist():
                 raise RuntimeError(
-                    f"The gradient of {name!r} for sample {b} differs from that of the sample on "
-                    f"its own, by {scaled_norm(error):.3g} in a norm of {scaled_norm(values):.3g}. "
-                    "Does the model or loss_fn use the batch's size (`len(x)`), a sample's place "
-                    "in it, or a Python number taken from all of it (`x.max().item()`)?"
+                    f"The gradient of {name!r} for sample {samples[i]} differs from that of the "
+                    f"sample on its own, by {errors[i]:.3g} in a norm of {norms[i]:.3g}. Does the "
+                    "model or loss_fn use the batch's size (`len(x)`), a sample's place in it, or "
+                    "a Python number taken from all of it (`x.max().item()`)?"
                 )
-    return True
 
 
-def _tolerance(like: Tensor) -> float:
-    """A third of the digits of the coarsest dtype in use."""
+def _noise(few: Problem, exact: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What rounding in the outputs can do. Where the model fits its targets, that is everything."""
+    if not all(torch.allclose(g, exact[name], 1e-3) for name, g in _looped(few).items()):
+        raise ValueError(
+            "verify=True cannot hold the random numbers of this model or loss still; pass them as "
+            "an input, or use verify=False"
+        )
+
+    def nudged(y: Any) -> Any:
+        is_real = isinstance(y, Tensor) and y.is_floating_point()
+        return y * (1 + 4 * _epsilon(y)) if is_real else y
+
+    moved = _looped(replace(few, loss_fn=lambda y, t: few.loss_fn(tree_map(nudged, y), t)))
+    return {name: 4 * scaled_norm((g - exact[name]).T) for name, g in moved.items()}
+
+
+def _epsilon(like: Tensor) -> float:
+    """Of the coarsest dtype in use."""
     device = like.device.type
     cast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else like.dtype
-    return float(max(torch.finfo(cast).eps, torch.finfo(like.dtype).eps) ** (1 / 3))
+    return float(max(torch.finfo(cast).eps, torch.finfo(like.dtype).eps))

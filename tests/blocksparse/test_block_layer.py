@@ -238,3 +238,34 @@ def edited_layout():
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         call()
+
+
+def sparse_layer(density):
+    return sg.BlockSparseLinear(sg.layouts.random(4, 4, density), 4, gated=True)
+
+
+def test_a_loaded_layout_holds_in_a_copy_and_under_inference_mode():
+    source, target, x = sparse_layer(0.5), copy.deepcopy(sparse_layer(0.5)), torch.randn(3, 16)
+    exact = F.linear(x, matrix(source), source.bias)
+    target(x)
+    target.load_state_dict(source.state_dict())
+    assert_close(copy.deepcopy(target)(x), exact)
+    with torch.inference_mode():
+        target = sparse_layer(0.5)
+        target.load_state_dict(source.state_dict())
+        assert_close(target(x), exact)
+    target = sparse_layer(0.5)
+    for name, value in source.state_dict().items():
+        getattr(target, name).data.copy_(value)
+    assert_close(target(x), exact)
+
+
+def test_loading_another_number_of_blocks_while_a_loss_is_alive(path):
+    layer, source, x = sparse_layer(0.5), sparse_layer(0.25), torch.randn(3, 16)
+    weight, loss = layer.weight, layer(x).sum()
+    loss.backward()
+    layer.load_state_dict(source.state_dict())
+    for each in (layer, source):
+        each(x).square().sum().backward()
+    assert layer.weight is weight
+    assert_close((weight.grad, layer.gate.grad), (source.weight.grad, source.gate.grad))

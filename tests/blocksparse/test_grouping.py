@@ -252,3 +252,15 @@ def test_the_recurrent_model_learns_with_blocks_and_groups():
         history = sg.fit(model, train, test, epochs=2, progress=False)
     assert history.test[-1].accuracy > 0.8
     assert [len(g.steps) for g in trace.groups if g.layer == "cell"][:4] == [8, 8, 8, 3]
+
+
+@pytest.mark.parametrize("blocks", [False, True])
+def test_a_parametrized_weight_is_computed_once_a_call(blocks):
+    layer = sg.BlockSparseLinear(torch.ones(2, 2) > 0, 2) if blocks else nn.Linear(4, 4)
+    nn.utils.parametrize.register_parametrization(layer, "weight", dropout := nn.Dropout())
+    masks, x = [], torch.randn(3, 4)
+    dropout.register_forward_hook(lambda _, __, weight: masks.append(weight != 0))
+    with sg.group_param_grads(layer):
+        layer(x).sum().backward()
+    (mask,) = masks
+    assert torch.equal(layer.parametrizations.weight.original.grad != 0, mask)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import sparsegrad_lab as sg
@@ -80,6 +81,20 @@ def autograd_in_a_stage():
     return nn.Sequential(*mlp(2), Force(128, 128), *mlp(3)), torch.randn(256, 128), torch.mean
 
 
+def pruned():
+    model = mlp(10)
+    for block in model:
+        prune.random_unstructured(block[0], "weight", 0.5)
+    return model, torch.randn(64, 128), torch.mean
+
+
+def layers_that_keep_their_output():
+    model = mlp(10)
+    for block in model:
+        block.register_forward_hook(lambda module, _, y: setattr(module, "last", y.detach()))
+    return model, torch.randn(512, 128), torch.mean
+
+
 def dropout_that_is_off_before_an_in_place_op():
     layers = (
         f() for _ in range(5) for f in (lambda: nn.Linear(8, 8), nn.Dropout, lambda: nn.ReLU(True))
@@ -96,6 +111,8 @@ def dropout_that_is_off_before_an_in_place_op():
         a_head_in_the_loss,
         a_side_result_in_the_loss,
         autograd_in_a_stage,
+        pruned,
+        layers_that_keep_their_output,
         dropout_that_is_off_before_an_in_place_op,
     ],
 )
@@ -105,6 +122,22 @@ def test_the_smallest_budget_holds_with_plain_gradients(make):
     assert 0.5 * budget < peak(fitted, x, loss_fn) <= budget
     exact = torch.autograd.grad(loss_fn(model(x)), [*model.parameters()])
     assert_close(tuple(p.grad for p in model.parameters()), exact)
+
+
+def test_autocast_s_copies_of_the_weights_are_counted():
+    model, x = mlp(12), torch.randn(256, 128)
+    with torch.autocast("cpu"):
+        fitted, budget = tightest(model, x)
+        assert peak(fitted, x, torch.mean) <= budget
+    model.zero_grad()
+    forward = torch.autocast("cpu")(fitted)
+    assert trace_memory(lambda: forward(x).mean().backward()).peak_bytes <= budget
+
+
+def test_hooks_on_the_sequential_itself_are_kept():
+    model, x = mlp(2), torch.randn(4, 128)
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0] * 2)
+    assert_close(sg.fit_budget(model, x, 2**20)(x), model(x))
 
 
 def test_planning_moves_no_state_of_the_model_s_or_the_loss_s():
@@ -178,6 +211,7 @@ LOSSES = {
     "smoothed": lambda y: F.cross_entropy(y, LABELS, label_smoothing=0.1),
     "logistic": lambda y: F.binary_cross_entropy_with_logits(y, TARGETS),
     "norm": lambda y: y.norm(dim=1).mean(),
+    "normalised": lambda y: (F.normalize(y) * TARGETS).sum(),
     "first token": lambda y: y[:, 0].exp().sum(),
     "contrastive": lambda y: F.cross_entropy(y @ y.T, torch.arange(512)),
     "wide head": lambda y: (y @ torch.ones(128, 2000)).logsumexp(1).mean(),

@@ -265,7 +265,8 @@ def a_workspace_with_unwritten_parts(call, x):
     class Scratch(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            ctx.save_for_backward(x, torch.tensor([random.random()]))
+            (workspace := torch.empty(3)).numpy()[:] = random.random()
+            ctx.save_for_backward(x, workspace)
             return x.square()
 
         @staticmethod
@@ -305,6 +306,60 @@ def a_function_that_catches_everything(call, x):
     return gradients(call(careful, x))
 
 
+@program
+def data_that_changes_after_it_is_saved(call, x):
+    weight = nn.Parameter(torch.randn(4))
+
+    def clipping(x):
+        y = x * weight
+        weight.data.mul_(0.5)
+        return y
+
+    return gradients(call(clipping, x)), weight, weight.grad
+
+
+@program
+def a_hook_on_a_tensor_from_outside(call, x):
+    memory = x.cos()
+
+    def reversing(x):
+        memory.register_hook(lambda g: -g)
+        return (x * memory).sin()
+
+    return gradients(call(reversing, x))
+
+
+@program
+def a_slope_of_one_argument_by_another(call, x):
+    module = block()
+
+    def residual(x, u):
+        return (torch.autograd.grad(u.sum(), x, create_graph=True)[0] - u).square()
+
+    return gradients(call(residual, x, module(x)), module)
+
+
+@program
+def a_frozen_encoder_on_its_fast_path(call, x):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 1).eval().requires_grad_(False)
+    head, padding = nn.BatchNorm1d(3), torch.tensor([[False, False, True], [False] * 3])
+    tokens = torch.randn(2, 3, 4)
+    y = call(lambda x: head(encoder(tokens, src_key_padding_mask=padding) * x).sin(), x)
+    return gradients(y, head)
+
+
+@program
+def tensors_that_lend_their_type_or_only_come_along(call, x):
+    level, extras = torch.ones(4), {"unused": torch.ones(1)}
+    with torch.inference_mode():
+        shift = torch.rand(4)
+    y = call(lambda x, **k: (x.type_as(level) + k["shift"]).sin(), x, shift=shift, extras=extras)
+    level.add_(1)
+    extras["unused"].add_(1)
+    return gradients(y)
+
+
 WAYS = {
     "checkpoint": sg.checkpoint,
     "verified": partial(sg.checkpoint, verify=True),
@@ -312,7 +367,9 @@ WAYS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Full backward hook")
+@pytest.mark.filterwarnings(
+    "ignore:.*torch.jit", "ignore:Full backward hook", "ignore:.*nested tensors"
+)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("run", PROGRAMS)
 def test_an_ordinary_program_gets_the_plain_result(run, way):
@@ -362,7 +419,24 @@ def hidden_dropout(x):
     return x * torch.from_numpy(np.random.rand(*x.shape) < 0.5)
 
 
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, strength):
+        ctx.save_for_backward(strength)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return -g * ctx.saved_tensors[0], None
+
+
+def neighbours(x):
+    return torch.sparse.mm(torch.eye(len(x)).roll(random.randrange(400), 0).to_sparse(), x)
+
+
 UNREPEATABLE = {
+    "custom": (lambda x: Reversal.apply(x, torch.tensor(random.random())), "custom.*in Own '1'"),
+    "sparse": (neighbours, "sparse_mm in Own '1'"),
     "scale": (lambda x: (x * random.random()).sin(), "sin in Own '1'"),
     "hidden state": (hidden_dropout, "mul in Own '1'.*cuDNN"),
     "rate": (lambda x: F.dropout(x, random.uniform(0.1, 0.9)), "dropout in Own '1'"),
@@ -413,7 +487,12 @@ def test_a_schedule_checks_what_a_stage_returns():
 
 @pytest.mark.parametrize(
     ("dtype", "noise", "passes"),
-    [(torch.float32, 1e-6, True), (torch.float32, 1e-2, False), (torch.bfloat16, 1e-2, True)],
+    [
+        (torch.float32, 1e-6, True),
+        (torch.float32, 1e-2, False),
+        (torch.bfloat16, 1e-2, True),
+        (torch.bfloat16, 1e-1, False),
+    ],
 )
 def test_there_is_room_for_a_kernel_that_sums_in_another_order(dtype, noise, passes):
     def function(x):
@@ -459,3 +538,18 @@ def test_a_retained_graph_holds_one_block_at_a_time():
         y.sum().backward(retain_graph=True)
 
     assert sg.measure(step, repeats=1).peak_bytes < 20 * x.nbytes
+
+
+def test_results_that_a_module_keeps_do_not_chain_one_step_to_the_next():
+    def keeping(x):
+        y = x.sin()
+        module.results = {"penalty": [y.square().mean()]}
+        module.log.append(y.exp())
+        return y
+
+    module, inputs = Own(keeping), []
+    for _ in range(5):
+        module.log, x = [], torch.randn(3, requires_grad=True) * 1
+        inputs.append(weakref.ref(x.untyped_storage()))
+        sg.checkpoint(module, x).sum().backward()
+    assert [memory() is not None for memory in inputs] == [False] * 4 + [True]

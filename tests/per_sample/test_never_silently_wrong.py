@@ -1,5 +1,7 @@
 """Models on which one batched backward pass is not the loop's answer, and norms at their limits."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from torch.testing import assert_close
 import sparsegrad_lab as sg
 
 B = 4
+SCALES = torch.linspace(1, 2, B)
 
 
 class Net(nn.Module):
@@ -61,6 +64,16 @@ def inner_backward(m, x):
     return m.b(x)
 
 
+def zero_where_small(g):
+    g = g.clone()
+    g[g.abs() < 0.1] = 0
+    return g
+
+
+def slope_of_a_weight(m, x):
+    return m.b(x) * torch.autograd.grad(m.a(x).sin().sum(), m.a.weight)[0].norm()
+
+
 def foreach(m, x):
     h = m.a(x) * 1
     torch._foreach_add_([h], [h.detach().mean(0)])
@@ -73,12 +86,12 @@ def hook_on_a_weight(m, x):
 
 
 MODELS = {
-    "adversarial step": ("rules", lambda m, x: m.b(m.a(x + 0.1 * slope(m, x).sign()))),
+    "adversarial step": (None, lambda m, x: m.b(m.a(x + 0.1 * slope(m, x).sign()))),
     "a slope that is detached": (
-        "rules",
+        None,
         lambda m, x: m.a(slope(m, x, create_graph=True).detach()),
     ),
-    "backward inside": ("rules", inner_backward),
+    "backward inside": (None, inner_backward),
     "a hook that clamps": ("rules", hooked(lambda g: g.clamp(-0.1, 0.1))),
     "a hook on each row": ("rules", hooked(lambda g: g / g.norm(dim=-1, keepdim=True))),
     "reversed gradient": ("rules", with_backward(lambda g: -2 * g)),
@@ -86,6 +99,11 @@ MODELS = {
         "rules",
         lambda m, x: m.norm(m.a(x).permute(2, 1, 0)).permute(2, 1, 0),
     ),
+    "masked in place": ("rules", with_backward(zero_where_small)),
+    "a constant as long as the batch": ("rules", with_backward(lambda g: g * SCALES)),
+    "a hook that only makes a view": (None, hooked(lambda g: g[:1].expand_as(g))),
+    "a step along the batch's slope": (None, lambda m, x: m.a(x + F.normalize(slope(m, x), dim=0))),
+    "the slope of a weight": (None, slope_of_a_weight),
     "gradient penalty": (None, lambda m, x: m.a(x) + slope(m, x, create_graph=True).square()),
     "stored view": (None, lambda m, x: m.a(x) @ m.view),
     "view in a list": (None, lambda m, x: m.b(x) + m.views[0]),
@@ -116,7 +134,7 @@ def test_the_three_functions_give_the_loop_s_answer(name):
     assert (found.route == "rules") == (route == "rules"), found.reason
 
 
-@pytest.mark.parametrize("name", sorted(set(MODELS) - {"backward inside"}))
+@pytest.mark.parametrize("name", MODELS)
 def test_expand_weights_gives_it_or_refuses(name):
     route, forward = MODELS[name]
     model, x = Net(forward), torch.randn(B, B, B)
@@ -189,8 +207,10 @@ def test_verify_changes_no_result_and_says_when_it_cannot_tell():
         results.append(sg.per_sample_norms(model, loss_fn, x, None, verify=verify))
     assert_close(*results)
     assert model.training
-    with pytest.raises(ValueError, match="no random numbers in evaluation mode"):
-        sg.per_sample_norms(Net(lambda m, x: F.dropout(m.a(x))), loss_fn, x, None, verify=True)
+    with pytest.raises(ValueError, match="cannot hold the random numbers"):
+        sg.per_sample_norms(
+            Net(lambda m, x: m.a(x) * random.random()), loss_fn, x, None, verify=True
+        )
 
 
 def summed(outputs, _):
@@ -217,7 +237,7 @@ def test_norms_neither_overflow_nor_underflow(dtype, size, steps):
     assert_close(norms.double() / size, exact, rtol=1e-5, atol=0)
     clipped = sg.clipped_grads(model, summed, x[:1], None, size / 100)["weight"]
     assert clipped.dtype == dtype
-    assert (clipped.double() / size).norm().item() == pytest.approx(0.01, rel=0.01)
+    assert 0.0099 < (clipped.double() / size).norm() < 0.0100001
 
 
 class Pair(nn.Module):
@@ -249,3 +269,48 @@ def test_lazy_layers():
     with pytest.raises(ValueError, match="lazy layer"), sg.expand_weights(model, B):
         pass
     assert_close(dict(sg.per_sample_grads(model, loss_fn, x, None)), loop(model, x))
+
+
+def test_inference_mode_and_mixed_dtypes():
+    model, x = Net(lambda m, x: m.b(m.a(x).double())), torch.randn(B, B)
+    model.b.double()
+    exact = loop(model, x)
+    with torch.inference_mode():
+        found = sg.clipped_grads(model, loss_fn, x.clone(), None, 1e9)
+    assert_close(dict(found), {name: g.sum(0) for name, g in exact.items()})
+
+
+def test_state_that_is_no_buffer_starts_afresh_for_each_sample():
+    def counting(m, x):
+        m.count += 1
+        return m.a(x) @ m.view * m.count.clone()
+
+    model, x = Net(counting), torch.randn(B, B)
+    model.count = torch.zeros(())
+    found = sg.per_sample_grads(model, loss_fn, x, None)
+    assert model.count == 0
+    model.function = lambda m, x: m.a(x) @ m.view
+    assert_close(dict(found), loop(model, x))
+
+
+def test_words_are_counted_within_a_sample_when_the_batch_is_flattened():
+    model = Net(lambda m, ids: m.table(ids.flatten()).view(len(ids), -1))
+    model.table, ids = nn.Embedding(3, 2, scale_grad_by_freq=True), torch.randint(3, (B, 6))
+    assert_close(dict(sg.per_sample_grads(model, loss_fn, ids, None)), loop(model, ids))
+
+
+def test_verify_allows_for_rounding_where_the_model_fits_its_targets():
+    model, x = sg.models.mlp([64]), torch.randn(32, 784)
+    targets = model(x).detach()
+    norms = sg.per_sample_norms(
+        model, lambda y, t: (y - t).square().sum(1), x, targets, verify=True
+    )
+    assert norms.max() < 1e-3
+
+
+def test_assigning_data_is_kept_from_vmap():
+    def assigning(m, x):
+        m.norm.running_var.data = m.norm.running_var * 2
+        return m.norm(m.a(x)) - x.mean(0)
+
+    assert sg.per_sample_grads(Net(assigning), loss_fn, torch.randn(B, B), None).route == "loop"
