@@ -185,7 +185,7 @@ def planning():
 if __name__ == "__main__":
     describe_machine()
     torch.manual_seed(0)
-    sizes = ("Width 64, batch 32", 64, 32, 200), ("Width 256, batch 32", 256, 32, 40)
+    sizes = ("Width 64, batch 32", 64, 32, 300), ("Width 256, batch 32", 256, 32, 80)
     table(
         [
             "Transformer",

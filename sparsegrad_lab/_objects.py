@@ -28,6 +28,7 @@ from sparsegrad_lab._undo import Undo
 DEPTH, MOST_ITEMS = 5, 1000
 
 _CONTAINERS = OrderedDict, dict, list, set, deque
+_TABLES = {OrderedDict, dict, set}  # of which a module has many
 _FIXED = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size, nn.Parameter}
 _SHARED = type, ModuleType, Enum, logging.Logger
 _LOCKS = {type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event}
@@ -89,6 +90,8 @@ class Objects:
         """With no `hold` it is part of a module, and does not lead to other modules or code."""
         if type(value) in _FIXED:
             return value
+        if id(value) in self.known:
+            return self.known[id(value)][1]
         if isinstance(value, Tensor):
             noted = (hold or self.hold or (lambda same: same))(value)
             self.stand_ins += noted is not value
@@ -96,8 +99,6 @@ class Objects:
         if isinstance(value, tuple) and len(value) <= MOST_ITEMS:
             items = [self.note(item, depth, hold) for item in value]
             return value if _same(items, value) else _Rebuilt(type(value), items)
-        if id(value) in self.known:
-            return self.known[id(value)][1]
         if not depth or isinstance(value, _SHARED):
             return value
         if not isinstance(value, _CODE):
@@ -123,23 +124,25 @@ class Objects:
 
     def _open(self, value: Any, depth: int, hold: Hold | None, may_copy: bool = True) -> Any:
         self.known[id(value)], before = (value, value), self.stand_ins
-        contents = [_contents(box) for box in _boxes(value)]
-        is_module = isinstance(value, nn.Module)
+        is_module, boxes = isinstance(value, nn.Module), _boxes(value)
+        contents = [*map(_contents, boxes)]
         if not is_module and any(_LOCKS.intersection(map(type, items)) for items in contents):
             return value  # other threads use it, and would lose what they add during a replay
         for items in contents:
             for i, item in enumerate(items):
-                if type(item) in _CONTAINERS and type(item) is not list and not item:
+                if (kind := type(item)) in _FIXED:
+                    continue
+                if kind in _TABLES and not item:
                     self.empty.append(item)
-                elif type(item) not in _FIXED:
+                else:
                     items[i] = self.note(item, depth - 1, hold)
         # A module's list or dict of results would keep their graph alive, so replays get a copy.
         has_results = self.stand_ins > before or (type(value) is list and not value)
         if has_results and self.hold and may_copy and not (hold or is_module):
-            self.known[id(value)] = value, _blank_copy(value)
-        noted = self.known[id(value)][1]
-        self.filled += zip(_boxes(noted), contents, strict=False)
-        return noted
+            twin = _blank_copy(value)
+            self.known[id(value)], value, boxes = (value, twin), twin, _boxes(twin)
+        self.filled += zip(boxes, contents, strict=False)
+        return value
 
     def put_back(self) -> None:
         for box in filter(None, self.empty):
@@ -182,6 +185,8 @@ def _slots(kind: type) -> list[Any]:
 
 
 def _boxes(value: Any) -> list[Any]:
+    if type(value) in _CONTAINERS:
+        return [value] if len(value) <= MOST_ITEMS else []
     attributes = getattr(value, "__dict__", None)
     is_box = len(value) <= MOST_ITEMS if isinstance(value, _CONTAINERS) else _slots(value.__class__)
     return [attributes] * isinstance(attributes, dict) + [value] * bool(is_box)

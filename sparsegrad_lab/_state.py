@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sparsegrad_lab._objects import Objects
 from sparsegrad_lab._torch_private import (
     BUFFERS,
+    PARAMETERS,
     default_generators,
     gradient_hooks,
     undispatched,
@@ -99,6 +100,7 @@ def set_gradients_aside(undo: Undo, leaves: Iterable[Tensor]) -> None:
 
 def give_shapes(model: nn.Module, *inputs: Any) -> None:
     """Lazy layers make their weights in their first call, and that must not be forgotten."""
-    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+    own = (getattr(m, kind).values() for m in model.modules() for kind in (PARAMETERS, BUFFERS))
+    if any(nn.parameter.is_lazy(tensor) for tensors in own for tensor in tensors):
         with mode(model, training=False), torch.no_grad():
             model(*(x.clone() for x in inputs))

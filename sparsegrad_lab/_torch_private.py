@@ -338,15 +338,20 @@ def overloads_of(func: Any) -> list[Any]:
     return [func] if isinstance(func, torch._ops.OpOverload) else []
 
 
+_plain_kinds: dict[Any, bool] = {}
+
+
 def has_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether its values lie in a storage, where its strides say."""
-    return (
-        tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
-        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and torch._C._has_storage(tensor)
-        and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
-    )
+    """Whether its values lie in a storage, where its strides say. Its dispatch keys decide."""
+    if (keys := torch._C._dispatch_keys(tensor).raw_repr()) not in _plain_kinds:
+        _plain_kinds[keys] = (
+            tensor.layout == torch.strided
+            and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+            and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+            and torch._C._has_storage(tensor)
+            and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
+        )
+    return _plain_kinds[keys]
 
 
 def uncompiled(function: Function) -> Function:

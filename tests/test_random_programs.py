@@ -77,6 +77,7 @@ STEADY = {
     "centres": lambda: Layer(lambda m, f, x: f(x) - x.mean(0) / 2),
     "twice": lambda: Layer(lambda m, f, x: f(f(x).tanh()) + x),
     "checkpointed": lambda: Layer(lambda m, f, x: sg.checkpoint(f, x).sin()),
+    "checkpointed force": lambda: Layer(lambda m, f, x: sg.checkpoint(force, m, f, x)),
     "in place": lambda: nn.LeakyReLU(0.3, inplace=True),
     "layer norm": lambda: nn.LayerNorm(WIDTH),
     "spectral norm": lambda: parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH)),

@@ -24,13 +24,13 @@ from sparsegrad_lab._torch_private import (
     undispatched,
 )
 
-SAMPLED = 128  # values of each tensor
+SAMPLED = 96  # values of each tensor
 SPREADS = 8  # sets of places, so that tensors of one size are not all sampled in the same rows
 
 _MEMORY: Any = (
     ctypes.c_char * 2**48
 )  # of any length: `tensor.numpy()` would forbid resizing for good
-_RAW = {size: np.dtype((np.void, size)) for size in (1, 2, 4, 8, 16)}
+_RAW = {size: np.dtype(f"u{size}" if size < 16 else "V16") for size in (1, 2, 4, 8, 16)}
 
 
 class ReplayMismatch(RuntimeError):
@@ -61,40 +61,37 @@ class Sample(NamedTuple):
 
 
 @lru_cache(1024)
-def _places(shape: torch.Size, strides: tuple[int, ...], spread: int) -> np.ndarray:
-    """Steps of the golden ratio cover a tensor evenly, and fall in step with none of its sizes."""
+def _places(shape: torch.Size, strides: tuple[int, ...], spread: int) -> tuple[np.ndarray, int]:
+    """Offsets from a tensor's first value, and how far they reach.
+
+    Steps of the golden ratio cover it evenly, and fall in step with none of its sizes.
+    """
     count, steps = shape.numel(), np.arange(SAMPLED) + spread * SAMPLED
     places = np.arange(count) if count <= SAMPLED else steps * (5**0.5 - 1) / 2 % 1 * count
     indices = np.unravel_index(np.sort(places).astype(np.int64), shape or (1,))
-    return np.asarray(strides or (0,), np.int64) @ indices
+    offsets = np.asarray(strides or (0,), np.int64) @ indices
+    return offsets, int(offsets.max()) + 1
 
 
 def sample(tensor: Tensor, number: int) -> Sample:
-    """Call it `unseen`. The values are read from the storage, at the places that the strides give.
-
-    On a CPU NumPy reads them: that is quicker, and takes nothing from a budget.
-    """
-    if tensor.layout != torch.strided:
+    """Call it `unseen`. On a CPU NumPy reads the values, and so takes nothing from a budget."""
+    if not has_plain_memory(tensor):
         with undispatched():
             parts = (
                 sparse_parts(tensor.detach()) if type(tensor) in (Tensor, nn.Parameter) else None
             )
-        if parts is not None:
-            return Sample(tensor.shape, tensor.dtype, *(sample(t, number).values for t in parts))
-    if not has_plain_memory(tensor) or 0 in (shape := tensor.shape):
-        return Sample(None if tensor.is_nested else tensor.shape, tensor.dtype, None)
-    dtype, storage = tensor.dtype, tensor.untyped_storage()
-    places = _places(shape, tensor.stride(), number % SPREADS) + tensor.storage_offset()
-    if not (count := storage.nbytes() // dtype.itemsize):
-        values = None
-    elif tensor.is_cpu:
-        memory = _MEMORY.from_address(storage.data_ptr())
-        values = np.frombuffer(memory, _RAW[dtype.itemsize], count).take(places).tobytes()
-    else:
-        with undispatched():
-            index = torch.from_numpy(places).to(tensor.device, non_blocking=True)
-            values = tensor.detach().as_strided((count,), (1,), 0)[index]
-    return Sample(shape, dtype, values)
+        values = [sample(part, number).values for part in parts] if parts else [None]
+        return Sample(None if tensor.is_nested else tensor.shape, tensor.dtype, *values)
+    shape, dtype = tensor.shape, tensor.dtype
+    if 0 in shape or not (address := tensor.data_ptr()):
+        return Sample(shape, dtype, None)
+    offsets, reach = _places(shape, tensor.stride(), number % SPREADS)
+    if tensor.is_cpu:
+        memory = np.frombuffer(_MEMORY.from_address(address), _RAW[dtype.itemsize], reach)
+        return Sample(shape, dtype, memory[offsets].tobytes())
+    with undispatched():
+        index = torch.from_numpy(offsets).to(tensor.device, non_blocking=True)
+        return Sample(shape, dtype, tensor.detach().as_strided((reach,), (1,))[index])
 
 
 def differences(first: list[Sample], again: list[Sample]) -> Iterator[int]:

@@ -36,8 +36,9 @@ from sparsegrad_lab.checkpointing.checks import (
     place,
     sample,
 )
-from sparsegrad_lab.checkpointing.snapshot import Snapshot, Watcher, unchanged
+from sparsegrad_lab.checkpointing.snapshot import Snapshot, unchanged
 from sparsegrad_lab.checkpointing.surroundings import around_modules
+from sparsegrad_lab.checkpointing.watcher import Watcher, watch
 
 
 class _Placeholder:
@@ -100,7 +101,7 @@ class Run:
         with Undo() as undo, undo:
             undo.add(setattr, self, "watcher", None)
             undo.enter(without_compiler())
-            self.watcher = self.snapshot.watch(undo, self.function, args, kwargs)
+            self.watcher = watch(undo, self.snapshot, self.function, args, kwargs)
             self.called, self.scripted = self.watcher.names, self.watcher.scripted
             undo.hook_saves(pack, _Placeholder.fetch)
             if self.log is not None:

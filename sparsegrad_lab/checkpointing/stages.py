@@ -18,6 +18,7 @@ from sparsegrad_lab.checkpointing.losses import Needs, estimate
 from sparsegrad_lab.checkpointing.replay import Run
 from sparsegrad_lab.checkpointing.schedule import Chain, Schedule, Stage, simulate
 from sparsegrad_lab.checkpointing.snapshot import Snapshot, writable
+from sparsegrad_lab.checkpointing.watcher import watch
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import trace_memory
 from sparsegrad_lab.meters.tracing import check_metered
@@ -71,7 +72,7 @@ def profile(
         undo.add(elsewhere.roll_back)
         with Undo() as watching, watching:
             watching.enter(untouched(model))  # so that a cache is built again, and measured
-            elsewhere.watch(watching, model.forward, (), {})
+            watch(watching, elsewhere, model)
             bounds = _bounds(model, modules, x)
         measured = []
         for first, last in pairwise(bounds):
@@ -235,7 +236,7 @@ def _measure_loss(
     def step() -> None:
         first = next_node_number()
         with Undo() as undo, undo:
-            snapshot.watch(undo, print, (), {})
+            watch(undo, snapshot, loss_fn)
             loss = loss_fn(output)
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
             raise ValueError(

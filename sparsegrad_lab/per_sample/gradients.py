@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab.per_sample.norms import Normed, rounded_inwards, scaled_norm, wide
+from sparsegrad_lab.per_sample.norms import Normed, rounded_inwards, wide
 from sparsegrad_lab.per_sample.problem import LossFn, Problem, pose
 from sparsegrad_lab.per_sample.routes import Gradients, terms_of
 from sparsegrad_lab.per_sample.verify import compare_with_loop
@@ -57,7 +57,7 @@ def per_sample_norms(
     """
     problem, taken = _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify), Gradients()
     norms = torch.cat(
-        [_norms(terms, problem)[0] for terms in terms_of(problem, taken, _chunk(problem))]
+        [_norms(terms, problem) for terms in terms_of(problem, taken, _chunk(problem))]
     )
     vars(norms).update(route=taken.route, reason=taken.reason)
     return norms
@@ -83,11 +83,12 @@ def clipped_grads(
     problem, result = _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify), Gradients()
     parameters, sums = problem.parameters, dict[str, Tensor]()
     for terms in terms_of(problem, result, _chunk(problem)):
-        norms, normed = _norms(terms, problem)
-        scale = (max_norm / norms).clamp_(max=1)
-        while normed:  # the last layer first, releasing its factors on the way
-            name, term = normed.popitem()
-            part = term.weighted_sum(scale)
+        if not terms:
+            continue
+        normed = Normed(terms)
+        scale = (max_norm / normed.norms).clamp_(max=1)
+        while terms:  # the last layer first, releasing its factors on the way
+            name, part = normed.take_sum(scale)
             sums[name] = sums[name] + part if name in sums else part
     for name, p in parameters.items():
         result[name] = (
@@ -109,10 +110,6 @@ def _chunk(problem: Problem) -> int:
     return math.ceil(CHUNK_FLOATS / (sum(p.numel() for p in problem.parameters.values()) or 1))
 
 
-def _norms(terms: dict[str, Any], problem: Problem) -> tuple[Tensor, dict[str, Normed]]:
-    """It takes the terms out of the dict."""
-    normed = {name: Normed(terms.pop(name)) for name in [*terms]}
-    if not normed:
-        like = next(iter(problem.parameters.values()))
-        return like.new_zeros(problem.size, dtype=wide(like.real.dtype)), normed
-    return scaled_norm(torch.stack([term.norms for term in normed.values()])), normed
+def _norms(terms: dict[str, Any], problem: Problem) -> Tensor:
+    like = next(iter(problem.parameters.values())).real
+    return Normed(terms).norms if terms else like.new_zeros(problem.size, dtype=wide(like.dtype))

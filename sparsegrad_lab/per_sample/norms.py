@@ -5,19 +5,20 @@ uses nearly undo each other, as in a siamese network, the Gram matrices leave on
 So each such sample is multiplied out on its own, for its norm and again for its part of the sum.
 """
 
+from collections import defaultdict
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from sparsegrad_lab.per_sample.terms import Term, in_range
+from sparsegrad_lab.per_sample.terms import Term
 
 CANCELLED = 1 / 16  # of the squared norm that the uses would have, if they did not interfere
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
 def scaled_norm(values: Tensor) -> Tensor:
@@ -35,36 +36,53 @@ def rounded_inwards(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Normed:
-    """A term with its samples' `norms`, in float32 or better."""
+    """Some parameters' terms, with each sample's `norms` over all of them, in float32 or better."""
 
-    def __init__(self, term: Term) -> None:
-        self.term: Any = term
-        squared, apart = self._part(slice(None)).squared_norms()
-        doubtful = ~((squared > CANCELLED * apart) & in_range(squared))
-        self.norms, self.doubtful = squared.sqrt(), list[int]()
-        if doubtful.any():
-            self.norms[doubtful] = 0
-            factors = (t.reshape(len(t), -1).any(1) for t in self.term if _has_values(t))
-            self.doubtful = torch.stack([doubtful, *factors]).all(0).nonzero()[:, 0].tolist()
-            for b in self.doubtful:
-                self.norms[b] = scaled_norm(self.sample(b))
+    def __init__(self, terms: dict[str, Term]) -> None:
+        self.terms, self.doubtful = terms, defaultdict[str, list[int]](list)
+        each = (_widened(term).squared_norms() for term in terms.values())
+        squared, apart, factor = map(torch.stack, zip(*each, strict=True))  # (terms, B)
+        limits = torch.finfo(squared.dtype)
+        least, most = limits.tiny / limits.eps, limits.max / len(terms)
+        trusted = (
+            (squared > CANCELLED * apart) & (squared.minimum(factor) > least) & (squared < most)
+        )
+        if trusted.all():
+            self.norms = squared.sum(0).sqrt()
+            return
+        norms = squared.where(trusted, 0).sqrt()
+        for i, (name, term) in enumerate(terms.items()):
+            if not trusted[i].all():
+                nonzero = (t.reshape(len(t), -1).any(1) for t in term if _has_values(t))
+                for b in torch.stack([~trusted[i], *nonzero]).all(0).nonzero()[:, 0].tolist():
+                    self.doubtful[name].append(b)
+                    norms[i, b] = scaled_norm(one_sample(term, b))
+        self.norms = scaled_norm(norms)
 
-    def _part(self, samples: slice) -> Term:
-        def part(t: Tensor) -> Tensor:
-            return t[samples].to(wide(t.dtype)) if _has_values(t) else t[samples]
+    def take_sum(self, scale: Tensor) -> tuple[str, Tensor]:
+        """The last term's name and weighted sum. Its factors are released."""
+        name, term = self.terms.popitem()
+        doubtful = self.doubtful[name]
+        quick = (
+            scale.index_fill(0, scale.new_tensor(doubtful, dtype=torch.long), 0)
+            if doubtful
+            else scale
+        )
+        total = _widened(term).weighted_sum(quick).flatten()
+        for b in doubtful:
+            total += scale[b] * one_sample(term, b)
+        return name, total
 
-        return type(self.term)(*(part(t) if isinstance(t, Tensor) else t for t in self.term))
 
-    def sample(self, b: int) -> Tensor:
-        return self._part(slice(b, b + 1)).dense().flatten()
+def _widened(term: Any) -> Term:
+    if all(t.dtype == wide(t.dtype) for t in term if _has_values(t)):
+        return term
+    return type(term)(*(t.to(wide(t.dtype)) if _has_values(t) else t for t in term))
 
-    def weighted_sum(self, scale: Tensor) -> Tensor:
-        term, quick = self._part(slice(None)), scale.to(self.norms.dtype, copy=True)
-        quick[self.doubtful] = 0
-        total = term.weighted_sum(quick).flatten()
-        for b in self.doubtful:
-            total += scale[b] * self.sample(b)
-        return total
+
+def one_sample(term: Any, b: int) -> Tensor:
+    part = type(term)(*(t[b : b + 1] if isinstance(t, Tensor) else t for t in term))
+    return _widened(part).dense().flatten()
 
 
 def _has_values(field: object) -> TypeGuard[Tensor]:

@@ -27,13 +27,11 @@ class Gradients(dict[str, Tensor]):
 
 def terms_of(problem: Problem, taken: Gradients, chunk: int) -> Iterator[dict[str, Term]]:
     """Each used parameter's term, for all samples at once or for one chunk after another."""
-    try:
-        terms = try_rules(problem)
-    except Unsupported as error:
-        taken.route, taken.reason = "vmap", error.args[0]
-    else:
+    terms, taken.reason = try_rules(problem)
+    if terms is not None:
         yield terms
         return
+    taken.route = "vmap"
     for first in range(0, problem.size, chunk):
         gradients = None
         if taken.route == "vmap":
@@ -82,9 +80,19 @@ def _by_rules(problem: Problem, inputs: tuple[Tensor, ...]) -> dict[str, Term]:
     return {name: combine(uses[p]) for name, p in problem.parameters.items() if p in uses}
 
 
-def try_rules(problem: Problem) -> dict[str, Term]:
-    """The fallback may need the inputs again, so a model that overwrites them is given copies."""
-    if problem.size > 1:
-        with suppress(InputOverwritten):
-            return _by_rules(problem, tuple(x.detach() for x in problem.inputs))
-    return _by_rules(problem, tuple(x.clone() for x in problem.inputs)) if problem.size else {}
+def try_rules(problem: Problem) -> tuple[dict[str, Term] | None, str]:
+    """The terms, or else the reason why the rules do not hold."""
+    try:
+        # The fallback may need the inputs again, so a model that overwrites them is given copies.
+        if problem.size > 1:
+            with suppress(InputOverwritten):
+                return _by_rules(problem, tuple(x.detach() for x in problem.inputs)), ""
+        copies = tuple(x.clone() for x in problem.inputs)
+        return _by_rules(problem, copies) if problem.size else {}, ""
+    except RuntimeError as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, Unsupported):
+            cause = cause.__cause__  # a checkpoint's replay wraps it
+        if cause is None:
+            raise
+        return None, cause.args[0]

@@ -1,8 +1,7 @@
 """A parameter's per-sample gradients, kept in whichever form is smallest.
 
-Each form can give the (B, *shape) gradients, their squared norms, and their weighted sum. The
-caller gives the result the parameter's shape. With the squared norms comes what they would be if a
-sample's rows did not interfere, by which `norms` tells whether they have cancelled.
+Each form can give the (B, *shape) gradients, their squared norms, and their weighted sum.
+The caller gives the result the parameter's shape.
 """
 
 from typing import NamedTuple
@@ -13,14 +12,17 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 
-def in_range(squares: Tensor) -> Tensor:
-    """Where they have neither overflowed nor lost digits to underflow."""
-    limits = torch.finfo(squares.dtype)
-    return (squares > limits.tiny / limits.eps) & (squares <= limits.max)
+class Squares(NamedTuple):
+    """Each is (B,). The last two tell `norms` whether the first can be trusted."""
+
+    norm: Tensor  # squared
+    apart: Tensor  # what that would be, if a sample's rows did not interfere
+    factor: Tensor  # about the smaller factor's squared norm
 
 
-def _sum_and_trace(products: Tensor) -> tuple[Tensor, Tensor]:
-    return products.sum((1, 2)), products.diagonal(dim1=1, dim2=2).sum(1)
+def _from_products(products: Tensor, factor: Tensor | None = None) -> Squares:
+    apart = products.diagonal(dim1=1, dim2=2).sum(1)
+    return Squares(products.sum((1, 2)), apart, apart if factor is None else factor)
 
 
 class Dense(NamedTuple):
@@ -29,9 +31,9 @@ class Dense(NamedTuple):
     def dense(self) -> Tensor:
         return self.values
 
-    def squared_norms(self) -> tuple[Tensor, Tensor]:
+    def squared_norms(self) -> Squares:
         squared = vector_norm(self.values.reshape(len(self.values), -1), dim=1).square()
-        return squared, squared
+        return Squares(squared, squared, squared)
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
         return scale.to(self.values.dtype) @ self.values.reshape(len(self.values), -1)
@@ -46,18 +48,19 @@ class Outer(NamedTuple):
     def dense(self) -> Tensor:
         return self.g.mT * self.x if self.g.shape[1] == 1 else self.g.mT @ self.x
 
-    def squared_norms(self) -> tuple[Tensor, Tensor]:
+    def squared_norms(self) -> Squares:
         g, x = self
         if g.shape[1] == 1:
-            gg, xx = (vector_norm(t, dim=2, keepdim=True).square_() for t in self)
-        else:
-            gg, xx = g @ g.mT, x @ x.mT
-        squared, apart = _sum_and_trace(gg * xx)
-        return squared.where(in_range(torch.minimum(gg.amax((1, 2)), xx.amax((1, 2)))), 0), apart
+            gg, xx = vector_norm(g, dim=(1, 2)).square_(), vector_norm(x, dim=(1, 2)).square_()
+            return Squares(squared := gg * xx, squared, gg.minimum(xx))
+        gg, xx = g @ g.mT, x @ x.mT
+        return _from_products(gg * xx, gg.amax((1, 2)).minimum(xx.amax((1, 2))))
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
         """The ordinary product, with each sample's g rescaled."""
-        return (self.g * scale[:, None, None]).flatten(0, 1).T @ self.x.flatten(0, 1)
+        return (self.g * scale.to(self.g.dtype)[:, None, None]).flatten(0, 1).T @ self.x.flatten(
+            0, 1
+        )
 
 
 class Lookup(NamedTuple):
@@ -71,12 +74,12 @@ class Lookup(NamedTuple):
         table = self.g.new_zeros(len(self.g), self.rows, self.g.shape[2])
         return table.scatter_add_(1, self.ids[..., None].expand_as(self.g), self.g)
 
-    def squared_norms(self) -> tuple[Tensor, Tensor]:
+    def squared_norms(self) -> Squares:
         same_row = self.ids[:, :, None] == self.ids[:, None, :]
-        return _sum_and_trace((self.g @ self.g.mT) * same_row)
+        return _from_products((self.g @ self.g.mT) * same_row)
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
-        scaled = (self.g * scale[:, None, None]).flatten(0, 1)
+        scaled = (self.g * scale.to(self.g.dtype)[:, None, None]).flatten(0, 1)
         return scaled.new_zeros(self.rows, scaled.shape[1]).index_add_(
             0, self.ids.flatten(), scaled
         )

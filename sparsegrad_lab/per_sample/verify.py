@@ -15,9 +15,8 @@ from sparsegrad_lab._state import private_rng
 from sparsegrad_lab._torch_private import OpWatcher, tree_map
 from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.per_sample.fallback import by_loop
-from sparsegrad_lab.per_sample.norms import Normed, scaled_norm, wide
+from sparsegrad_lab.per_sample.norms import one_sample, scaled_norm, wide
 from sparsegrad_lab.per_sample.problem import Problem
-from sparsegrad_lab.per_sample.refusals import Unsupported
 from sparsegrad_lab.per_sample.routes import try_rules
 
 # A batch and a loop draw different numbers, so both are given these. Dropout then keeps all.
@@ -38,12 +37,9 @@ def compare_with_loop(problem: Problem) -> None:
     with Undo() as undo, undo:
         undo.enter(private_rng())
         undo.push(_NoChance())
-        try:
-            terms = try_rules(problem) if problem.size > 1 else None
-        except Unsupported:  # the other routes do run the model on one sample at a time
-            return
-        if terms is not None:
-            _compare(problem.only(samples), {k: Normed(t) for k, t in terms.items()}, samples)
+        terms = try_rules(problem)[0] if problem.size > 1 else None
+        if terms is not None:  # the other routes do run the model on one sample at a time
+            _compare(problem.only(samples), terms, samples)
 
 
 def _looped(few: Problem) -> dict[str, Tensor]:
@@ -51,11 +47,11 @@ def _looped(few: Problem) -> dict[str, Tensor]:
     return {name: g.reshape(few.size, -1).to(wide(g.dtype)) for name, g in found if g.numel()}
 
 
-def _compare(few: Problem, found: dict[str, Normed], samples: list[int]) -> None:
+def _compare(few: Problem, found: dict[str, Any], samples: list[int]) -> None:
     exact, noise = _looped(few), None
     whole = scaled_norm(torch.stack([scaled_norm(g.T) for g in exact.values()]))
     for name, right in exact.items():
-        ours = torch.stack([found[name].sample(b) for b in samples]) if name in found else 0
+        ours = torch.stack([one_sample(found[name], b) for b in samples]) if name in found else 0
         errors, norms = scaled_norm((ours - right).T), scaled_norm(right.T)
         allowed = _epsilon(few.parameters[name]) ** (1 / 3) * (norms + whole / 100)
         if (errors > allowed).any():
