@@ -10,6 +10,7 @@ from functools import cache, partial, wraps
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch._C._autograd import _profiler_enabled as profiler_is_running
 from torch._C._profiler import RecordScope, _EventType
@@ -255,6 +256,11 @@ def leave_mode(mode: Any) -> None:
 
 def ops_are_watched() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def replays_run_to_the_end() -> bool:
+    """Inside torch's `set_checkpoint_early_stop(False)`."""
+    return torch.utils.checkpoint._enable_checkpoint_early_stop is False
 
 
 def in_dual_level() -> bool:

@@ -71,7 +71,7 @@ def interrupted(step, seconds):
         step()
         while signal.getitimer(signal.ITIMER_REAL)[0]:
             pass
-        time.sleep(0.01)
+        time.sleep(5)
     except KeyboardInterrupt:
         return True
     return False
@@ -89,6 +89,9 @@ def test_it_arrives_and_nothing_stays_behind(name):
         start = time.perf_counter()
         STEPS[name](model, x)
     seconds, before, moments = time.perf_counter() - start, surroundings(model), random.Random(0)
+    # Python run by the collector would swallow an interrupt: Hypothesis's, and that of old garbage.
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []
+    gc.collect()
     handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         for _ in range(TRIES):
@@ -96,4 +99,5 @@ def test_it_arrives_and_nothing_stays_behind(name):
             assert surroundings(model) == before
     finally:
         signal.signal(signal.SIGALRM, handler)
+        gc.callbacks[:] = callbacks
     assert_close(torch.autograd.grad(model(x).sum(), [*model.parameters()]), exact)

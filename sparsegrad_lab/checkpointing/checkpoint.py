@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sparsegrad_lab._torch_private import uncompiled
+from sparsegrad_lab._torch_private import replays_run_to_the_end, uncompiled
 from sparsegrad_lab.checkpointing.replay import Run
 
 Output = TypeVar("Output")
@@ -30,8 +30,10 @@ def checkpoint(
         raise TypeError(f"fn must be a function or a module, got {fn!r:.80}")
     if not torch.is_grad_enabled():
         return fn(*args, **kwargs)
-    run = Run(fn, verify=verify, forgets_again=True)
-    output, arguments = run.first(lambda: run.replay(saved.grad_fn.saved_tensors), args, kwargs)
+    run, whole = Run(fn, verify=verify, forgets_again=True), replays_run_to_the_end()
+    output, arguments = run.first(
+        lambda: run.replay(saved.grad_fn.saved_tensors, whole=whole), args, kwargs
+    )
     saved: Any = _Saved.apply(torch.empty(0, device="cpu", requires_grad=True), *arguments)
     return output
 

@@ -121,7 +121,8 @@ class _Notebook:
         self.write(Place(self.stack[-1]))
 
     def leave(self, *_: Any) -> None:
-        self.stack.pop()
+        if len(self.stack) > 1:  # `enter` may have raised
+            self.stack.pop()
         self.write(Place(self.stack[-1]))
 
     def pack(self, tensor: Tensor) -> Tensor:

@@ -203,6 +203,7 @@ def test_torch_func_steps_can_be_measured():
     assert sg.measure(lambda: torch.func.grad(lambda t: t.sin().sum())(x)).peak_bytes >= x.nbytes
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="the profiler's lines are not held back there")
 def test_only_the_step_s_own_output_is_printed():
     program = (
         "import sys, torch, sparsegrad_lab as sg\n"

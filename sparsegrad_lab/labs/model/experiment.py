@@ -104,7 +104,8 @@ class Survey:
                 cost = trial.against(plain)
                 row = Row(each, _note(each, cost, plain), cost)
             except Exception as error:  # one technique that a model defeats must not hide the rest
-                row = Row(None, f"Does not run: {type(error).__name__}: {error}")
+                cause = error.__cause__ or error  # a failed replay wraps the model's own error
+                row = Row(None, f"Does not run: {type(cause).__name__}: {cause}")
             found.put(each.step, row)
             report(done / len(missing))
 
