@@ -45,11 +45,10 @@ STEPS = {
 
 
 def surroundings(model):
+    x = torch.ones(1, requires_grad=True)
     return {
         "modes": (torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()),
-        "saves are hooked": torch.ones(1, requires_grad=True)
-        .sin()
-        .grad_fn._raw_saved_self.unpack_hook,
+        "saves are hooked": x.sin().grad_fn._saved_self is not x,
         "profiler": torch.autograd._profiler_enabled(),
         "grad mode": torch.is_grad_enabled(),
         "collector": gc.isenabled(),

@@ -22,7 +22,7 @@ def database():
     """Importing it freezes torch's global flags, which later tests must find as they were."""
     from torch.testing._internal.common_modules import module_db
 
-    vars(torch.backends)["m"].__dict__["__allow_nonbracketed_mutation_flag"] = True
+    torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
     return module_db
 
 
