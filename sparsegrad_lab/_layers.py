@@ -11,12 +11,16 @@ class OwnProducts(nn.Module):
     """Marks our layers. Each multiplies in its own way, which the other topics cannot see into."""
 
 
+def autocast_dtype(device: str) -> torch.dtype | None:
+    """What autocast casts to on this kind of device, if it is on."""
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
+
+
 def autocast(x: Tensor, *parameters: Tensor | None) -> list[Any]:
     """Cast as autocast would, but ahead of a Function, so that backward sees one dtype."""
-    device = x.device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    if (dtype := autocast_dtype(x.device.type)) is None:
         return [x, *parameters]
-    dtype = torch.get_autocast_dtype(device)
     eligible = (torch.float32, torch.float16, torch.bfloat16)
     return [t.to(dtype) if t is not None and t.dtype in eligible else t for t in (x, *parameters)]
 

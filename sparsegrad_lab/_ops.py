@@ -159,6 +159,11 @@ _IN_PLACE = "add sub mul div truediv floordiv mod pow matmul and or xor lshift r
 _OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE.split())}
 
 
+def assigns_data(func: Any, name: str) -> bool:
+    """Is this call `tensor.data = ...`?"""
+    return name == "__set__" and func.__self__.__name__ == "data"
+
+
 def written_by_call(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """`written` for a call from Python, where torch's way of naming things tells."""
     if overloads := overloads_of(func):
@@ -167,7 +172,7 @@ def written_by_call(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> 
         (name.endswith("_") and not name.endswith(("__", "requires_grad_")))
         or name in _OPERATORS
         or kwargs.get("inplace")
-        or (name == "__set__" and func.__self__.__name__ == "data")
+        or assigns_data(func, name)
     ):
         return tensors_in((*args, *kwargs.values())[:1])
     # The exceptions: running statistics, and the rows that an embedding rescales.

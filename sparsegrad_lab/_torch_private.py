@@ -18,10 +18,10 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map
 
 # And those below.
-__all__ = ["function_modes", "profiler_is_running", "tree_flatten", "tree_map", "tree_unflatten"]
+__all__ = ["function_modes", "profiler_is_running", "tree_flatten", "tree_map"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab._layers import OwnProducts, check_features, copy_of
-from sparsegrad_lab._torch_private import CustomState, outside_transforms, version
+from sparsegrad_lab._torch_private import CustomState, outside_transforms, uncompiled, version
 from sparsegrad_lab.blocksparse import layouts
 from sparsegrad_lab.blocksparse.function import linear
 from sparsegrad_lab.blocksparse.products import Blocks
@@ -80,10 +80,9 @@ class BlockSparseLinear(CustomState, OwnProducts):
         if self.gate is not None:
             self.gate.fill_(1)
 
+    @uncompiled  # the compiler would trade the kernels for slower code
     def forward(self, input: Tensor, gate: Tensor | None = None) -> Tensor:
         """A `gate` of (blocks,) is used for this call in place of the layer's own."""
-        if torch.compiler.is_compiling():  # the compiler would trade the kernels for slower code
-            return torch.compiler.disable(BlockSparseLinear.forward)(self, input, gate)
         return linear(*self.operands(input, gate))
 
     def operands(self, input: Tensor, gate: Tensor | None = None) -> tuple[Any, ...]:
@@ -192,9 +191,8 @@ class BlockSparseLinear(CustomState, OwnProducts):
                     other = torch.float16 if resized.dtype == torch.float32 else torch.float32
                     parameter.grad, parameter.data = None, resized[:0].to(other)
                     parameter.data = resized
-        blocks = self.blocks
         load()
-        self._tables = blocks, None, 0
+        self._tables = self._tables[0], None, 0  # so that the next call looks at the buffer
 
     def extra_repr(self) -> str:
         return (

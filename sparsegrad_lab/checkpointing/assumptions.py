@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sparsegrad_lab._layers import autocast_dtype
 from sparsegrad_lab._torch_private import next_node_number, roots_of_backward
 from sparsegrad_lab.checkpointing.losses import Needs, estimate
 from sparsegrad_lab.checkpointing.schedule import Schedule
@@ -24,9 +25,7 @@ def _facts(model: nn.Module, x: Tensor) -> dict[str, tuple[Any, ...]]:
 
 
 def _autocast(x: Tensor) -> Any:
-    device = x.device.type
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_on else "off"
+    return autocast_dtype(x.device.type) or "off"
 
 
 def _warn(message: str) -> None:
@@ -80,8 +79,8 @@ class Assumptions(NamedTuple):
                 found.append(f"the dtype of {name} is {dtype} and not {planned_dtype}")
             if needs_grad > needed_grad:
                 found.append(f"{name} now needs a gradient")
-        if _autocast(x) != (self.autocast or _autocast(x)):
-            found.insert(0, f"autocast is {_autocast(x)} and not {self.autocast}")
+        if self.autocast not in (None, autocast := _autocast(x)):
+            found.insert(0, f"autocast is {autocast} and not {self.autocast}")
         for i, (name, module) in enumerate(model.named_modules()):
             if module.training and i not in self.training:
                 found.append(f"{name!r} is now in training mode")

@@ -27,9 +27,8 @@ from sparsegrad_lab._torch_private import (
 SAMPLED = 96  # values of each tensor
 SPREADS = 8  # sets of places, so that tensors of one size are not all sampled in the same rows
 
-_MEMORY: Any = (
-    ctypes.c_char * 2**48
-)  # of any length: `tensor.numpy()` would forbid resizing for good
+# Memory of any length. `tensor.numpy()` would forbid resizing the tensor for good.
+_MEMORY: Any = ctypes.c_char * 2**48
 _RAW = {size: np.dtype(f"u{size}" if size < 16 else "V16") for size in (1, 2, 4, 8, 16)}
 
 

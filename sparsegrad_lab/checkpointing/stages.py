@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab._graph import leaves_among, nodes_under
+from sparsegrad_lab._layers import autocast_dtype
 from sparsegrad_lab._ops import storage_of
 from sparsegrad_lab._state import give_shapes, mode, untouched
 from sparsegrad_lab._torch_private import next_node_number, version
@@ -96,10 +97,10 @@ def profile(
 
 def _cached_casts(model: nn.Module, device: str) -> int:
     """Autocast keeps a copy of each trainable weight until its block ends."""
-    if not (torch.is_autocast_enabled(device) and torch.is_autocast_cache_enabled()):
+    if (dtype := autocast_dtype(device)) is None or not torch.is_autocast_cache_enabled():
         return 0
     weights = (p for p in model.parameters() if p.requires_grad and p.dtype == torch.float32)
-    return sum(p.numel() for p in weights) * torch.get_autocast_dtype(device).itemsize
+    return sum(p.numel() for p in weights) * dtype.itemsize
 
 
 def _with_gradients(measured: list[_Measured], waiting: Sizes) -> list[Stage]:
@@ -223,8 +224,8 @@ def _measure(block: nn.Module, x: Tensor) -> tuple[_Measured, Tensor]:
         record_peak=record_peak,
         backward_peak=max(live[turn:], default=0) + copied + LOSS_BYTES,
     )
-    state = run.state_bytes() + x.nbytes * run.snapshot.arguments[0].overwritten
-    lasting = max(left - run.state_bytes(), 0)
+    held = run.state_bytes()
+    state, lasting = held + x.nbytes * run.snapshot.arguments[0].overwritten, max(left - held, 0)
     return _Measured(stage, gradients, state, lasting), results.pop().detach().requires_grad_()
 
 

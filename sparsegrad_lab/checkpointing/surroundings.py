@@ -11,6 +11,7 @@ from torch.nn.attention import sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from sparsegrad_lab import _torch_private as private
+from sparsegrad_lab._layers import autocast_dtype
 from sparsegrad_lab._undo import Undo
 
 DEVICES = "cpu", "cuda", "mps", "xpu"
@@ -54,7 +55,7 @@ def _global_hooks() -> list[dict[int, Any]]:
 
 
 def _autocasts() -> list[torch.dtype | None]:
-    return [torch.get_autocast_dtype(d) if torch.is_autocast_enabled(d) else None for d in DEVICES]
+    return [*map(autocast_dtype, DEVICES)]
 
 
 @contextmanager

@@ -35,9 +35,8 @@ from sparsegrad_lab._torch_private import (
 from sparsegrad_lab._undo import Undo
 
 UNMETERED = {"mps"}  # devices whose allocator tells the profiler nothing
-_one_at_a_time = (
-    threading.RLock()
-)  # torch has one profiler, and JupyterLab runs widgets in a thread
+# Torch has one profiler, and JupyterLab runs widgets in a thread.
+_one_at_a_time = threading.RLock()
 _MARKER = "sparsegrad_lab.note."
 _PROFILER_NOISE = re.compile(
     rb"^(USDT|STAGE|INFO|WARNING|ERROR):\d{4}-\d\d-\d\d .* \w+\.cpp:\d+\]"

@@ -14,11 +14,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from sparsegrad_lab._graph import leaves_among, nodes_under
+from sparsegrad_lab._ops import assigns_data
 from sparsegrad_lab._state import set_gradients_aside, untouched
 from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.per_sample.problem import Problem
 from sparsegrad_lab.per_sample.refusals import refuse_hooks
-from sparsegrad_lab.per_sample.rules import op_name
 
 
 def is_whole(nodes: set[Any]) -> bool:
@@ -47,7 +47,7 @@ class _Guard(TorchFunctionMode):
         risky = kwargs.get("padding_idx") is not None or kwargs.get("scale_grad_by_freq")
         if op in (F.embedding, F.embedding_bag) and risky:  # it looks all samples up in one table
             raise NotImplementedError("an embedding with padding_idx or scale_grad_by_freq")
-        if getattr(op, "__name__", "") == "__set__" and op_name(op) == "data":
+        if assigns_data(op, getattr(op, "__name__", "")):
             raise NotImplementedError("an assignment to .data")  # which ends the interpreter
         return op(*args, **kwargs)
 

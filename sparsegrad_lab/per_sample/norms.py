@@ -62,13 +62,11 @@ class Normed:
     def take_sum(self, scale: Tensor) -> tuple[str, Tensor]:
         """The last term's name and weighted sum. Its factors are released."""
         name, term = self.terms.popitem()
-        doubtful = self.doubtful[name]
-        quick = (
-            scale.index_fill(0, scale.new_tensor(doubtful, dtype=torch.long), 0)
-            if doubtful
-            else scale
-        )
-        total = _widened(term).weighted_sum(quick).flatten()
+        doubtful, term = self.doubtful[name], _widened(term)
+        quick = scale.to(next(filter(_has_values, term)).dtype, copy=bool(doubtful))
+        for b in doubtful:
+            quick[b] = 0
+        total = term.weighted_sum(quick).flatten()
         for b in doubtful:
             total += scale[b] * one_sample(term, b)
         return name, total

@@ -57,10 +57,8 @@ def _by_rules(problem: Problem, inputs: tuple[Tensor, ...]) -> dict[str, Term]:
         outputs = problem.model(*inputs)
         if targets is not None and size > 1 and targets.numel():
             targets = session.tracker.enter(targets, problem.target_dim)
-        session.depth, session.tracker.in_forward = (
-            1,
-            True,
-        )  # the loss is held to the same standards
+        # The loss is held to the model's standards.
+        session.depth, session.tracker.in_forward = 1, True
         losses = problem.losses(outputs, targets, size)
         session.tracker.in_forward = False
         if losses.requires_grad:

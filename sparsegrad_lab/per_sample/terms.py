@@ -36,7 +36,7 @@ class Dense(NamedTuple):
         return Squares(squared, squared, squared)
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
-        return scale.to(self.values.dtype) @ self.values.reshape(len(self.values), -1)
+        return scale @ self.values.reshape(len(self.values), -1)
 
 
 class Outer(NamedTuple):
@@ -58,9 +58,7 @@ class Outer(NamedTuple):
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
         """The ordinary product, with each sample's g rescaled."""
-        return (self.g * scale.to(self.g.dtype)[:, None, None]).flatten(0, 1).T @ self.x.flatten(
-            0, 1
-        )
+        return (self.g * scale[:, None, None]).flatten(0, 1).T @ self.x.flatten(0, 1)
 
 
 class Lookup(NamedTuple):
@@ -79,7 +77,7 @@ class Lookup(NamedTuple):
         return _from_products((self.g @ self.g.mT) * same_row)
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
-        scaled = (self.g * scale.to(self.g.dtype)[:, None, None]).flatten(0, 1)
+        scaled = (self.g * scale[:, None, None]).flatten(0, 1)
         return scaled.new_zeros(self.rows, scaled.shape[1]).index_add_(
             0, self.ids.flatten(), scaled
         )

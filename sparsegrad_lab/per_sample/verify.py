@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsegrad_lab._layers import autocast_dtype
 from sparsegrad_lab._ops import facts
 from sparsegrad_lab._state import private_rng
 from sparsegrad_lab._torch_private import OpWatcher, tree_map
@@ -83,6 +84,5 @@ def _noise(few: Problem, exact: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _epsilon(like: Tensor) -> float:
     """Of the coarsest dtype in use."""
-    device = like.device.type
-    cast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else like.dtype
+    cast = autocast_dtype(like.device.type) or like.dtype
     return float(max(torch.finfo(cast).eps, torch.finfo(like.dtype).eps))

@@ -31,7 +31,7 @@ class Retro:
         result = op(*_replaced(args, Use, map(Use.fetch, self.parents)), **kwargs)
         if result.stride() != self.layout[1]:  # views of it count on the original layout
             result = result.new_empty_strided(*self.layout).copy_(result)
-        self.result, self.call = result, None
+        self.result, self.call, self.parents = result, None, []
 
 
 class Use:
@@ -93,6 +93,5 @@ class Request:
                     waiting += reversed(missing)
                 else:
                     retro.replay()
-                    retro.parents = []
                     self.trace.replay(node)
             return self.use.fetch()
