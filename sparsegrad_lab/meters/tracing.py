@@ -145,7 +145,12 @@ def trace(step: Callable[[], object]) -> list[Event]:
     """Run `step` and return its ops, allocations and notes in order of time."""
     if profiler_is_running():
         raise RuntimeError("measure uses torch's profiler, so call it outside any other profiler")
-    with _one_at_a_time:
+    with _one_at_a_time, Undo() as undo, undo:
+        # The collector runs at no fixed moment, so it would give one step several peaks. It also
+        # doubles the time of reading the events.
+        if gc.isenabled():
+            undo.add(gc.enable)
+        gc.disable()
         try:
             return _trace(step, watch_saves=True)
         except RuntimeError as error:
@@ -183,21 +188,12 @@ def _trace(step: Callable[[], object], *, watch_saves: bool) -> list[Event]:
         step()
 
     events: list[Event] = []
-    for event, parents in _in_order(profile):
+    for event, parents in sorted(profiler_events(profile), key=lambda pair: pair[0].start):
         if isinstance(event, Op) and event.name.startswith(_MARKER):
             events.append((book.notes[int(event.name.removeprefix(_MARKER))], parents))
         else:
             events.append((event, parents))
     return events
-
-
-def _in_order(profile: Any) -> list[Any]:
-    """Reading makes many objects and no garbage, so the collector would only double the time."""
-    with Undo() as undo, undo:
-        if gc.isenabled():
-            undo.add(gc.enable)
-        gc.disable()
-        return sorted(profiler_events(profile), key=lambda pair: pair[0].start)
 
 
 def _hold_profiler_noise(undo: Undo) -> None:

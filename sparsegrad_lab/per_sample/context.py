@@ -33,7 +33,7 @@ def expand_weights(
 
     def publish(parameter: Any, gradients: Tensor | None) -> None:
         # Inside the context the model shows the wrappers, so they carry it too.
-        wrapper: Any = session.wrappers.get(parameter, parameter)
+        wrapper: Any = wrappers.get(parameter, parameter)
         parameter.grad_sample = wrapper.grad_sample = gradients
 
     def clear() -> None:
@@ -54,6 +54,7 @@ def expand_weights(
         publish(parameter, gradients if earlier is None else earlier + gradients)
 
     session = Session(model, B, _checks.integer("batch_dim", batch_dim, 0), collect)
+    wrappers = session.wrappers  # for `publish`, which would tie a cycle if it held the session
     with Undo() as after_an_error, after_an_error:
         after_an_error.add(as_it_is_now(model).put_back)
         for parameter, attributes in before.items():

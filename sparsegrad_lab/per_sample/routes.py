@@ -88,9 +88,13 @@ def try_rules(problem: Problem) -> tuple[dict[str, Term] | None, str]:
         copies = tuple(x.clone() for x in problem.inputs)
         return _by_rules(problem, copies) if problem.size else {}, ""
     except RuntimeError as error:
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, Unsupported):
-            cause = cause.__cause__  # a checkpoint's replay wraps it
-        if cause is None:
+        if (reason := _refusal(error)) is None:
             raise
-        return None, cause.args[0]
+        return None, reason
+
+
+def _refusal(error: BaseException | None) -> str | None:
+    """Only the words. An error kept by the frame that caught it would keep that run's tensors."""
+    while error is not None and not isinstance(error, Unsupported):
+        error = error.__cause__  # a checkpoint's replay wraps it
+    return None if error is None else error.args[0]
