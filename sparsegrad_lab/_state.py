@@ -48,10 +48,17 @@ def private_rng(seed: int | None = None) -> Iterator[None]:
 def mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Set training or evaluation mode, then give each submodule its own mode back."""
     with Undo() as undo, undo:
-        for module in model.modules():
-            undo.add(setattr, module, "training", module.training)
+        for module in reversed([*model.modules()]):  # so that parents go back first
+            undo.add(_return_to_mode, module, module.training)
         model.train(training)
         yield
+
+
+def _return_to_mode(module: nn.Module, training: bool) -> None:
+    """Through `train`, which may do more than set the flag: loralib's rewrites the weights."""
+    if module.training != training:
+        module.train(training)
+        module.training = training
 
 
 def _is_state(value: Any) -> bool:

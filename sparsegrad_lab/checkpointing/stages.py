@@ -68,7 +68,7 @@ def profile(
         if isinstance(loss_fn, nn.Module):
             undo.enter(untouched(loss_fn))
         if not model.training:
-            model.train()
+            undo.enter(mode(model, training=True))
         elsewhere = Snapshot()  # finds the generators and tensors that no module lists
         undo.add(elsewhere.roll_back)
         with Undo() as watching, watching:
