@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import sparsegrad_lab as sg
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import trace_memory
+from sparsegrad_lab.sparse.convert import _call_order
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer's signal")
 TRIES = int(os.environ.get("INTERRUPTS", 40))
@@ -41,6 +42,7 @@ STEPS = {
     "memory": lambda model, x: trace_memory(lambda: loss_fn(model(x)).sum().backward()),
     "flops": lambda model, x: count_flops(lambda: model(x)),
     "fit_budget": lambda model, x: sg.fit_budget(model[:2], x, 2**30),
+    "sparsify's trial": lambda model, x: _call_order(model, [block[0] for block in model], x),
 }
 
 
@@ -58,6 +60,7 @@ def surroundings(model):
             len(modules._global_forward_hooks),
         ),
         "hooks": [(len(m._forward_pre_hooks), len(m._forward_hooks)) for m in model.modules()],
+        "training": [m.training for m in model.modules()],
         "attributes": [sorted(vars(m)) for m in model.modules()],
         "tensors": [id(tensor) for tensor in (*model.parameters(), *model.buffers())],
     }

@@ -6,7 +6,6 @@ ties and place in an optimizer all survive, and a bare layer converts like a who
 
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
 from functools import cache
 from typing import Any, TypeVar
 
@@ -17,7 +16,8 @@ from torch.nn.utils import parametrize
 from sparsegrad_lab import _checks
 from sparsegrad_lab._layers import OwnProducts
 from sparsegrad_lab._state import private_rng, scratch_buffers
-from sparsegrad_lab._torch_private import FORWARDS
+from sparsegrad_lab._torch_private import FORWARD_HOOKS, FORWARDS
+from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.sparse.layers import (
     SparseGradConv1d,
     SparseGradConv2d,
@@ -111,9 +111,13 @@ def _counted_layers(model: nn.Module) -> dict[nn.Module, str]:
 def _call_order(model: nn.Module, layers: list[nn.Module], example: Any) -> list[nn.Module]:
     """The layers that run on `example`. One that runs twice stands at its last call."""
     calls: list[nn.Module] = []
-    with ExitStack() as stack, torch.no_grad(), private_rng(), scratch_buffers(model):
+    with Undo() as undo, undo:
+        undo.add(torch.set_grad_enabled, torch.is_grad_enabled())
+        torch.set_grad_enabled(False)
+        undo.enter(private_rng())
+        undo.enter(scratch_buffers(model))
         for layer in layers:
-            stack.enter_context(layer.register_forward_hook(lambda m, *_: calls.append(m)))
+            undo.put(getattr(layer, FORWARD_HOOKS), id(calls), lambda m, *_: calls.append(m))
         try:
             if isinstance(example, Mapping):
                 model(**example)

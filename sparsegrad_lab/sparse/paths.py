@@ -19,6 +19,7 @@ from torch import Tensor
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab._kernels import can_take, threads
+from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.sparse.geometry import Geometry
 from sparsegrad_lab.sparse.selection import IN_TORCH, Ranking, Selection
 
@@ -131,11 +132,10 @@ def _spread(rows: Tensor | None, units: Tensor, whole: Selection) -> Tensor | No
 def force_path(path: str) -> Iterator[None]:
     """On the CPU, take this path wherever it can run, fast or not. "masked" never compiles."""
     _checks.one_of("path", path, PATHS)
-    token = _forced.set(PATHS[path])
-    try:
+    with Undo() as undo, undo:
+        undo.add(_forced.set, _forced.get())
+        _forced.set(PATHS[path])
         yield
-    finally:
-        _forced.reset(token)
 
 
 def _compilable(*tensors: Tensor | None) -> bool:
