@@ -1,10 +1,16 @@
-"""A KeyboardInterrupt at a random moment arrives, and nothing stays behind."""
+"""A KeyboardInterrupt at any moment arrives, and nothing stays behind.
 
+Python looks for a signal when a function starts and when a built-in one returns. These moments are
+counted and not timed, so that every machine tries the same ones.
+"""
+
+import dis
 import gc
 import os
 import random
-import signal
-import time
+import sys
+import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -17,7 +23,6 @@ from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import trace_memory
 from sparsegrad_lab.sparse.convert import _call_order
 
-pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer's signal")
 TRIES = int(os.environ.get("INTERRUPTS", 40))
 
 
@@ -37,11 +42,12 @@ STEPS = {
     "checkpoint": lambda model, x: loss_fn(sg.checkpoint(model, x)).sum().backward(),
     "recompute": inside(lambda model: sg.recompute()),
     "grouping": inside(sg.group_param_grads),
-    "expand_weights": inside(lambda model: sg.expand_weights(model, 64)),
+    "expand_weights": inside(lambda model: sg.expand_weights(model, 512)),
     "per_sample_grads": lambda model, x: sg.per_sample_grads(model, loss_fn, x, None),
     "memory": lambda model, x: trace_memory(lambda: loss_fn(model(x)).sum().backward()),
     "flops": lambda model, x: count_flops(lambda: model(x)),
-    "fit_budget": lambda model, x: sg.fit_budget(model[:2], x, 2**30),
+    "fit_budget": lambda model, x: sg.fit_budget(model, x, 2**30),
+    "a step on a budget": lambda model, x: loss_fn(model(x)).sum().backward(),
     "sparsify's trial": lambda model, x: _call_order(model, [block[0] for block in model], x),
 }
 
@@ -66,40 +72,79 @@ def surroundings(model):
     }
 
 
-def interrupted(step, seconds):
-    """Whether the interrupt came out. If the step ends first, it is waited for."""
+def run(step, interrupt_at=None):
+    """The number of moments that passed, and whether an interrupt came out."""
+    moments = 0
+
+    def count(frame, event, _):
+        nonlocal moments
+        # Closing a generator is a "call" too, but it passes no RESUME and so sees no signal.
+        starts = event == "call" and frame.f_code.co_code[frame.f_lasti] == dis.opmap["RESUME"]
+        if starts or event == "c_return":
+            moments += 1
+            if moments == interrupt_at:
+                raise KeyboardInterrupt  # which also ends the counting
+
     try:
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-        step()
-        while signal.getitimer(signal.ITIMER_REAL)[0]:
-            pass
-        time.sleep(5)
+        sys.setprofile(count)
+        result = step()
+        sys.setprofile(None)
+        del result  # only now, since what runs when it dies is not part of the step
     except KeyboardInterrupt:
-        return True
-    return False
+        return moments, True
+    finally:
+        sys.setprofile(None)
+    return moments, False
+
+
+def prepared(name):
+    blocks = (
+        nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64).eval(), nn.GELU())
+        for _ in range(2 if name == "fit_budget" else 4)
+    )
+    model, x = nn.Sequential(*blocks), torch.randn(512, 64)
+    if name == "a step on a budget":
+        with pytest.raises(ValueError, match="smallest") as error:
+            sg.fit_budget(model, x, 0)
+        model = sg.fit_budget(model, x, error.value.smallest)
+        assert model.schedule.forward_calls > len(model.bounds)
+    return model, x
+
+
+@pytest.fixture(autouse=True)
+def no_collections():
+    """The collector would run other tests' finalizers in the middle of a step."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    yield
+    gc.set_threshold(*thresholds)
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", STEPS)
 def test_it_arrives_and_nothing_stays_behind(name):
-    blocks = (
-        nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64).eval(), nn.GELU()) for _ in range(4)
-    )
-    model, x = nn.Sequential(*blocks), torch.randn(64, 64)
+    model, x = prepared(name)
+    step = partial(STEPS[name], model, x)
     exact = torch.autograd.grad(model(x).sum(), [*model.parameters()])
-    for _ in range(2):
-        start = time.perf_counter()
-        STEPS[name](model, x)
-    seconds, before, moments = time.perf_counter() - start, surroundings(model), random.Random(0)
-    # Python run by the collector would swallow an interrupt: Hypothesis's, and that of old garbage.
-    callbacks, gc.callbacks[:] = gc.callbacks[:], []
-    gc.collect()
-    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        for _ in range(TRIES):
-            assert interrupted(lambda: STEPS[name](model, x), moments.uniform(1e-6, seconds))
-            assert surroundings(model) == before
-    finally:
-        signal.signal(signal.SIGALRM, handler)
-        gc.callbacks[:] = callbacks
+    total, before = min(run(step)[0] for _ in range(3)), surroundings(model)
+    for moment in random.Random(0).sample(range(1, total + 1), min(TRIES, total)):
+        passed, arrived = run(step, moment)
+        assert arrived or passed < moment, moment
+        assert surroundings(model) == before, moment
+        gc.collect(0)
     assert_close(torch.autograd.grad(model(x).sum(), [*model.parameters()]), exact)
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_no_module_dies_in_a_step(name, monkeypatch):
+    """After a `torch.compile`, torch runs Python as a module dies, which swallows an interrupt."""
+    model, x = prepared(name)
+    made, initialise = [], nn.Module.__init__
+
+    def note(self):
+        made.append(weakref.ref(self))
+        initialise(self)
+
+    monkeypatch.setattr(nn.Module, "__init__", note)
+    result = STEPS[name](model, x)
+    assert all(module() is result is not None for module in made)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sparsegrad_lab import _checks
 from sparsegrad_lab._torch_private import backward_pass, copy_hooks, members, uncompiled
 from sparsegrad_lab.checkpointing.assumptions import Assumptions
-from sparsegrad_lab.checkpointing.executor import Step
+from sparsegrad_lab.checkpointing.executor import Step, in_turn
 from sparsegrad_lab.checkpointing.planners import store_all
 from sparsegrad_lab.checkpointing.rotor import BudgetTooSmall, optimal
 from sparsegrad_lab.checkpointing.schedule import Schedule
@@ -49,9 +49,9 @@ class Scheduled(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         modules = list(members(self).values())
         if not torch.is_grad_enabled():
-            return nn.Sequential(*modules).forward(input)
+            return in_turn(modules)(input)
         as_planned = backward_pass() is None and self.assumed.check(self, input)  # not in a replay
-        stages = [nn.Sequential(*modules[a:b]).forward for a, b in pairwise(self.bounds)]
+        stages = [in_turn(modules[a:b]) for a, b in pairwise(self.bounds)]
         output = Step(stages, self.schedule).forward(input)
         if as_planned:
             self.assumed.watch_loss(output)

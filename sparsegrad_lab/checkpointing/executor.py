@@ -9,12 +9,24 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsegrad_lab._torch_private import graph_is_retained, uncompiled, version
 from sparsegrad_lab.checkpointing.replay import Run
 from sparsegrad_lab.checkpointing.schedule import Schedule
 from sparsegrad_lab.checkpointing.snapshot import unchanged
+
+
+def in_turn(modules: Sequence[nn.Module]) -> Callable[[Tensor], Tensor]:
+    """One stage. It is no Sequential, since an interrupt can be lost as a module dies."""
+    return partial(_apply, *modules)
+
+
+def _apply(*modules_and_input: Any) -> Tensor:
+    *modules, x = modules_and_input
+    for module in modules:
+        x = module(x)
+    return x
 
 
 class Step:

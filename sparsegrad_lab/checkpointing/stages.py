@@ -15,6 +15,7 @@ from sparsegrad_lab._state import give_shapes, mode, untouched
 from sparsegrad_lab._torch_private import next_node_number, version
 from sparsegrad_lab._undo import Undo, WhileAlive
 from sparsegrad_lab.checkpointing.checkpoint import checkpoint
+from sparsegrad_lab.checkpointing.executor import in_turn
 from sparsegrad_lab.checkpointing.losses import Needs, estimate
 from sparsegrad_lab.checkpointing.replay import Run
 from sparsegrad_lab.checkpointing.schedule import Chain, Schedule, Stage, simulate
@@ -78,7 +79,7 @@ def profile(
         measured = []
         for first, last in pairwise(bounds):
             try:
-                each, x = _measure(nn.Sequential(*modules[first:last]), x)
+                each, x = _measure(in_turn(modules[first:last]), x)
             except RuntimeError as error:
                 error.add_note(
                     f"fit_budget ran modules {first} to {last - 1} on their own. All that they "
@@ -177,7 +178,7 @@ def _differentiate(output: Tensor, x: Tensor, seed: Tensor | None = None) -> tup
     return {id(leaf): leaf.nbytes for leaf, _ in others}, max(copied, default=0)
 
 
-def _measure(block: nn.Module, x: Tensor) -> tuple[_Measured, Tensor]:
+def _measure(block: Callable[[Tensor], Tensor], x: Tensor) -> tuple[_Measured, Tensor]:
     """The stage, and its output."""
     x = x.detach().requires_grad_(x.requires_grad)
     run, results = Run(block), list[Any]()
