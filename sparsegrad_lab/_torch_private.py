@@ -243,9 +243,16 @@ def is_ours(hook: Any) -> bool:
 
 
 def leave_mode(mode: Any) -> None:
-    """`__exit__`, for a mode that may be off already, or was only half entered or left."""
-    if mode in function_modes()[-1:]:
-        torch.overrides._pop_mode()
+    """`__exit__`, for a mode that may be off already, or was only half entered or left.
+
+    It need not be on top: after an interrupt, torch may put modes back in another order.
+    """
+    if mode in (modes := function_modes()):
+        place = modes.index(mode)
+        for _ in modes[place:]:
+            torch.overrides._pop_mode()
+        for above in modes[place + 1 :]:
+            torch.overrides._push_mode(above)
     elif mode is _python_dispatch._get_current_dispatch_mode():
         _python_dispatch._pop_mode()
     if flags := getattr(mode, "flags_before", None):

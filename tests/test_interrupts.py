@@ -19,6 +19,7 @@ from torch.nn.modules import module as modules
 from torch.testing import assert_close
 
 import sparsegrad_lab as sg
+from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import trace_memory
 from sparsegrad_lab.sparse.convert import _call_order
@@ -148,3 +149,22 @@ def test_no_module_dies_in_a_step(name, monkeypatch):
     monkeypatch.setattr(nn.Module, "__init__", note)
     result = STEPS[name](model, x)
     assert all(module() is result is not None for module in made)
+
+
+def test_modes_that_torch_puts_back_in_another_order_are_left():
+    """Torch takes each mode off to call the next. Here it is stopped with two of them off."""
+
+    class Plain(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    def step():
+        with Undo() as undo, undo:
+            undo.push(Plain())
+            undo.push(Plain())
+            nn.functional.relu(x)
+
+    x = torch.ones(2)
+    for moment in range(1, run(step)[0] + 1):
+        run(step, moment)
+        assert torch._C._len_torch_function_stack() == 0, moment
