@@ -19,10 +19,10 @@ from sparsegrad_lab.checkpointing.snapshot import unchanged
 
 def in_turn(modules: Sequence[nn.Module]) -> Callable[[Tensor], Tensor]:
     """One stage. It is no Sequential, since an interrupt can be lost as a module dies."""
-    return partial(_apply, *modules)
+    return partial(_call_each, *modules)
 
 
-def _apply(*modules_and_input: Any) -> Tensor:
+def _call_each(*modules_and_input: Any) -> Tensor:
     *modules, x = modules_and_input
     for module in modules:
         x = module(x)
