@@ -8,18 +8,18 @@ from torch import Tensor, nn
 
 import sparsegrad_lab as sg
 from sparsegrad_lab._state import private_rng
+from sparsegrad_lab.checkpointing.budget import Scheduled
 from sparsegrad_lab.exercises.exercise import Function, Task, Wrong
 from sparsegrad_lab.exercises.pictures import Budgets, Goal
 from sparsegrad_lab.exercises.verdict import Verdict
 from sparsegrad_lab.labs._shared.workload import FASHION
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import trace_memory
+from sparsegrad_lab.sparse.layers import SparseGradLayer
 
 BATCH_SIZE, EPOCHS = 400, 3
 MOST_MIB, MOST_GFLOP, LEAST_ACCURACY = 3.5, 33, 78
 ADVICE = (
-    "The peak is too high. A sparse backward pass stores as much as a dense one, so something "
-    "has to be forgotten and replayed.",
     "The work is too high. Replays add to it, and a sparse layer takes away only where its share "
     "is small enough for the kernels: here, up to a fifth.",
     "The accuracy is too low. Keep a larger share, pick without bias, and keep the head dense.",
@@ -42,9 +42,34 @@ def fresh_model() -> nn.Sequential:
     return nn.Sequential(nn.Flatten(), first, *blocks, nn.Linear(128, 10))
 
 
+def _why_the_peak_is_high(module: nn.Module, images: Tensor, peak: int) -> str:
+    sparse = any(isinstance(layer, SparseGradLayer) for layer in module.modules())
+    if not isinstance(module, Scheduled):
+        unused = " If you called fit_budget, return its result: it leaves the model as it is."
+        return (
+            "A sparse backward pass stores as much as a dense one, so something has to be "
+            "forgotten and replayed."
+            + unused
+            * (sparse and Scheduled not in map(type, module.modules()))
+        )
+    planned = module.predicted_peak_bytes
+    if module.example_shape != images.shape:
+        return "The plan was made for another input. Give fit_budget the whole batch of images."
+    # A plan that was made for these layers and this batch is never exceeded.
+    if sparse and peak > planned:
+        return (
+            "The order is wrong: fit_budget planned for dense layers, and the sparse ones need "
+            "more memory in backward. Call sparsify first, and fit_budget after it."
+        )
+    return f"The plan is for {planned / 2**20:.2f} MiB. Give fit_budget a smaller budget."
+
+
 @private_rng(0)
-def attempt(function: Function) -> tuple[float, float, float]:
-    """The peak of a step in MiB, the GFLOP of the whole training, and the accuracy in percent."""
+def attempt(function: Function) -> tuple[tuple[float, float, float], str]:
+    """The peak of a step in MiB, the GFLOP of the whole training, and the accuracy in percent.
+
+    With them comes what to say if that peak is too high.
+    """
     (train, test), model = FASHION.run(), fresh_model()
     images, labels = train[:BATCH_SIZE]
     parameters, loss_fn = set(model.parameters()), partial(F.cross_entropy, target=labels)
@@ -62,19 +87,21 @@ def attempt(function: Function) -> tuple[float, float, float]:
     flops = count_flops(
         lambda: sg.fit(module, train, epochs=EPOCHS, batch_size=BATCH_SIZE, seed=0, progress=False)
     )
-    return max(first, peak()) / 2**20, flops / 1e9, 100 * sg.evaluate(module, test).accuracy
+    figures = max(first, peak()) / 2**20, flops / 1e9, 100 * sg.evaluate(module, test).accuracy
+    return figures, f"The peak is too high. {_why_the_peak_is_high(module, images, first)}"
 
 
 @cache
 def _plain() -> tuple[float, float, float]:
-    return attempt(lambda model, *_: model)
+    return attempt(lambda model, *_: model)[0]
 
 
 class Challenge(Task):
     def mark(self, function: Function) -> Verdict:
         try:
             with torch.enable_grad():
-                peak, work, accuracy = zip(attempt(function), _plain(), strict=True)
+                figures, too_high = attempt(function)
+                peak, work, accuracy = zip(figures, _plain(), strict=True)
         except Exception as error:
             return self.verdict(False, self.explain(error, function))
         goals = (
@@ -82,7 +109,9 @@ class Challenge(Task):
             Goal("Work", "GFLOP, in all steps", *work, MOST_GFLOP),
             Goal("Accuracy", "percent of the test images", *accuracy, LEAST_ACCURACY, True),
         )
-        advice = [text for goal, text in zip(goals, ADVICE, strict=True) if not goal.met]
+        advice = [
+            text for goal, text in zip(goals, (too_high, *ADVICE), strict=True) if not goal.met
+        ]
         message = "\n".join([f"meets {3 - len(advice)} of the 3 goals.", *advice])
         return self.verdict(not advice, message, Budgets(goals))
 

@@ -178,6 +178,8 @@ SLIPS = [
         "products is 4",
     ),
     ("challenge", '0.2, pick="sampled"', "0.05", "accuracy is too low"),
+    ("challenge", "3.5 *", "5 *", "a smaller budget"),
+    ("challenge", "return sg", "return model\n    sg", "return its result"),
     ("challenge", "Fixed(0.2", "Fixed(0.9", "work is too high"),
     ("challenge", "return sg", "return model[:2].append(model[-1])\n    sg", "all the parameters"),
 ]
@@ -293,6 +295,17 @@ def linear_problem(g, x):
 def test_the_real_thing_passes(name):
     verdict = check(getattr(RealThing, name))
     assert verdict.passed, verdict.message
+
+
+def test_a_plan_made_before_sparsify_is_told_about_the_order():
+    def challenge(model, images, loss_fn):
+        planned = sg.fit_budget(model, images, 3.5 * 2**20, loss_fn=loss_fn)
+        return sg.sparsify(planned, sg.Fixed(0.2, pick="sampled"))
+
+    verdict = check(challenge)
+    assert not verdict.passed
+    assert "Call sparsify first" in verdict.message
+    assert "forgotten" not in verdict.message
 
 
 def test_an_error_is_shown_as_text_with_its_line_and_help_comes_in_stages():
