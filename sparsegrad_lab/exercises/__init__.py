@@ -6,7 +6,16 @@ from typing import Any
 from IPython.display import Markdown
 
 from sparsegrad_lab import _checks
-from sparsegrad_lab.exercises import blocks, challenge, memory, per_sample, replay, sparse
+from sparsegrad_lab.exercises import (
+    blocks,
+    challenge,
+    grid,
+    memory,
+    per_sample,
+    replay,
+    schedules,
+    sparse,
+)
 from sparsegrad_lab.exercises.exercise import Task
 from sparsegrad_lab.exercises.verdict import Verdict
 
@@ -14,7 +23,7 @@ __all__ = ["NAMES", "check", "hint", "solution"]
 
 _TASKS: dict[str, Task] = {
     task.name: task
-    for topic in (memory, sparse, replay, per_sample, blocks, challenge)
+    for topic in (memory, sparse, grid, replay, schedules, per_sample, blocks, challenge)
     for task in topic.EXERCISES
 }
 NAMES = tuple(_TASKS)

@@ -1,13 +1,13 @@
 """Lesson 08: a block product, a gate's gradient, and weight gradients in groups."""
 
-import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsegrad_lab._torch_private import OpWatcher
 from sparsegrad_lab.exercises.exercise import Exercise, Function, Wrong, numbers
+from sparsegrad_lab.exercises.work import watch
 
 
 def block_product(x: Tensor, weight: Tensor, layout: Tensor) -> Tensor:
@@ -36,6 +36,11 @@ def _last_block_of_each_row(x: Tensor, weight: Tensor, layout: Tensor) -> Tensor
     return block_product(x, weight[last[layout]], last)
 
 
+def _column_by_column(x: Tensor, weight: Tensor, layout: Tensor) -> Tensor:
+    place = layout.T.flatten().cumsum(0).view(layout.T.shape).T - 1
+    return block_product(x, weight[place[layout]], layout)
+
+
 BLOCK_PRODUCT = Exercise(
     solution=block_product,
     cases=_layers,
@@ -48,6 +53,7 @@ BLOCK_PRODUCT = Exercise(
             lambda x, weight, layout: block_product(x, weight.mT, layout)
         ),
         "Each block overwrites the one before it in its row. Add them up.": _last_block_of_each_row,
+        "The blocks are stored row by row, and not column by column.": _column_by_column,
     },
     errors={"must match": "A layout's rows are the output's slices, and its columns the input's."},
 )
@@ -77,6 +83,9 @@ GATE_GRADIENT = Exercise(
         "U and W are multiplied entry by entry, and not as matrices.": (
             lambda g, x, W, _: (g.T @ x @ W).sum()
         ),
+        "W is missing. Multiply U by it, entry by entry, before the sum.": (
+            lambda g, x, W, _: (g.T @ x).sum()
+        ),
         "A gate is one number, so sum over the block.": lambda g, x, W, _: g.T @ x * W,
     },
 )
@@ -90,40 +99,40 @@ def grouped_gradient(pairs: list[tuple[Tensor, Tensor]], group_size: int) -> Any
     return total
 
 
-class _Products(OpWatcher):
-    count = 0
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += op.overloadpacket.__name__.rstrip("_").endswith("mm")
-        return op(*args, **kwargs or {})
-
-
-def _counting_products(function: Function, pairs: list[Any], size: int) -> dict[str, Any]:
-    wanted, products = math.ceil(len(pairs) / size), _Products()
-    exact: Any = sum(g.T @ x for g, x in pairs)
-    with products:
-        result = function(pairs, size)
-    adds_up = getattr(result, "shape", None) == exact.shape and result.allclose(exact, atol=1e-4)
-    if adds_up and products.count != wanted:
-        raise Wrong(
-            f"has the right sum, but its number of products is {products.count}. "
-            f"{len(pairs)} pairs in groups of {size} take {wanted}."
-        )
-    return {"the result": result}
-
-
-GROUPED_GRADIENT = Exercise(
-    solution=grouped_gradient,
-    observe=_counting_products,
-    cases=lambda: [
+def _steps() -> list[tuple[list[tuple[Tensor, Tensor]], int]]:
+    return [
         ([(numbers(batch, out), numbers(batch, 3)) for batch in batches], size)
         for batches, out, size in [
             ([1] * 4, 2, 2),
             ([2] * 7, 4, 3),
             ([3] * 3, 3, 1),
-            ([2, 1, 4, 2, 3], 5, 4),
+            ([2, 1, 4, 3, 2], 5, 4),
         ]
-    ],
+    ]
+
+
+def _one_product_a_group(function: Function) -> None:
+    for pairs, size in _steps():
+        theirs, wanted = (
+            sorted(watch(partial(answer, pairs, size))[1].products)
+            for answer in (function, grouped_gradient)
+        )
+        if len(theirs) != len(wanted):
+            raise Wrong(
+                f"its number of products is {len(theirs)}. "
+                f"{len(pairs)} pairs in groups of {size} take {len(wanted)}."
+            )
+        if theirs != wanted:
+            raise Wrong(
+                "its products are not of the groups' sizes. Each group has group_size pairs, and "
+                "only the last may have fewer."
+            )
+
+
+GROUPED_GRADIENT = Exercise(
+    solution=grouped_gradient,
+    rule=_one_product_a_group,
+    cases=_steps,
     hints=(
         "A sum of products `g.T @ x` is one product of the stacked g and the stacked x.",
         "Take `pairs[first : first + group_size]`, `torch.cat` its g and its x along the samples, "

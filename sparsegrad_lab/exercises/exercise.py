@@ -1,7 +1,8 @@
 """An exercise is a solution, seeded cases, and the usual mistakes written as code.
 
 A wrong answer is diagnosed by what it does: if it gives the same results as one of the mistakes,
-it has made that mistake, however it is written.
+it has made that mistake, however it is written. Where the lesson says how to get the numbers, an
+answer that has them right must then obey the exercise's `rule`, which watches it run.
 """
 
 import ast
@@ -11,7 +12,7 @@ import math
 import re
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +37,10 @@ def numbers(*shape: int) -> Tensor:
     count = math.prod(shape)
     signs = 2 * torch.randint(2, (count,)) - 1
     return ((torch.randperm(count) + 1) * signs / (10 if count <= 40 else count)).view(shape)
+
+
+def gradient(leaf: Tensor) -> Tensor:
+    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,14 +76,14 @@ class Task(ABC):
     def explain(self, error: Exception, function: Function) -> str:
         if isinstance(error, NotImplementedError) and not error.args:
             return "is not written yet."
-        text = str(error)
+        text, bare = str(error), f"{type(error).__name__}: {error}"  # without the answer's own line
         if not isinstance(error, Wrong):
             code = getattr(inspect.unwrap(function), "__code__", None)
             frames = traceback.extract_tb(error.__traceback__)
             lines = [f.line for f in frames if code and f.filename == code.co_filename and f.line]
             place = f" at `{lines[-1]}`" if lines else ""
             text = f"raised {type(error).__name__}{place}: {text.partition(chr(10))[0]:.300}"
-        causes = [cause for part, cause in self.errors.items() if part in text]
+        causes = [cause for part, cause in self.errors.items() if part in bare]
         return "\n".join([text, *causes[:1]])
 
 
@@ -89,31 +94,35 @@ def _result(function: Function, *arguments: Any) -> dict[str, Any]:
 @dataclass(frozen=True, kw_only=True)
 class Exercise(Task):
     cases: Callable[[], Sequence[tuple[Any, ...]]]  # arguments; the first is small enough to draw
-    mistakes: Mapping[str, Function]  # what to say -> a function that goes wrong in that way
+    mistakes: Mapping[str, Any]  # what to say -> a function that goes wrong in that way, or a list
     observe: Callable[..., Mapping[str, Any]] = _result  # (function, *case) -> what is compared
+    rule: Callable[[Function], None] = lambda _: None  # raises `Wrong`, to follow "but"
 
     def mark(self, function: Function) -> Verdict:
         with private_rng(0):
             cases = self.cases()
-        right: list[Any] = self._outcomes(self.solution, cases)
-        theirs = self._outcomes(function, cases)
+        right: list[Any] = list(self._outcomes(self.solution, cases))
+        theirs = list(self._outcomes(function, cases))
         wrong = [i for i in range(len(cases)) if _difference(theirs[i], right[i])]
-        shown = wrong[0] if wrong else 0
-        name = _difference(theirs[shown], right[shown]) or next(iter(right[0]))
-        picture, case = self._picture(name, cases, theirs, right, shown)
-        if not wrong:
-            return self.verdict(True, f"is right on all {len(cases)} cases.", picture, case)
+        raised = [i for i in wrong if isinstance(theirs[i], Exception)]
+        # Errors alone are alike for too many mistakes, so one is named only on wrong numbers.
+        mistake = self._mistake(cases, theirs) if wrong != raised else ""
+        shown = ([i for i in wrong if i not in raised] if mistake else raised or wrong or [0])[0]
         first = theirs[shown]
-        message = f"is wrong on {len(wrong)} of {len(cases)} cases.\n"
-        if mistake := self._mistake(cases, theirs, wrong):
-            message += mistake
-        elif isinstance(first, Exception):
-            message = self.explain(first, function)
+        name = _difference(first, right[shown]) or next(iter(right[0]))
+        picture, case = self._picture(name, cases, theirs, right, shown)
+        if isinstance(first, Exception):
+            fault = self.explain(first, function)
+        elif wrong:
+            fault = f"is wrong on {len(wrong)} of {len(cases)} cases.\n"
+            fault += mistake or _compare(name, first[name], right[shown][name])
         else:
-            message += _compare(name, first[name], right[shown][name])
-        return self.verdict(False, message, picture, case)
+            fault = self._broken_rule(function)
+        return self.verdict(
+            not fault, fault or f"is right on all {len(cases)} cases.", picture, case
+        )
 
-    def _outcomes(self, function: Function, cases: Sequence[Any]) -> list[Outcome]:
+    def _outcomes(self, function: Function, cases: Sequence[Any]) -> Iterator[Outcome]:
         def guarded(*arguments: Any) -> Any:
             before = [x.detach().clone() if isinstance(x, Tensor) else x for x in arguments]
             if (result := function(*arguments)) is None:
@@ -131,15 +140,23 @@ class Exercise(Task):
             except Exception as error:
                 return error
 
-        return [outcome(case) for case in cases]
+        return map(outcome, cases)
 
-    def _mistake(self, cases: Sequence[Any], theirs: list[Outcome], wrong: list[int]) -> str:
-        ran = [i for i, outcome in enumerate(theirs) if not isinstance(outcome, Exception)]
-        if wrong[0] in ran:
-            for message, mistake in self.mistakes.items():
-                its = self._outcomes(mistake, [cases[i] for i in ran])
-                if not any(_difference(o, theirs[i]) for i, o in zip(ran, its, strict=True)):
+    def _mistake(self, cases: Sequence[Any], theirs: list[Outcome]) -> str:
+        for message, ways in self.mistakes.items():
+            for way in ways if isinstance(ways, list) else [ways]:
+                if all(map(_alike, theirs, self._outcomes(way, cases))):
                     return message
+        return ""
+
+    def _broken_rule(self, function: Function) -> str:
+        try:
+            with private_rng(0), torch.enable_grad():
+                self.rule(function)
+        except Wrong as error:
+            return f"gets the right numbers, but {error}"
+        except Exception as error:
+            return f"is right on the first cases, but on another it {self.explain(error, function)}"
         return ""
 
     def _picture(
@@ -174,14 +191,23 @@ def _difference(theirs: Outcome, right: Any) -> str | None:
     return None
 
 
+def _alike(theirs: Outcome, its: Outcome) -> bool:
+    """The same numbers, or an error from both. Which error depends on how the code is written."""
+    return (
+        isinstance(theirs, Exception)
+        if isinstance(its, Exception)
+        else not _difference(theirs, its)
+    )
+
+
 def _compare(name: str, theirs: np.ndarray, right: np.ndarray) -> str:
     """What can be said of a difference that is none of the usual mistakes."""
     if theirs.shape != right.shape:
         return f"The shape of {name} is {theirs.shape}, and should be {right.shape}."
-    if not np.isfinite(theirs).all():
-        return f"There is a NaN or an infinity in {name}. Look for a division by zero."
     if not right.ndim:
         return f"In the first of them it gives {theirs:g}, and should give {right:g}."
+    if not np.isfinite(theirs).all():
+        return f"There is a NaN or an infinity in {name}. Look for a division by zero."
     theirs = theirs.astype(float)
     factor = (theirs * right).sum() / ((right**2).sum() or 1)
     if factor and np.allclose(theirs, factor * right, rtol=1e-4, atol=1e-6):

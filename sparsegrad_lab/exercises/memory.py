@@ -1,16 +1,12 @@
-"""Lessons 01 and 04: what a step saves, a checkpoint's backward pass, and tiles."""
+"""Lesson 01: what a step saves, and a checkpoint's backward pass."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from sparsegrad_lab.exercises.exercise import Exercise, Function, Wrong, numbers
-from sparsegrad_lab.meters.flops import count_flops
-from sparsegrad_lab.meters.memory import trace_memory
+from sparsegrad_lab.exercises.exercise import Exercise, Function, Wrong, gradient, numbers
+from sparsegrad_lab.exercises.work import watch
 
 
 def saved_bytes(batch: int, width: int, depth: int) -> int:
@@ -19,8 +15,14 @@ def saved_bytes(batch: int, width: int, depth: int) -> int:
     return 4 * (images + depth * per_block)
 
 
+def _from_shapes_alone(function: Function) -> None:
+    if watch(lambda: function(2, 16, 2))[1].products:
+        raise Wrong("it runs a model to get them. Work the count out from the shapes alone.")
+
+
 SAVED_BYTES = Exercise(
     solution=saved_bytes,
+    rule=_from_shapes_alone,
     cases=lambda: [(1, 100, 1), (2, 64, 5), (3, 200, 2), (4, 30, 12), (5, 128, 3)],
     hints=(
         "List what each layer keeps, as the cell above printed it. Weights do not count.",
@@ -36,6 +38,12 @@ SAVED_BYTES = Exercise(
         "One tensor is missing: the head keeps the last block's output.": (
             lambda b, w, d: saved_bytes(b, w, d) - 4 * b * w
         ),
+        "There is one tensor of (batch, width) too many. Each block adds two, and the head's "
+        "input is one of the last block's.": lambda b, w, d: saved_bytes(b, w, d) + 4 * b * w,
+        "The head's output is counted, but no layer keeps it.": (
+            lambda b, w, d: saved_bytes(b, w, d) + 4 * b * 10
+        ),
+        "That is for one sample. Each tensor has batch rows.": lambda b, w, d: saved_bytes(1, w, d),
     },
 )
 
@@ -51,11 +59,8 @@ def _in_a_backward_pass(function: Function, segment: Any, x: Tensor, g: Tensor) 
     x = x.requires_grad_().clone()  # the result of earlier layers
     with torch.no_grad():
         grad_x = function(segment, x, g)
-    return {"x's gradient": grad_x, "the weight's gradient": _grad(segment[0].weight)}
-
-
-def _grad(leaf: Tensor) -> Tensor:
-    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+    grads = {f"the gradient of segment's {n!r}": gradient(p) for n, p in segment.named_parameters()}
+    return {"x's gradient": grad_x} | grads
 
 
 @torch.enable_grad()
@@ -90,110 +95,4 @@ REPLAY = Exercise(
     },
 )
 
-
-def tiled_linear(x: Tensor, tiles: Sequence[Tensor]) -> Any:
-    y: Any = 0
-    for x_slice, weight in zip(x.chunk(len(tiles), dim=1), tiles, strict=True):
-        y = y + checkpoint(F.linear, x_slice, weight, use_reentrant=False)
-    return y
-
-
-def _with_a_closure(x: Tensor, tiles: Sequence[Tensor], reentrant: bool) -> Any:
-    y: Any = 0
-    for x_slice, weight in zip(x.chunk(len(tiles), dim=1), tiles, strict=True):
-        y = y + checkpoint(lambda x: F.linear(x, weight), x_slice, use_reentrant=reentrant)  # noqa: B023
-    return y
-
-
-def _backward(y: Tensor) -> Tensor:
-    y.backward(torch.linspace(-1, 2, y.numel()).view_as(y))
-    return y
-
-
-def _with_gradients(function: Function, x: Tensor, tiles: list[Tensor]) -> dict[str, Any]:
-    outputs = []
-    for leaf in (x, *tiles):
-        leaf.requires_grad_()
-    with set_checkpoint_early_stop(False):  # or a replay would stop just before its product
-        flops = count_flops(lambda: outputs.append(_backward(function(x, tiles))))
-    weight = torch.cat([_grad(tile) for tile in tiles], dim=1)
-    if flops == 3 * 2 * len(x) * weight.numel():
-        raise Wrong("replays nothing. Keep a checkpoint around each tile, and mend its arguments.")
-    return {"the output": outputs[0], "the tiles' gradients": weight, "x's gradient": _grad(x)}
-
-
-TILED_LINEAR = Exercise(
-    solution=tiled_linear,
-    observe=_with_gradients,
-    cases=lambda: [
-        (numbers(batch, count * width), list(numbers(count, out, width)))
-        for batch, count, out, width in [(2, 3, 2, 2), (5, 2, 4, 3), (3, 4, 3, 3)]
-    ],
-    hints=(
-        "Which `weight` does the function see when backward calls it, after the loop has ended?",
-        "A checkpoint keeps its *arguments*. Make the weight one of them.",
-    ),
-    mistakes={
-        "This is the silent bug: every replay looks up the loop's last weight, so x's gradient "
-        "is wrong everywhere but under the last tile.": (
-            lambda x, tiles: _with_a_closure(x, tiles, reentrant=False)
-        ),
-        "This is the original bug: every replay uses the last weight, which collects all the "
-        "gradients.": lambda x, tiles: _with_a_closure(x, tiles, reentrant=True),
-        "Only the last tile reaches the output. Add the tiles' products up.": (
-            lambda x, tiles: tiled_linear(x.chunk(len(tiles), dim=1)[-1], tiles[-1:])
-        ),
-    },
-)
-
-
-def sliced_mlp(x: Tensor, U: Tensor, c: Tensor, D: Tensor, size: int) -> Any:
-    def one_slice(x: Tensor, U: Tensor, c: Tensor, D: Tensor) -> Tensor:
-        return F.linear(F.gelu(F.linear(x, U, c)), D)
-
-    slices = zip(U.split(size), c.split(size), D.split(size, dim=1), strict=True)
-    return sum(checkpoint(one_slice, x, *weights, use_reentrant=False) for weights in slices)
-
-
-def _with_its_peak(function: Function, *arguments: Any) -> dict[str, Any]:
-    (x, U, c, D), outputs = (leaf.requires_grad_() for leaf in arguments[:4]), []
-    peak = trace_memory(lambda: outputs.append(_backward(function(*arguments)))).peak_bytes
-    if peak > len(x) * len(U) * 4 > 2**20:
-        raise Wrong(
-            "holds the whole hidden layer at its peak. Each slice needs a checkpoint of its own, "
-            "around both products."
-        )
-    leaves = {"x": x, "U": U, "c": c, "D": D}
-    return {"the output": outputs[0]} | {f"{n}'s gradient": _grad(t) for n, t in leaves.items()}
-
-
-def _whole_slices_only(x: Tensor, U: Tensor, c: Tensor, D: Tensor, size: int) -> Tensor:
-    end = len(U) // size * size
-    return sliced_mlp(x, U[:end], c[:end], D[:, :end], size)
-
-
-SLICED_MLP = Exercise(
-    solution=sliced_mlp,
-    observe=_with_its_peak,
-    cases=lambda: [
-        (numbers(batch, f), numbers(hidden, f), numbers(hidden), numbers(f, hidden), size)
-        for batch, f, hidden, size in [(3, 2, 4, 2), (4, 3, 11, 4), (512, 8, 1024, 64)]
-    ],
-    hints=(
-        "A hidden unit is a *row* of `U`, an entry of `c` and a *column* of `D`. See `split`.",
-        "Write a function of `(x, U, c, D)` for one slice, and add up one checkpoint of it for "
-        "each slice. Pass the slices as arguments, or the closure bug is back.",
-    ),
-    mistakes={
-        "The short last slice is missing: size need not divide the hidden units.": (
-            _whole_slices_only
-        ),
-        "The bias c is missing.": lambda x, U, c, D, size: sliced_mlp(x, U, 0 * c, D, size),
-    },
-    errors={
-        "cannot be multiplied": "D is (features, hidden), so split it along dim=1.",
-        "CheckpointError": "A replay saw another slice than its first run: the closure bug.",
-    },
-)
-
-EXERCISES = SAVED_BYTES, REPLAY, TILED_LINEAR, SLICED_MLP
+EXERCISES = SAVED_BYTES, REPLAY

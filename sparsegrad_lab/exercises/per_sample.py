@@ -1,8 +1,12 @@
 """Lesson 07: the outer products, their norms, and their clipped sum."""
 
+from functools import partial
+from typing import Any
+
 from torch import Tensor
 
-from sparsegrad_lab.exercises.exercise import Exercise, numbers
+from sparsegrad_lab.exercises.exercise import Exercise, Function, Wrong, numbers
+from sparsegrad_lab.exercises.work import watch
 
 SIZES = [(2, 2, 3), (4, 4, 4), (1, 3, 5), (16, 10, 7)]  # samples, out, in
 
@@ -42,8 +46,18 @@ def sample_norms(g: Tensor, x: Tensor) -> Tensor:
     return (g.square().sum(1) * (x.square().sum(1) + 1)).sqrt()  # the 1 is the bias's part
 
 
+def _without_outer_products(function: Function, *more: Any, advice: str) -> None:
+    """All that it writes is counted, since a loop builds them too, one after the other."""
+    g, x = numbers(16, 96), numbers(16, 80)
+    if watch(lambda: function(g, x, *more))[1].written >= g.numel() * x.shape[1]:
+        raise Wrong(f"it builds the outer products, which are (out, in) for every sample. {advice}")
+
+
 SAMPLE_NORMS = Exercise(
     solution=sample_norms,
+    rule=partial(
+        _without_outer_products, advice="The norm of an outer product is the product of two norms."
+    ),
     cases=_pairs,
     hints=(
         "Norms do not add up over parameters, but their squares do.",
@@ -56,6 +70,15 @@ SAMPLE_NORMS = Exercise(
         "Those are the squared norms.": lambda g, x: sample_norms(g, x).square(),
         "That adds the weight's norm to the bias's. Add their squares, then take the root.": (
             lambda g, x: g.norm(dim=1) * (x.norm(dim=1) + 1)
+        ),
+        "Those are the squared norms of the weight alone. Add the bias's, then take the root.": (
+            lambda g, x: (g.norm(dim=1) * x.norm(dim=1)).square()
+        ),
+        "The bias's gradient is g itself, so it adds ‖g‖² under the root, and not 1.": (
+            lambda g, x: ((g.norm(dim=1) * x.norm(dim=1)).square() + 1).sqrt()
+        ),
+        "Here g comes from a summed loss, so there is no mean to undo.": (
+            lambda g, x: len(x) * sample_norms(g, x)
         ),
     },
 )
@@ -73,6 +96,9 @@ def _clipping_cases() -> list[tuple[Tensor, Tensor, Tensor, float]]:
 
 CLIPPED_SUM = Exercise(
     solution=clipped_sum,
+    rule=lambda function: _without_outer_products(
+        function, numbers(16).abs(), 0.8, advice="Scale the rows of g, and take one product with x."
+    ),
     cases=_clipping_cases,
     hints=(
         "Each sample gets one factor: `max_norm / norm` if that is below 1, and otherwise 1.",
@@ -87,6 +113,21 @@ CLIPPED_SUM = Exercise(
         ),
         "Both g and x are scaled, so the factor applies twice.": (
             lambda g, x, norms, max_norm: clipped_sum(g, x, norms**2, max_norm**2)
+        ),
+        "The factor is capped from below. Use clamp(max=1), so that it never passes 1.": (
+            lambda g, x, norms, max_norm: ((max_norm / norms).clamp(min=1)[:, None] * g).T @ x
+        ),
+        "The factor is upside down. It is max_norm / norm.": (
+            lambda g, x, norms, max_norm: clipped_sum(g, x, 1 / norms, 1 / max_norm)
+        ),
+        "That clips by the weight's norm alone. The given norms include the bias.": (
+            lambda g, x, _, max_norm: clipped_sum(g, x, g.norm(dim=1) * x.norm(dim=1), max_norm)
+        ),
+        "That is the mean over the samples. Return their sum.": (
+            lambda g, *rest: clipped_sum(g, *rest) / len(g)
+        ),
+        "That is transposed. A weight's gradient is g.T @ x.": (
+            lambda g, x, *rest: clipped_sum(x, g, *rest)
         ),
         "Nothing is clipped.": lambda g, x, norms, max_norm: g.T @ x,
     },

@@ -1,16 +1,12 @@
-"""Lessons 05 and 06: a retro forward, its readers, and what a schedule costs and holds."""
+"""Lesson 05: a retro forward, and its readers."""
 
-import math
 from collections import Counter
-from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsegrad_lab.checkpointing.planners import revolve, square_root
 from sparsegrad_lab.exercises.exercise import Exercise, Function, Wrong, numbers
 
 Recipes = dict[str, tuple[Function, list[str]]]
@@ -28,15 +24,17 @@ def _counting_replays(function: Function, name: str, recipes: Recipes, stored: A
         runs[node] += 1
         return op(*parents)
 
-    runs, there = Counter[str](), set(stored)
+    runs, there, needed = Counter[str](), set(stored), dict(stored)
+    retro_forward(name, recipes, needed)
     watched = {node: (partial(counted, node, op), names) for node, (op, names) in recipes.items()}
     result = function(name, watched, stored)
     for node, count in runs.items():
         if node in there:
             raise Wrong(f"replayed {node!r}, which was stored. Look in stored first.")
-        if node == "unread":
+        if node not in needed:
             raise Wrong(
-                f"replayed 'unread', which {name!r} does not need. Follow its parents only."
+                f"replayed {node!r}, which {name!r} does not need. Follow its parents only, and "
+                "stop at those that are stored."
             )
         if count > 1:
             raise Wrong(f"replayed {node!r} {count} times. Put each result in stored.")
@@ -59,6 +57,7 @@ def _recipes() -> list[tuple[str, Recipes, dict[str, Tensor]]]:
         ("a", diamond, {"x": x, "y": y}),
         ("d", diamond, {"x": x, "y": y}),
         ("d", diamond, {"x": x, "y": y, "a": x - y}),
+        ("d", diamond, {"x": x, "y": y, "b": (x - y).sin(), "c": (x - y).cos()}),
     ]
 
 
@@ -135,90 +134,16 @@ N_REQUIRED = Exercise(
         "Going first to last misses a node that only a later replay needs. Walk backwards.": (
             _counts_but(lambda n, recompute: n > 0 and recompute, order=iter)
         ),
-    },
-)
-
-
-def T(n: int, c: int) -> float:
-    if n == 1:
-        return 1
-    if c == 0:
-        return float("inf")
-    return min(m + T(n - m, c - 1) + T(m, c) for m in range(1, n))
-
-
-def _T_but(far: int = 1, near: int = 0, ahead: Function = int) -> Function:
-    """The far and the near part lose that many slots, and running m ahead costs `ahead(m)`."""
-
-    def calls(n: int, c: int) -> float:
-        if n == 1 or c == 0:
-            return 1 if n == 1 else math.inf
-        return min(ahead(m) + calls(n - m, c - far) + calls(m, c - near) for m in range(1, n))
-
-    return calls
-
-
-RECURRENCE = Exercise(
-    solution=T,
-    cases=lambda: [(1, 1), (3, 1), (6, 1), (5, 2), (8, 2), (4, 4), (8, 3), (9, 4)],
-    hints=(
-        "There are two ends: one stage costs 1 with any slots, and more stages with no slot "
-        "cannot be done. Test for the first one first.",
-        'Return `float("inf")` for what cannot be done, and `min` will avoid it. m is 1 to n − 1.',
-    ),
-    mistakes={
-        "The slots never run out. The far part has one slot less, and T(n, 0) is infinite.": (
-            _T_but(far=0)
+        "A node that is requested twice is read twice. Count every request.": (
+            lambda parents, recompute, requests: n_required(parents, recompute, [*{*requests}])
         ),
-        "The near part gets all c slots back, since the far part is over by then.": _T_but(near=1),
-        "Running m stages ahead costs m calls.": _T_but(ahead=lambda _: 0),
-        "T(1, c) is 1: a stage must be recorded before it is reversed.": lambda n, c: T(n, c) - n,
-        "One stage needs no spare slot, so test n == 1 before c == 0.": (
-            lambda n, c: _T_but()(n, c) if n == 1 else math.inf
-        ),
-    },
-    errors={
-        "RecursionError": "Both parts must be shorter than n, so m goes from 1 to n − 1.",
-        "empty": "With n == 1 there is no m to choose. Return 1 before you get there.",
-    },
-)
-
-
-def stored_bytes(actions: Sequence[tuple[str, int]], sizes: list[int]) -> list[int]:
-    held, after = sizes[0], []
-    for kind, i in actions:
-        if kind == "store":
-            held += sizes[i]
-        elif kind == "free":
-            held -= sizes[i]
-        after.append(held)
-    return after
-
-
-STORED_BYTES = Exercise(
-    solution=stored_bytes,
-    cases=lambda: [
-        (list(map(tuple, schedule.actions)), (10 * torch.randperm(n) + 10).tolist())
-        for n, schedule in [(3, revolve(3, 2)), (6, revolve(6, 3)), (9, square_root(9))]
-    ],
-    hints=(
-        "Only two kinds of move change what is stored. Note the total after *every* move.",
-        "Start from `sizes[0]`. `store` adds `sizes[i]`, and `free` takes it away.",
-    ),
-    mistakes={
-        "The input x_0 is stored from the start.": (
-            lambda actions, sizes: [held - sizes[0] for held in stored_bytes(actions, sizes)]
-        ),
-        "Nothing is ever given back. A free move does that.": lambda actions, sizes: list(
-            accumulate((sizes[i] * (kind == "store") for kind, i in actions), initial=sizes[0])
-        )[1:],
-        "That counts slots, as Revolve does. Add up their sizes.": (
-            lambda actions, sizes: stored_bytes(actions, [1] * len(sizes))
-        ),
-        "Those are the totals before each move. Note them after it.": (
-            lambda actions, sizes: [sizes[0], *stored_bytes(actions, sizes)[:-1]]
+        "The requests themselves are not counted. Each one reads its node.": (
+            lambda parents, recompute, requests: [
+                count - requests.count(node)
+                for node, count in enumerate(n_required(parents, recompute, requests))
+            ]
         ),
     },
 )
 
-EXERCISES = RETRO_FORWARD, N_REQUIRED, RECURRENCE, STORED_BYTES
+EXERCISES = RETRO_FORWARD, N_REQUIRED

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegrad_lab.exercises.exercise import Exercise, numbers
+from sparsegrad_lab.exercises.exercise import Exercise, Function, Wrong, numbers
+from sparsegrad_lab.exercises.work import watch
 
 
 def keep_largest(g: Tensor, K: Tensor) -> Tensor:
@@ -45,6 +46,10 @@ KEEP_LARGEST = Exercise(
         "Each row keeps one entry too few: the K-th largest belongs in.": (
             lambda g, K: keep_largest(g, K - 1)
         ),
+        "Every row keeps the same number of entries. Row i has its own, K[i].": [
+            lambda g, K: keep_largest(g, K[:1]),
+            lambda g, K: keep_largest(g, K.max()[None]),
+        ],
         "One argsort says which entry has each rank. A second turns that into each entry's rank.": (
             lambda g, K: g * (g.abs().argsort(dim=1, descending=True) < K[:, None])
         ),
@@ -69,7 +74,7 @@ def _K_but(
     def K(g: Tensor, Y_max: float, S_min: float, S_max: float, zeta: float, depth: int) -> Tensor:
         Y, N = error(g), g.shape[1]
         share = S_min + (S_max - S_min) * Y / largest(Y_max, float(Y.max()))
-        return rounded(N * share * zeta ** power(depth)).clamp(max=N).long()
+        return rounded(N * share * zeta ** power(depth)).clamp(max=N)
 
     return K
 
@@ -96,6 +101,10 @@ TINYPROP_K = Exercise(
         "Y sums magnitudes. Without abs(), positive and negative entries cancel.": _K_but(
             error=lambda g: g.sum(1)
         ),
+        "Y is the sum of a row's magnitudes, and not their mean or their norm.": [
+            _K_but(error=lambda g: g.abs().mean(1)),
+            _K_but(error=lambda g: g.norm(dim=1)),
+        ],
         "Y_max must include this batch, or Y / Y_max can pass 1.": _K_but(
             largest=lambda old, _: old
         ),
@@ -104,6 +113,13 @@ TINYPROP_K = Exercise(
         ),
         "That rounds down: long() and int() cut the fraction off. Call round() first.": _K_but(
             rounded=lambda K: K.floor().clamp(min=1)
+        ),
+        "That rounds up. Use round(), which goes to the nearest whole number.": _K_but(
+            rounded=lambda K: K.ceil().clamp(min=1)
+        ),
+        "K is a number of entries, so round it.": _K_but(rounded=lambda K: K.clamp(min=1)),
+        "The line rises by S_max − S_min, so that it ends at S_max.": (
+            lambda g, Y_max, S_min, S_max, *rest: tinyprop_K(g, Y_max, S_min, S_min + S_max, *rest)
         ),
         "K must be at least 1, even for a sample with no error.": _K_but(rounded=torch.round),
         "The share must be multiplied by zeta ** depth.": _K_but(power=lambda _: 0),
@@ -145,6 +161,13 @@ SAMPLED = Exercise(
         "That keeps an entry with probability 1 − p. Compare the other way round.": (
             lambda g, K, u: torch.where(u > _chance(g, K), g / _chance(g, K), 0)
         ),
+        "The kept entries are multiplied by p. Divide by it, to make up for the dropped ones.": (
+            lambda g, K, u: g * (u < _chance(g, K)) * _chance(g, K).clamp(max=1)
+        ),
+        "The signs are lost. Only p goes by g.abs().": lambda g, K, u: sampled(g, K, u).abs(),
+        "That draws new random numbers. Use the given u, so that the result can be checked.": (
+            lambda g, K, u: sampled(g, K, torch.rand_like(u))
+        ),
     },
 )
 
@@ -153,8 +176,21 @@ def sum_of_rows(values: Tensor, units: Tensor, weight: Tensor) -> Tensor:
     return (values[:, :, None] * weight[units]).sum(dim=1)  # weight[units] is (samples, K, in)
 
 
+def _reads_kept_rows_only(function: Function) -> None:
+    """NaN in the other rows spoils a product even where it meets a zero. A copy is too large."""
+    units, weight = torch.randperm(1024)[:6].view(2, 3), torch.full((1024, 64), torch.nan)
+    weight[units] = numbers(2, 3, 64)
+    result, work = watch(lambda: function(numbers(2, 3), units, weight))
+    if torch.as_tensor(result).isnan().any() or work.written >= weight.numel():
+        raise Wrong(
+            "it also reads the rows of weight that were not kept, as a dense product does, so it "
+            "saves nothing. Pick out the rows in units first."
+        )
+
+
 SUM_OF_ROWS = Exercise(
     solution=sum_of_rows,
+    rule=_reads_kept_rows_only,
     cases=lambda: [
         (numbers(b, K), torch.rand(b, N).argsort(dim=1)[:, :K], numbers(N, width))
         for b, K, N, width in [(2, 2, 5, 3), (4, 1, 6, 6), (16, 5, 40, 12)]
@@ -169,6 +205,9 @@ SUM_OF_ROWS = Exercise(
         ),
         "That takes the first K rows. Each sample has its own, in units.": (
             lambda values, units, weight: values @ weight[: units.shape[1]]
+        ),
+        "Each row replaces the one before it. Add a sample's K rows up.": (
+            lambda values, units, weight: sum_of_rows(values[:, -1:], units[:, -1:], weight)
         ),
         "That sums over the samples. Each keeps its own gradient: sum over its K rows.": (
             lambda values, units, weight: (values[:, :, None] * weight[units]).sum(0)

@@ -74,6 +74,10 @@ SLIPS = [
     ("saved_bytes", "images + ", "", "images are missing"),
     ("saved_bytes", "2 * batch", "batch", "right for ReLU"),
     ("saved_bytes", "784", "28", "gives 912, and should give 3936"),
+    ("saved_bytes", "images + ", "images + batch * width + ", "too many"),
+    ("saved_bytes", "images + ", "images + batch * 10 + ", "head's output"),
+    ("saved_bytes", "return 4", "return 4 / batch", "one sample"),
+    ("replay", "backward(g)", "backward(g, inputs=[x, segment[0].weight])", "'0.bias'"),
     ("replay", "with torch.enable_grad():", "if True:", "Use torch.enable_grad"),
     ("replay", "backward(g)", "sum().backward()", "ignores g"),
     ("replay", "backward(g)", "backward()", "needs the output's gradient"),
@@ -91,19 +95,17 @@ SLIPS = [
         "lambda x: x @ weight.T, x_slice, use_reentrant=True",
         "original bug",
     ),
-    (
-        "tiled_linear",
-        "checkpoint(F.linear, x_slice, weight, use_reentrant=False)",
-        "x_slice @ weight.T",
-        "replays nothing",
-    ),
+    ("tiled_linear", "F.linear, x_slice,", "lambda w: x_slice @ w.T,", "last x_slice"),
+    ("tiled_linear", "F.linear, x_slice, weight", "lambda: x_slice @ weight.T", "last x_slice"),
+    ("tiled_linear", "F.linear", "torch.mm", "multiply by weight.T"),
     ("tiled_linear", "y = y + ", "y = ", "Add the tiles"),
-    (
-        "sliced_mlp",
-        "checkpoint(one_slice, x, *weights, use_reentrant=False)",
-        "one_slice(x, *weights)",
-        "whole hidden layer",
-    ),
+    ("sliced_mlp", "F.linear(x, U, c)", "x @ U + c", "x @ U.T"),
+    ("sliced_mlp", ", D)\n", ", D.T)\n", "transpose, D.T"),
+    ("sliced_mlp", "F.gelu", "", "GELU is missing"),
+    ("sliced_mlp", "U, c)), D", "U)) + c, D", "after GELU"),
+    ("sliced_mlp", "in slices", "in [*slices][-1:]", "Only the last slice"),
+    ("sliced_mlp", ", dim=1), strict=True", ")", "split along dim=1"),
+    ("sliced_mlp", "return sum", "return list", "must return one tensor"),
     ("sliced_mlp", "F.linear(x, U, c)", "x @ U.T", "bias c"),
     ("sliced_mlp", "in slices)", "in slices if len(weights[0]) == size)", "short last slice"),
     ("sliced_mlp", "F.gelu", "F.relu", "outlined entries of the output"),
@@ -113,17 +115,26 @@ SLIPS = [
     ("keep_largest", "rank <", "rank <=", "too many"),
     ("keep_largest", ".argsort(dim=1) ", " ", "One argsort"),
     ("keep_largest", "g * (", "g.mul_(", "overwrote its argument g"),
+    ("keep_largest", "K[:, None]", "K[0]", "Row i has its own"),
+    ("tinyprop_K", ".round()", ".ceil()", "rounds up"),
+    ("tinyprop_K", ".round().clamp(1, N).long()", ".clamp(1, N)", "so round it"),
+    ("tinyprop_K", "(S_max - S_min)", "S_max", "rises by"),
+    ("tinyprop_K", ".sum(dim=1)", ".mean(dim=1)", "not their mean"),
     ("tinyprop_K", "g.abs()", "g", "magnitudes"),
     ("tinyprop_K", "Y.max().clamp(min=Y_max)", "Y_max", "include this batch"),
     ("tinyprop_K", ".clamp(min=Y_max)", "", "forgets earlier"),
     ("tinyprop_K", ".round()", "", "rounds down"),
     ("tinyprop_K", ".clamp(1, N)", "", "at least 1"),
     ("tinyprop_K", "zeta**depth", "zeta", "once for each layer"),
+    ("sampled", "g / p", "g * p", "multiplied by p"),
+    ("sampled", "g / p", "g.abs() / p", "signs"),
+    ("sampled", "u < p", "torch.rand(len(g)) < p", "Use the given u"),
     ("sampled", "g / p", "g", "not divided by p"),
     ("sampled", ".clamp(max=1)", "", "capped"),
     ("sampled", "K * ", "", "Multiply them by K"),
     ("sampled", "torch.where(u < p, g / p, 0)", "(u < p) * g / p", "division by zero"),
     ("sum_of_rows", "values[:, :, None] * ", "", "multiplied by its value"),
+    ("sum_of_rows", ".sum(dim=1)", "[:, -1]", "replaces the one before"),
     ("sum_of_rows", "dim=1", "dim=0", "sums over the samples"),
     ("sum_of_rows", "* weight[units]", "* weight.T[units]", "a row of it"),
     ("sum_of_rows", ".sum(dim=1)", "", "shape of the result is (2, 2, 3), and should be (2, 3)"),
@@ -139,13 +150,23 @@ SLIPS = [
     ("n_required", "counts[node] and ", "", "nobody reads"),
     ("n_required", " and recompute[node]", "", "Computed node"),
     ("n_required", "+= 1", "+= counts[node]", "replayed once"),
+    ("n_required", "requests.count(node)", "int(node in requests)", "requested twice"),
     ("n_required", "reversed", "list", "Walk backwards"),
     ("T", "c - 1", "c", "one slot less"),
     ("T", "T(m, c)", "T(m, c - 1)", "all c slots back"),
     ("T", "m + ", "", "costs m calls"),
     ("T", "return 1", "return 0", "T(1, c) is 1"),
-    ("T", "range(1, n)", "range(1, n + 1)", "raised"),
+    ("T", "range(1, n)", "range(1, n + 1)", "which is range(1, n)"),
+    ("T", "range(1, n)", "range(1, n - 1)", "which is range(1, n)"),
+    ("T", "range(1, n)", "range(n)", "which is range(1, n)"),
+    ("T", "range(1, n)", "range(2, n)", "which is range(1, n)"),
+    ("T", "if n == 1:", "if n == 1 and c > 0:", "test n == 1 before"),
+    ("T", "c == 0", "c <= 1", "one slot too few"),
+    ("T", "c == 0", "c < 0", "one slot too many"),
     ("stored_bytes", "sizes[0], []", "0, []", "from the start"),
+    ("stored_bytes", '"free"', '"free" and i', "x_0 is never given back"),
+    ("stored_bytes", '== "store"', 'in ("store", "record")', "Recorded stages"),
+    ("stored_bytes", "after.append", "kind in ('store', 'free') and after.append", "every move"),
     ("stored_bytes", "held -= sizes[i]", "pass", "given back"),
     ("stored_bytes", "return after", "return max(after)", "shape of the result"),
     ("outer_products", "len(x) * ", "", "Multiply that back"),
@@ -153,6 +174,9 @@ SLIPS = [
     ("outer_products", "g[:, :, None] * x[:, None, :]", "g.T @ x", "Leave the sum out"),
     ("outer_products", "len(x) * ", "-len(x) * ", "-1 times"),
     ("sample_norms", " + 1", "", "bias"),
+    ("sample_norms", " + 1))", ") + 1)", "and not 1"),
+    ("sample_norms", " + 1)).sqrt()", "))", "weight alone"),
+    ("sample_norms", "return ", "return len(x) * ", "no mean to undo"),
     ("sample_norms", ".sqrt()", "", "squared"),
     (
         "sample_norms",
@@ -163,11 +187,18 @@ SLIPS = [
     ("clipped_sum", ".clamp(max=1)", "", "scales small gradients up"),
     ("clipped_sum", "@ x", "@ (scale[:, None] * x)", "twice"),
     ("clipped_sum", "(max_norm / norms).clamp(max=1)", "norms <= max_norm", "dropped"),
+    ("clipped_sum", "max=1", "min=1", "from below"),
+    ("clipped_sum", "max_norm / norms", "norms / max_norm", "upside down"),
+    ("clipped_sum", "/ norms", "/ g.norm(dim=1) / x.norm(dim=1)", "include the bias"),
+    ("clipped_sum", "@ x", "@ x / len(x)", "the mean"),
+    ("clipped_sum", "(scale[:, None] * g).T @ x", "x.T @ (scale[:, None] * g)", "transposed"),
+    ("block_product", "layout.nonzero()", "layout.T.nonzero().flip(1)", "row by row"),
     ("block_product", "W.T", "W", "multiply by W.T"),
     ("block_product", "+=", "=", "Add them up"),
-    ("block_product", "(k, c)", "(c, k)", "outlined entries"),
+    ("block_product", "(k, c)", "(c, k)", "rows are the output's slices"),
     ("gate_gradient", "(U * W)", "gate * (U * W)", "reopen"),
     ("gate_gradient", "g.T @ x", "x.T @ g", "transposed"),
+    ("gate_gradient", "U * W", "U", "W is missing"),
     ("gate_gradient", "U * W", "U @ W", "not as matrices"),
     ("grouped_gradient", "len(pairs), ", "len(pairs) - group_size + 1, ", "short last group"),
     ("grouped_gradient", "total + ", "", "Add to it"),
@@ -201,7 +232,9 @@ class RealThing:
 
     @torch.enable_grad()
     def replay(segment, x, g):
-        grad_x, segment[0].weight.grad = torch.autograd.grad(segment(x), [x, segment[0].weight], g)
+        grad_x, *grads = torch.autograd.grad(segment(x), [x, *segment.parameters()], g)
+        for parameter, grad in zip(segment.parameters(), grads, strict=True):
+            parameter.grad = grad
         return grad_x
 
     def tiled_linear(x, tiles):
@@ -292,9 +325,13 @@ def linear_problem(g, x):
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "challenge"])
-def test_the_real_thing_passes(name):
+def test_the_real_thing_has_the_right_numbers(name):
     verdict = check(getattr(RealThing, name))
-    assert verdict.passed, verdict.message
+    if name in ("saved_bytes", "tiled_linear", "sum_of_rows"):  # in a way that the lesson forbids
+        assert not verdict.passed
+        assert "gets the right numbers, but" in verdict.message
+    else:
+        assert verdict.passed, verdict.message
 
 
 def test_a_plan_made_before_sparsify_is_told_about_the_order():

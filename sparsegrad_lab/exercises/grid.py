@@ -1,0 +1,220 @@
+"""Lesson 04: a checkpoint for each tile of a layer, and for each slice of an MLP."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import combinations
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+from sparsegrad_lab.exercises.exercise import Exercise, Function, Wrong, gradient, numbers
+from sparsegrad_lab.exercises.work import Work, watch
+from sparsegrad_lab.meters.memory import trace_memory
+
+CLOSURE = (
+    "A replay saw other values than its first run, which is the closure bug. Pass everything "
+    "that changes in the loop to the checkpoint as an argument."
+)
+
+
+def _step(function: Function, *arguments: Any) -> Tensor:
+    y = function(*arguments)
+    if not isinstance(y, Tensor):
+        raise Wrong(f"must return one tensor, got {y!r:.80}")
+    y.backward(torch.linspace(-1, 2, y.numel()).view_as(y))
+    return y
+
+
+def _work(function: Function, *arguments: Any) -> Work:
+    with set_checkpoint_early_stop(False):  # or a replay would stop just before its last product
+        return watch(partial(_step, function, *arguments))[1]
+
+
+def _with_a_closure(
+    term: Function, pieces: Iterable[Sequence[Tensor]], late: Sequence[int], reentrant: bool
+) -> Any:
+    """A sum of checkpoints that look up the arguments at the places `late` in the loop."""
+
+    def looking_up(*given: Tensor) -> Tensor:
+        return term(*(piece[i] if i in late else value for i, value in enumerate(given)))
+
+    y: Any = 0
+    for piece in pieces:
+        y = y + checkpoint(looking_up, *piece, use_reentrant=reentrant)
+    return y
+
+
+def tiled_linear(x: Tensor, tiles: Sequence[Tensor]) -> Any:
+    y: Any = 0
+    for x_slice, weight in zip(x.chunk(len(tiles), dim=1), tiles, strict=True):
+        y = y + checkpoint(F.linear, x_slice, weight, use_reentrant=False)
+    return y
+
+
+def _tiles_closing_over(*late: int, reentrant: bool) -> Function:
+    return lambda x, tiles: _with_a_closure(
+        F.linear, zip(x.chunk(len(tiles), dim=1), tiles, strict=True), late, reentrant
+    )
+
+
+def _tiles_gradients(function: Function, x: Tensor, tiles: list[Tensor]) -> dict[str, Any]:
+    y = _step(function, x.requires_grad_(), [tile.requires_grad_() for tile in tiles])
+    weight = torch.cat([gradient(tile) for tile in tiles], dim=1)
+    return {"the output": y, "the tiles' gradients": weight, "x's gradient": gradient(x)}
+
+
+def _replays_each_tile(function: Function) -> None:
+    # More tiles than outputs, so that no other way of cutting the layer gives as many replays.
+    x, *tiles = (leaf.requires_grad_() for leaf in (numbers(2, 15), *numbers(5, 2, 3)))
+    work, advice = _work(function, x, tiles), "Keep a checkpoint around each tile's product"
+    if not work.replays:
+        raise Wrong(f"it replays nothing. {advice}, and mend its arguments.")
+    if len(work.replays) < len(tiles):
+        raise Wrong(
+            f"its number of replays is {len(work.replays)} for {len(tiles)} tiles. {advice}, so "
+            "that backward brings back one tile at a time."
+        )
+    if sum(work.replays) < sum(work.products):
+        raise Wrong(f"some of its products are never replayed. {advice}.")
+
+
+TILED_LINEAR = Exercise(
+    solution=tiled_linear,
+    observe=_tiles_gradients,
+    rule=_replays_each_tile,
+    cases=lambda: [
+        (numbers(batch, count * width), list(numbers(count, out, width)))
+        for batch, count, out, width in [(2, 3, 2, 2), (5, 2, 4, 3), (3, 4, 3, 3)]
+    ],
+    hints=(
+        "Which `weight` does the function see when backward calls it, after the loop has ended?",
+        "A checkpoint keeps its *arguments*. Make the weight one of them.",
+    ),
+    mistakes={
+        "This is the silent bug: every replay looks up the loop's last weight, so x's gradient "
+        "is wrong everywhere but under the last tile.": _tiles_closing_over(1, reentrant=False),
+        "This is the original bug: every replay uses the last weight, which collects all the "
+        "gradients.": _tiles_closing_over(1, reentrant=True),
+        "Every replay looks up the loop's last x_slice, which is the closure bug again. Pass "
+        "both x_slice and the weight as arguments.": [
+            _tiles_closing_over(*late, reentrant=reentrant)
+            for late in [(0,), (0, 1)]
+            for reentrant in (False, True)
+        ],
+        "Only the last tile reaches the output. Add the tiles' products up.": (
+            lambda x, tiles: tiled_linear(x.chunk(len(tiles), dim=1)[-1], tiles[-1:])
+        ),
+        "A tile is (out, its share of in), so multiply by weight.T, as F.linear does.": (
+            lambda x, tiles: tiled_linear(x, [tile.T for tile in tiles])
+        ),
+    },
+    errors={"ReplayMismatch": CLOSURE},
+)
+
+
+def sliced_mlp(x: Tensor, U: Tensor, c: Tensor, D: Tensor, size: int) -> Any:
+    def one_slice(x: Tensor, U: Tensor, c: Tensor, D: Tensor) -> Tensor:
+        return F.linear(F.gelu(F.linear(x, U, c)), D)
+
+    slices = zip(U.split(size), c.split(size), D.split(size, dim=1), strict=True)
+    return sum(checkpoint(one_slice, x, *weights, use_reentrant=False) for weights in slices)
+
+
+def _slices_but(
+    term: Function = lambda x, U, c, D: F.gelu(x @ U.T + c) @ D.T,
+    late: Sequence[int] = (),
+    reentrant: bool = False,
+    kept: Function = list,
+) -> Function:
+    """The sum, with another `term`, with a closure, or over only the slices that are `kept`."""
+
+    def mlp(x: Tensor, U: Tensor, c: Tensor, D: Tensor, size: int) -> Any:
+        slices = [*zip(U.split(size), c.split(size), D.split(size, dim=1), strict=True)]
+        return _with_a_closure(partial(term, x), kept(slices), late, reentrant)
+
+    return mlp
+
+
+def _mlp_gradients(function: Function, *arguments: Any) -> dict[str, Any]:
+    x, U, c, D = (leaf.requires_grad_() for leaf in arguments[:4])
+    y, leaves = _step(function, *arguments), {"x": x, "U": U, "c": c, "D": D}
+    return {"the output": y} | {f"{name}'s gradient": gradient(t) for name, t in leaves.items()}
+
+
+def _mlp(batch: int, features: int, hidden: int) -> list[Tensor]:
+    shapes = (batch, features), (hidden, features), (hidden,), (features, hidden)
+    return [numbers(*shape) for shape in shapes]
+
+
+def _holds_one_slice(function: Function) -> None:
+    batch, features, size, widths = 512, 8, 60, [60] * 16 + [6]
+    arguments = *(leaf.requires_grad_() for leaf in _mlp(batch, features, sum(widths))), size
+    advice = "Each slice needs a checkpoint of its own, around both products."
+    if trace_memory(partial(_step, function, *arguments)).peak_bytes > 4 * batch * sum(widths):
+        raise Wrong(f"it holds the whole hidden layer at its peak. {advice}")
+    work = _work(function, *arguments)
+    if set(work.products) - {2 * batch * features * width for width in widths}:
+        raise Wrong(
+            "its slices are not of `size` hidden units each. Use split on U, c and D: it takes the "
+            "size of a piece, where chunk and tensor_split take the number of pieces."
+        )
+    if 0 < len(work.replays) < len(widths):  # a backward pass written by hand needs none
+        raise Wrong(
+            f"its number of replays is {len(work.replays)} for {len(widths)} slices. {advice}"
+        )
+
+
+SLICED_MLP = Exercise(
+    solution=sliced_mlp,
+    observe=_mlp_gradients,
+    rule=_holds_one_slice,
+    # The first has square and equal slices, where a slip gives wrong numbers and no error.
+    cases=lambda: [(*_mlp(3, 2, 4), 2), (*_mlp(4, 3, 11), 4), (*_mlp(6, 5, 24), 3)],
+    hints=(
+        "A hidden unit is a *row* of `U`, an entry of `c` and a *column* of `D`. See `split`.",
+        "Write a function of `(x, U, c, D)` for one slice, and add up one checkpoint of it for "
+        "each slice. Pass the slices as arguments, or the closure bug is back.",
+    ),
+    mistakes={
+        "This is the closure bug: every replay looks up the loop's last slice. Pass the slices of "
+        "U, c and D to the checkpoint as arguments.": [
+            _slices_but(late=late, reentrant=reentrant)
+            for count in (3, 2, 1)
+            for late in combinations(range(3), count)
+            for reentrant in (False, True)
+        ],
+        "The short last slice is missing: size need not divide the hidden units.": _slices_but(
+            kept=lambda slices: [each for each in slices if len(each[0]) == len(slices[0][0])]
+        ),
+        "Only the last slice reaches the output. Add the slices' terms up.": _slices_but(
+            kept=lambda slices: slices[-1:]
+        ),
+        "A slice of U is (size, features), so multiply by its transpose: x @ U.T.": _slices_but(
+            lambda x, U, c, D: F.gelu(x @ U + c) @ D.T
+        ),
+        "A slice of D is (features, size), so multiply by its transpose, D.T.": _slices_but(
+            lambda x, U, c, D: F.gelu(x @ U.T + c) @ D
+        ),
+        "Both transposes are missing. Multiply by U.T and by D.T, as F.linear does.": _slices_but(
+            lambda x, U, c, D: F.gelu(x @ U + c) @ D
+        ),
+        "The bias c is missing.": _slices_but(lambda x, U, c, D: F.gelu(x @ U.T) @ D.T),
+        "The bias c is added after GELU. It belongs inside.": _slices_but(
+            lambda x, U, c, D: (F.gelu(x @ U.T) + c) @ D.T
+        ),
+        "GELU is missing between the two products.": _slices_but(
+            lambda x, U, c, D: (x @ U.T + c) @ D.T
+        ),
+    },
+    errors={
+        "CheckpointError": CLOSURE,
+        "ReplayMismatch": CLOSURE,
+        "cannot be multiplied": "A slice of U must be (size, features) and one of D (features, "
+        "size), so D is split along dim=1. Both are transposed in their products.",
+    },
+)
+
+EXERCISES = TILED_LINEAR, SLICED_MLP
