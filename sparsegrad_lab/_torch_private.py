@@ -13,7 +13,7 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 from torch._C._autograd import _profiler_enabled as profiler_is_running
-from torch._C._profiler import RecordScope, _EventType
+from torch._C._profiler import RecordScope, _EventType, _TensorMetadata
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils import _python_dispatch
@@ -115,12 +115,23 @@ class OpWatcher(TorchDispatchMode):
             frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, skip)
 
 
+class Seen(NamedTuple):
+    """How a tensor looked, without the tensor."""
+
+    device: torch.device
+    address: int  # of its storage
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
 class Op(NamedTuple):
     name: str
     start: int  # nanoseconds
     end: int
     sequence: int  # links a forward op to its backward node; -1 with grad mode off
     is_backward: bool
+    inputs: tuple[Seen, ...] = ()  # if the profile recorded shapes
 
 
 class Allocation(NamedTuple):
@@ -128,6 +139,14 @@ class Allocation(NamedTuple):
     address: int
     bytes: int  # negative for a release
     device: torch.device
+
+
+def _tensors_among(inputs: list[Any]) -> Iterator[Seen]:
+    for each in inputs:
+        if isinstance(each, list):
+            yield from _tensors_among(each)
+        elif type(each) is _TensorMetadata and (address := each.storage_data_ptr):
+            yield Seen(each.device, address, tuple(each.sizes), tuple(each.strides), each.dtype)
 
 
 def profiler_events(profile: Any) -> Iterator[tuple[Op | Allocation, tuple[Op, ...]]]:
@@ -149,9 +168,9 @@ def profiler_events(profile: Any) -> Iterator[tuple[Op | Allocation, tuple[Op, .
             is_backward = fields.scope == RecordScope.BACKWARD_FUNCTION or node.name.startswith(
                 "autograd::engine::evaluate_function"
             )
-            op = Op(
-                node.name, node.start_time_ns, node.end_time_ns, fields.sequence_number, is_backward
-            )
+            inputs = tuple(_tensors_among(fields.inputs)) if profile.record_shapes else ()
+            times = node.start_time_ns, node.end_time_ns
+            op = Op(node.name, *times, fields.sequence_number, is_backward, inputs)
             yield op, parents
             parents = (*parents, op)
         pending.extend((child, parents) for child in node.children)

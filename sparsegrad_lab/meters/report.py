@@ -34,6 +34,7 @@ def measure(step: Callable[[], object], *, repeats: int = 3) -> Report:
     The step really runs, 2 + `repeats` times: first for memory, then for FLOPs, then untraced
     for the median time. If it updates weights, they are updated that often. Memory is that of
     the first run, so an optimizer that has never stepped is seen creating its state.
+    `report.live()` lists the tensors at the peak, or at any other moment of the timeline.
     """
     if not callable(step) or isinstance(step, nn.Module):
         raise TypeError(
@@ -41,7 +42,7 @@ def measure(step: Callable[[], object], *, repeats: int = 3) -> Report:
             f"lambda: model(x).sum().backward(), got a {type(step).__name__}"
         )
     repeats = _checks.integer("repeats", repeats, 1)
-    memory = trace_memory(step)
+    memory = trace_memory(step, describe=True)
     flops = count_flops(step)
     time = statistics.median(seconds(step) for _ in range(repeats))
     return Report(**vars(memory), flops=flops, seconds=time)

@@ -27,9 +27,14 @@ from sparsegrad_lab._torch_private import (
     EVEN_AFTER_AN_ERROR,
     Allocation,
     Op,
+    Seen,
+    has_plain_memory,
     profiler_events,
     profiler_is_running,
     started_gpus,
+    tensors_in,
+    undispatched,
+    unseen,
     view_base,
 )
 from sparsegrad_lab._undo import Undo
@@ -61,9 +66,10 @@ class Sighting(NamedTuple):
     storage_bytes: int
     view: tuple[int, int]  # the offset and bytes of the part of the storage it covers
     storage: weakref.ref[Any]
+    tensor: Seen | None  # if the step is being described
 
 
-Note = Place | Sighting
+Note = Place | Sighting | Seen
 Event = tuple[Op | Allocation | Note, tuple[Op, ...]]  # with the ops it happened inside
 
 
@@ -75,8 +81,17 @@ def check_metered(tensor: Tensor) -> None:
         )
 
 
+def _glimpse(tensor: Tensor) -> Seen | None:
+    with unseen():  # a checkpoint's watcher would take these questions for part of the step
+        if not has_plain_memory(tensor):
+            return None
+        address = tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
+        return Seen(tensor.device, address, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
 class _Notebook:
-    def __init__(self) -> None:
+    def __init__(self, describe: bool) -> None:
+        self.describe = describe
         self.notes: list[Note] = []
         self.names: dict[nn.Module, str] = {}
         self.owners: dict[int, str] = {}  # id of a parameter -> its layer
@@ -84,7 +99,8 @@ class _Notebook:
         self.stack = [""]
 
     def write(self, note: Note) -> None:
-        with torch.profiler.record_function(f"{_MARKER}{len(self.notes)}"):
+        # A marker is an op, which a verifying checkpoint would look for again in its replay.
+        with undispatched(), torch.profiler.record_function(f"{_MARKER}{len(self.notes)}"):
             self.notes.append(note)
 
     def see(self, role: str, layer: str, tensors: Iterable[Any]) -> None:
@@ -98,7 +114,8 @@ class _Notebook:
                 where = (tensor.device, storage.data_ptr(), storage.nbytes(), view)
             except RuntimeError:  # sparse tensors and torch.func's wrappers have no storage
                 continue
-            self.write(Sighting(role, layer, *where, weakref.ref(storage)))
+            seen = _glimpse(tensor) if self.describe else None
+            self.write(Sighting(role, layer, *where, weakref.ref(storage), seen))
 
     def see_parameters(self, layer: str, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
@@ -119,7 +136,10 @@ class _Notebook:
         self.stack.append(self.names[module])
         self.write(Place(self.stack[-1]))
 
-    def leave(self, *_: Any) -> None:
+    def leave(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        if self.describe:  # the profiler tells only of inputs, and no op may ever take this one
+            for seen in filter(None, map(_glimpse, tensors_in([output]))):
+                self.write(seen)
         if len(self.stack) > 1:  # `enter` may have raised
             self.stack.pop()
         self.write(Place(self.stack[-1]))
@@ -141,8 +161,12 @@ class _Notebook:
         self.write(Place(self.stack[-1]))
 
 
-def trace(step: Callable[[], object]) -> list[Event]:
-    """Run `step` and return its ops, allocations and notes in order of time."""
+def trace(step: Callable[[], object], *, describe: bool = False) -> tuple[list[Event], bool]:
+    """Run `step`, and return its ops, allocations and notes in order of time.
+
+    With `describe`, notes tell the shapes of their tensors, and ops their inputs if that can be
+    done without changing the step's memory. The second result says whether they do.
+    """
     if profiler_is_running():
         raise RuntimeError("measure uses torch's profiler, so call it outside any other profiler")
     with _one_at_a_time, Undo() as undo, undo:
@@ -151,12 +175,16 @@ def trace(step: Callable[[], object]) -> list[Event]:
         if gc.isenabled():
             undo.add(gc.enable)
         gc.disable()
+        watch_saves = True
         try:
-            return _trace(step, watch_saves=True)
+            events = _trace(step, _Notebook(describe), watch_saves=True, inputs=describe)
+            if events is not None:
+                return events, describe
         except RuntimeError as error:
             if "saved tensor hooks" not in str(error):
                 raise
-        return _trace(step, watch_saves=False)  # torch.func refuses to run under those hooks
+            watch_saves = False  # torch.func refuses to run under those hooks
+        return _trace(step, _Notebook(describe), watch_saves=watch_saves, inputs=False) or [], False
 
 
 def _warm_up() -> None:
@@ -172,8 +200,10 @@ def _in_this_thread(hook: Callable[..., None]) -> Callable[..., None]:
     return lambda *args: hook(*args) if profiler_is_running() else None
 
 
-def _trace(step: Callable[[], object], *, watch_saves: bool) -> list[Event]:
-    book, profile = _Notebook(), torch.autograd.profiler.profile(profile_memory=True)
+def _trace(
+    step: Callable[[], object], book: _Notebook, *, watch_saves: bool, inputs: bool
+) -> list[Event] | None:
+    """None if recording the ops' inputs kept some memory from being released."""
     _warm_up()
     with Undo() as undo, undo:
         _hold_profiler_noise(undo)
@@ -183,8 +213,7 @@ def _trace(step: Callable[[], object], *, watch_saves: bool) -> list[Event]:
         undo.put(EVEN_AFTER_AN_ERROR, id(book), True)  # a checkpoint ends its replay by raising
         if watch_saves:
             undo.hook_saves(book.pack, lambda tensor: tensor)
-        undo.add(lambda: profiler_is_running() and profile.__exit__(None, None, None))
-        profile.__enter__()
+        profile = _start_profile(undo, inputs=inputs)
         step()
 
     events: list[Event] = []
@@ -193,7 +222,27 @@ def _trace(step: Callable[[], object], *, watch_saves: bool) -> list[Event]:
             events.append((book.notes[int(event.name.removeprefix(_MARKER))], parents))
         else:
             events.append((event, parents))
-    return events
+    return None if inputs and _held_memory(profile) else events
+
+
+def _start_profile(undo: Undo, *, inputs: bool = False) -> Any:
+    profile = torch.autograd.profiler.profile(profile_memory=True, record_shapes=inputs)
+    undo.add(lambda: profiler_is_running() and profile.__exit__(None, None, None))
+    profile.__enter__()
+    return profile
+
+
+def _held_memory(profile: Any) -> bool:
+    """Discard a finished profile, and see whether that releases a block.
+
+    It has a weak reference to each input. That frees a plain tensor's memory in time, but not the
+    tensors inside another: inside vmap's wrappers, or a compressed sparse matrix.
+    """
+    with Undo() as undo, undo:
+        _hold_profiler_noise(undo)
+        witness = _start_profile(undo)
+        profile.kineto_results = None
+    return any(isinstance(event, Allocation) for event, _ in profiler_events(witness))
 
 
 def _hold_profiler_noise(undo: Undo) -> None:
