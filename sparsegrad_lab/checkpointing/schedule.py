@@ -118,7 +118,11 @@ class Machine:
                 why = "stored already" if i in self.stored else "not in hand"
                 raise IllegalMove(f"x{i} cannot be stored: it is {why}")
             if len(self.stored) == self.slots:
-                raise IllegalMove(f"all {self.slots} slots are taken: free one first")
+                raise IllegalMove(
+                    f"all {self.slots} slots are taken: free one first, but not x0's"
+                    if self.stored != {0}
+                    else "the only slot holds x0, which every replay starts from"
+                )
             self.stored.add(i)
         elif kind == "free":
             if i not in self.stored:
@@ -132,7 +136,9 @@ class Machine:
     def _backward(self, i: int) -> None:
         stages = self.chain.stages
         if i != self.next_backward:
-            raise IllegalMove(f"stage {i} has no gradient yet: stage {self.next_backward} is next")
+            why = "is reversed already" if i > self.next_backward else "has no gradient yet"
+            then = f"stage {self.next_backward} is next" if self.next_backward >= 0 else "all are"
+            raise IllegalMove(f"stage {i} {why}: {then}")
         if i not in self.recorded:
             raise IllegalMove(f"stage {i} was not recorded, so its backward has nothing to read")
         floor = self._floors[i]
