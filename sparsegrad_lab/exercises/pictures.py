@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.patches import Rectangle
 
-from sparsegrad_lab.labs._shared.style import DENSE, DROPPED, KEPT, PALE, SKY, STORED, WRONG
+from sparsegrad_lab.labs._shared.style import DENSE, DROPPED, KEPT, PALE, SKY, STORED, WRONG, shades
 from sparsegrad_lab.labs._shared.view import View
 
-SIGNED = LinearSegmentedColormap.from_list("signed", [STORED, "white", SKY])
 MOST_ROWS, MOST_COLUMNS, ROW_PIXELS = 8, 12, 30
 
 
@@ -80,7 +78,7 @@ class GridsView(View[Grids]):
         super().__init__()
 
     def background(self, result: Grids) -> None:
-        self.panels = [self.axes(left, 30, 420, self.height - 40) for left in (15, 465)]
+        self.panels = [self.axes((left, 30, 420, self.height - 40)) for left in (15, 465)]
         sides = ("Yours", result.yours), ("Right", result.right)
         for axes, (title, values) in zip(self.panels, sides, strict=True):
             shape = "" if values is None or not values.ndim else f", of shape {values.shape}"
@@ -105,9 +103,10 @@ class GridsView(View[Grids]):
         window = np.s_[top * MOST_ROWS :, left * MOST_COLUMNS :]
         grid, good = (a[window][:MOST_ROWS, :MOST_COLUMNS] for a in (grid, good))
         axes.set(xlim=(-0.03, max(grid.shape[1], 6) + 0.03), ylim=(self.rows + 0.04, -0.04))
+        signed = shades(STORED, "white", SKY)
         for (row, column), value in np.ndenumerate(grid):
             if not np.isnan(good[row, column]):
-                fill = SIGNED(0.5 + 0.4 * np.clip(np.nan_to_num(value / scale), -1, 1))
+                fill = signed(0.5 + 0.4 * np.clip(np.nan_to_num(value / scale), -1, 1))
                 edge: Any = {"ec": DROPPED} if good[row, column] else {"ec": WRONG, "lw": 2.5}
                 box = Rectangle((column, row), 1, 1, fc=fill, zorder=2 - good[row, column], **edge)
                 axes.add_artist(box)
@@ -122,7 +121,7 @@ class BarsView(View[Bars]):
 
     def background(self, result: Bars) -> None:
         self.top = 1.25 * max(result.right)
-        self.plot = self.axes(15, 30, 870, 145, xlim=(-0.6, len(result.labels) - 0.4), yticks=[])
+        self.plot = self.axes((15, 30, 870, 145), xlim=(-0.6, len(result.labels) - 0.4), yticks=[])
         self.plot.set(ylim=(0, 1.12 * self.top), xlabel=result.arguments)
         self.plot.set_xticks(range(len(result.labels)), result.labels)
         self.plot.spines["left"].set_visible(False)
@@ -147,7 +146,7 @@ class BudgetsView(View[Budgets]):
         self.panels = []
         for i, goal in enumerate(result.goals):
             axes = self.axes(
-                55 + 290 * i, 32, 225, 70, xlim=(0, 1.5 * goal.plain), ylim=(1.6, -0.6)
+                (55 + 290 * i, 32, 225, 70), xlim=(0, 1.5 * goal.plain), ylim=(1.6, -0.6)
             )
             bound = "at least" if goal.at_least else "at most"
             axes.set(title=f"{goal.name}: {bound} {goal.limit:g}", xlabel=goal.unit)

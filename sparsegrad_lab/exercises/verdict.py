@@ -10,7 +10,7 @@ from IPython.display import Markdown, display
 from torch import Tensor, nn
 
 from sparsegrad_lab.exercises.pictures import Bars, Budgets, Grids, draw
-from sparsegrad_lab.labs._shared.style import DROPPED, RECOMPUTED, WRONG
+from sparsegrad_lab.labs._shared.style import DROPPED, RECOMPUTED, WRONG, in_hex
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,7 +38,7 @@ class Verdict:
         case = f"\n\nThe picture is for\n{html.escape(self.case)}" if self.case else ""
         box = (
             '<pre class="mathjax_ignore tex2jax_ignore" style="white-space: pre-wrap; '
-            f'word-break: normal; border-left: 4px solid {colour}; padding-left: 8px">'
+            f'word-break: normal; border-left: 4px solid {in_hex(colour)}; padding-left: 8px">'
             f"<b>{html.escape(self.message)}</b>{case}</pre>"
         )
         display({"text/html": box, "text/plain": self.message}, raw=True)

@@ -207,7 +207,7 @@ def _trace(
     _warm_up()
     with Undo() as undo, undo:
         _hold_profiler_noise(undo)
-        hooks = book.enter, book.leave, book.before_update, book.after_update
+        hooks: Any = book.enter, book.leave, book.before_update, book.after_update
         for table, hook in zip(AROUND_MODULES + AROUND_UPDATES, hooks, strict=True):
             undo.put(table, id(book), _in_this_thread(hook))
         undo.put(EVEN_AFTER_AN_ERROR, id(book), True)  # a checkpoint ends its replay by raising

@@ -5,6 +5,7 @@ import gc
 import io
 import random
 from collections import Counter
+from itertools import combinations
 
 import ipywidgets as widgets
 import matplotlib
@@ -12,9 +13,12 @@ import numpy as np
 import pytest
 import torch
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from PIL import Image
 
 from sparsegrad_lab import labs
+from sparsegrad_lab.labs._shared.controls import TOOLTIP
+from sparsegrad_lab.labs._shared.view import STANDARD, Screen
 
 each_lab = pytest.mark.parametrize("lab_class", labs.ALL)
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
@@ -83,9 +87,9 @@ def test_history_leaves_no_trace(lab_class):
     with matplotlib.rc_context({"axes.facecolor": "black", "font.size": 20}), torch.no_grad():
         fresh = lab_class(**values(lab))
     assert (lab.summary, lab.png) == (fresh.summary, fresh.png)
-    assert [child.value for child in lab.widget.children if type(child) is widgets.Image] == [
-        lab.png
-    ]
+    assert lab._picture in lab.widget.children
+    assert lab._picture.frame == fresh._picture.frame
+    assert lab._picture.frame["png"] == lab.png
 
 
 @each_lab
@@ -109,9 +113,63 @@ def test_one_bundle_holds_the_widget_the_picture_and_the_summary(lab_class):
     picture = Image.open(io.BytesIO(base64.b64decode(bundle["image/png"])))
     assert picture.width == 900
     pixels = np.asarray(picture)
-    assert np.array_equal(pixels, lab._view.canvas.buffer_rgba())
+    assert np.array_equal(pixels, lab._picture._views[STANDARD].canvas.buffer_rgba())
     border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
     assert (border == 255).all(), "something is clipped by the picture's edge"
+
+
+@each_lab
+def test_a_drag_there_and_back_leaves_hidden_controls_as_they_were(lab_class):
+    """Every control in turn is the only one on show, and the others start at their far ends."""
+    start = lab_class()
+    for control in start.controls.values():
+        if isinstance(control, widgets.IntSlider):
+            control.value = control.max
+    for name in start.controls.keys() - {"function"}:  # which resets the others, in plain sight
+        lab = lab_class(**values(start), show=[name])
+        before, control = values(lab), lab.controls[name]
+        for value in (stops(control)[0], stops(control)[-1], before[name]):
+            control.value = value
+        assert (name, values(lab)) == (name, before)
+
+
+@each_lab
+def test_every_control_says_what_it_means(lab_class):
+    tips = [getattr(control, TOOLTIP) for control in lab_class().controls.values()]
+    assert all(len(tip.split()) > 1 for tip in tips)
+
+
+def faults(view, result):
+    """Texts that are too small, that leave the picture, or that lie on one another."""
+    view.export(result, "raw")
+    unseen = set()
+    for axes in view.figure.axes:
+        for axis in (axes.xaxis, axes.yaxis):
+            low, high = sorted(axis.get_view_interval())
+            for tick in axis.majorTicks + axis.minorTicks:
+                if not (axes.axison and low <= tick.get_loc() <= high):
+                    unseen |= {tick.label1}
+    texts = [t for t in view.figure.findobj(Text) if t.get_visible() and t.get_text().strip()]
+    boxes = {text: text.get_window_extent() for text in texts if text not in unseen}
+    for text, box in boxes.items():
+        if text.get_fontsize() * view.figure.dpi / 72 < 11:
+            yield "small", text.get_text()
+        if not all(view.figure.bbox.contains(*corner) for corner in box.corners()):
+            yield "outside", text.get_text()
+    for (one, a), (other, b) in combinations(boxes.items(), 2):
+        if a.padded(-1.5).overlaps(b.padded(-1.5)):
+            yield one.get_text(), other.get_text()
+
+
+@each_lab
+@pytest.mark.parametrize("end", [None, 0, -1])
+def test_all_text_can_be_read_in_the_smallest_picture_of_each_layout(lab_class, end):
+    lab = lab_class()
+    for control in lab.controls.values() if end is not None else ():
+        control.value = stops(control)[end]
+    for room in (300, 800):
+        view = lab._picture._view(Screen.fitting(room, 1, True))
+        assert (room, list(faults(view, lab.result))) == (room, [])
 
 
 def test_an_error_at_a_slider_s_end_shows_as_text_and_fails_the_sweep():

@@ -47,3 +47,9 @@ def test_checkpoints_lower_the_peak_and_the_code_agrees():
     assert 0.1 < result.extra_flops < 1 / 3
     exec(lab.code(), names)
     assert max(e.live_bytes for e in names["report"].timeline) == result.timeline.total.max()
+
+
+@pytest.mark.parametrize("shown", [["zoom", "depth"], ["depth"]])
+def test_the_hint_to_zoom_needs_that_control(shown):
+    lab = MemoryLab(depth=1, batch_size=32, show=shown)
+    assert (b"zoom to fit" in lab._picture.export("svg")) == ("zoom" in shown)

@@ -1,10 +1,13 @@
 import copy
 import html
+import io
+import re
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
@@ -15,6 +18,7 @@ from sparsegrad_lab import labs
 from sparsegrad_lab._torch_private import backward_pass
 from sparsegrad_lab.labs import ModelLab
 from sparsegrad_lab.labs.model import experiment as survey
+from sparsegrad_lab.labs.model import reasons
 
 TAKE_A_MODEL = [labs.MaskLab, labs.MemoryLab, labs.ScheduleLab, labs.PerSampleLab, ModelLab]
 
@@ -163,7 +167,7 @@ def test_a_hundred_layers_still_fit_the_picture_and_the_summary(lab_class):
     lab = lab_class(
         model=nn.Sequential(*blocks), batch=(torch.randn(64, 8), torch.randint(8, (64,)))
     )
-    pixels = np.asarray(lab._view.canvas.buffer_rgba())
+    pixels = np.asarray(Image.open(io.BytesIO(lab.png)))
     assert all((edge == 255).all() for edge in (pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]))
     assert len(lab.summary.splitlines()) < 15
 
@@ -180,3 +184,27 @@ def test_too_much_is_refused_before_it_is_run(lab_class):
     wide = nn.Sequential(nn.Conv2d(1, 4, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     with pytest.raises(ValueError, match=r"MiB of activations.*use at most \d+ samples"):
         lab_class(model=wide, batch=(images, torch.zeros(100_000).long()))
+
+
+def test_why_a_technique_does_not_pay_is_measured():
+    stem = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)).requires_grad_(False)
+    model = nn.Sequential(stem, *(nn.LayerNorm(64) for _ in range(6)), nn.Linear(64, 2))
+    rows = ModelLab(model, (torch.randn(512, 64), torch.randint(2, (512,)))).run().result.rows
+    assert re.search(
+        r"Does not pay: \d+% of the peak stays stored, from layer_norm", rows["recompute"].note
+    )
+    assert not any("ReLU" in row.note for row in rows.values())
+
+
+def test_the_reason_for_no_gain_in_time_is_where_the_time_goes():
+    model = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 2))
+
+    def reason(layers, forward_too):
+        def step():
+            model(torch.ones(4, 8)).sum().backward()
+
+        return reasons.for_time(step, layers, forward_too, (0.010, 0.015))
+
+    assert reason(["0"], False) == "backward never reaches those layers"
+    before, after = map(float, re.findall(r"([\d.]+) ms", reason(["0", "1"], True)))
+    assert (before < 10, after - before) == (True, pytest.approx(5, abs=0.11))

@@ -95,3 +95,45 @@ def test_an_illegal_move_is_explained_and_not_made():
     assert "undo" in game.summary
     game.undo()
     assert "Stored: x0" in game.summary
+
+
+def test_refusals_give_true_reasons_and_a_win_stands():
+    game = PebbleLab(steps=2, slots=1)
+    game.move("forward", 0)
+    assert "1 call so far" in game.summary
+    game.move("store", 1)
+    assert "the only slot holds x0" in game.summary
+    game.move("backward", 1)
+    game.move("backward", 1)
+    assert "stage 1 is reversed already" in game.summary
+    game.move("backward", 0)
+    won = game.result.moves
+    for kind in ("forward", "store", "free", "backward"):
+        game.move(kind, 0)
+        assert game.result.moves == won
+        assert game.summary.startswith("Done in 3 forward calls. That is optimal.")
+
+
+def test_a_game_is_lost_as_soon_as_x0_is_freed():
+    game = PebbleLab()
+    for move in [("forward", 0), ("store", 1), ("free", 0)]:
+        assert "undo" not in game.summary
+        game.move(*move)
+    assert "undo" in game.summary
+
+
+@pytest.mark.parametrize("chain", ["equal", "uneven"])
+def test_every_ring_is_on_the_chart_at_the_lowest_budget(chain):
+    lab = ScheduleLab(chain=chain, strategy="Revolve")
+    lab.set(budget=lab.controls["budget"].min)
+    (view,) = lab._picture._views.values()
+    low, high = view.frontier.get_ylim()
+    assert all(low < point.work < high for point in lab.result.chosen.values())
+    assert f"Revolve: work {lab.result.chosen['Revolve'].work:.2f}" in str(
+        lab._picture.export("svg")
+    )
+
+
+def test_a_loss_without_a_model_is_refused():
+    with pytest.raises(ValueError, match="loss_fn need a model"):
+        ScheduleLab(loss_fn=torch.dist)

@@ -1,4 +1,5 @@
 import copy
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,9 @@ from torch.utils.data import Subset
 import sparsegrad_lab as sg
 from sparsegrad_lab.labs import RaceLab, SpeedLab
 from sparsegrad_lab.labs._shared import running
+from sparsegrad_lab.labs._shared.calls import Call
+from sparsegrad_lab.labs._shared.speeds import break_even
+from sparsegrad_lab.labs.speed import recipe as speed_recipe
 from sparsegrad_lab.labs.speed.experiment import SHARES, SpeedPoint, SpeedResult
 
 
@@ -99,3 +103,51 @@ def test_the_break_even_lies_between_the_points_around_it():
     assert break_even(2, 0.5) == pytest.approx(0.2)
     assert break_even(0.9, 0.5) is None
     assert break_even(3, 2) is None
+
+
+def test_a_noisy_dip_is_not_the_break_even():
+    assert break_even([0.05, 0.1, 0.2, 0.4, 0.9], [3, 0.9, 2, 2, 0.5]) == pytest.approx(0.6)
+    assert break_even([0.1, 0.2, 0.4], [0.9, 2, 0.5]) == pytest.approx(0.2 * 2**0.5)
+    assert break_even([0.1, 0.2, 0.4], [2, 0.9, 1.5]) is None
+
+
+def stop_after(turns, monkeypatch):
+    run, calls = Call.run, iter(range(turns))
+
+    def interrupted(self, **shortcuts):
+        if self.function is speed_recipe.time_backward and next(calls, None) is None:
+            raise KeyboardInterrupt
+        return run(self, **shortcuts)
+
+    monkeypatch.setattr(Call, "run", interrupted)
+
+
+def test_a_stopped_curve_goes_on_and_a_finished_one_stays(monkeypatch):
+    lab = SpeedLab(width=128, batch_size=1)
+    with monkeypatch.context() as patch:
+        stop_after(2, patch)
+        with pytest.raises(KeyboardInterrupt):
+            lab.run()
+    begun = lab.result.points
+    finished = lab.run().result.points
+    assert (len(begun), finished[:2], len(finished)) == (2, begun, len(SHARES))
+    with monkeypatch.context() as patch:
+        stop_after(2, patch)
+        with pytest.raises(KeyboardInterrupt):
+            lab.run()
+    assert lab.result.points == finished
+    assert not {*lab.run().result.points} & {*finished}
+
+
+def test_a_race_s_title_counts_the_seeds_that_were_run(data):
+    lab = RaceLab(data=data, seeds=2, sampled=False, tinyprop=False).run()
+
+    def texts():
+        return re.findall("<!-- (.*) -->", lab._picture.export("svg").decode())
+
+    assert "MLP, dense head, epochs 1, seeds 2" in texts()
+    lab.set(seeds=3)
+    assert "MLP, dense head, epochs 1, 2 of 3 seeds run" in texts()
+    lab.set(seeds=1, random=True)
+    lab.run().set(seeds=2)
+    assert [text[:6] for text in texts() if text.endswith("(1 seed)")] == ["random"]

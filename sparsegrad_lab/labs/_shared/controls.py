@@ -1,46 +1,59 @@
-"""The controls that labs are made of, sized so that three fit a row at laptop width."""
+"""The controls that labs are made of. Each says what it means in a tooltip, `about`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ipywidgets as widgets
 
+TOOLTIP = "tooltip" if "tooltip" in widgets.IntSlider.class_trait_names() else "description_tooltip"
 
-def _common(label: str) -> dict[str, Any]:
-    return {
-        "description": label,
-        "style": {"description_width": "82px"},
-        "layout": {"width": "32.5%", "min_width": "250px"},
-    }
-
-
-def share(label: str, value: float, low: float = 0.0) -> widgets.FloatSlider:
-    return widgets.FloatSlider(value, min=low, max=1, step=0.01, **_common(label))
+# Of controls that several labs have.
+BATCH = "Samples in one step"
+DENSE_HEAD = "Leave the last layer's gradient whole"
+PICK = "Which entries: the largest, any, drawn by size and rescaled, or the same for all samples"
 
 
-def count(label: str, value: int, low: int, high: int, step: int = 1) -> widgets.IntSlider:
-    return widgets.IntSlider(value, min=low, max=high, step=step, **_common(label))
+def _common(label: str, about: str) -> dict[str, Any]:
+    return {"description": label, TOOLTIP: about}
 
 
-def ladder(label: str, value: Any, options: Sequence[Any]) -> widgets.SelectionSlider:
-    return widgets.SelectionSlider(options=options, value=value, **_common(label))
+def share(label: str, value: float, about: str, low: float = 0.0) -> widgets.FloatSlider:
+    return widgets.FloatSlider(value, min=low, max=1, step=0.01, **_common(label, about))
 
 
-def menu(label: str, value: Any, options: Sequence[Any]) -> widgets.Dropdown:
-    return widgets.Dropdown(options=options, value=value, **_common(label))
+def count(
+    label: str, value: int, low: int, high: int, about: str, step: int = 1
+) -> widgets.IntSlider:
+    return widgets.IntSlider(value, min=low, max=high, step=step, **_common(label, about))
 
 
-def switch(value: Any, options: Sequence[Any]) -> widgets.ToggleButtons:
+def ladder(label: str, value: Any, options: Sequence[Any], about: str) -> widgets.SelectionSlider:
+    return widgets.SelectionSlider(options=options, value=value, **_common(label, about))
+
+
+def menu(label: str, value: Any, options: Sequence[Any], about: str) -> widgets.Dropdown:
+    return widgets.Dropdown(options=options, value=value, **_common(label, about))
+
+
+def switch(value: Any, options: dict[str, str], about: str) -> widgets.ToggleButtons:
+    """`options` gives each button's tooltip."""
     return widgets.ToggleButtons(
-        options=options,
+        options=list(options),
+        tooltips=list(options.values()),
         value=value,
         style={"button_width": "auto"},
-        layout={"min_width": "32.5%", "margin": "2px 2px 6px 16px"},
+        **_common("", about),
     )
 
 
-def tick(label: str, value: bool) -> widgets.Checkbox:
-    return widgets.Checkbox(value, **_common(label))
+def tick(label: str, value: bool, about: str) -> widgets.Checkbox:
+    return widgets.Checkbox(value, indent=False, **_common(label, about))
+
+
+def button(label: str, about: str, action: Callable[[], object], **looks: Any) -> widgets.Button:
+    made = widgets.Button(description=label, tooltip=about, layout={"flex": "none"}, **looks)
+    made.on_click(lambda _: action())
+    return made
 
 
 def set_options(control: widgets.Widget, options: Sequence[Any]) -> None:
@@ -49,6 +62,12 @@ def set_options(control: widgets.Widget, options: Sequence[Any]) -> None:
         value = control.value
         control.options = tuple(options)
         control.value = value if value in options else options[0]
+
+
+def approach(control: widgets.Widget, value: Any) -> None:
+    """Set a control as near to a value as it will go: a slider clamps it."""
+    if value in getattr(control, "options", [value]):
+        control.value = value
 
 
 def assign(name: str, control: widgets.Widget, value: Any) -> None:

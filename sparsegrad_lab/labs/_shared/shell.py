@@ -1,18 +1,25 @@
 """The shell that every lab shares: controls in, one picture out."""
 
 import base64
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import ipywidgets as widgets
+from IPython.display import display
 
 from sparsegrad_lab import _checks
-from sparsegrad_lab.labs._shared.controls import assign
-from sparsegrad_lab.labs._shared.style import WRONG, verbatim
-from sparsegrad_lab.labs._shared.view import WIDTH, View
+from sparsegrad_lab.labs._shared import saving
+from sparsegrad_lab.labs._shared.controls import approach, assign
+from sparsegrad_lab.labs._shared.picture import Picture
+from sparsegrad_lab.labs._shared.regions import Choice
+from sparsegrad_lab.labs._shared.still import Still, bundle_of, in_notebook
+from sparsegrad_lab.labs._shared.style import WRONG, in_hex, verbatim
+from sparsegrad_lab.labs._shared.view import WIDE, View, drawing
 
 
 class Lab(ABC):
@@ -24,64 +31,88 @@ class Lab(ABC):
     """
 
     result: Any
-    png: bytes
 
     def __init__(
         self,
         controls: Mapping[str, widgets.Widget],
-        view: View[Any],
+        view: type[View[Any]],
         /,
         *,
         show: Sequence[str] | None = None,
         **settings: Any,
     ) -> None:
         self.controls = dict(controls)
-        self._view = view
         self._held = False
-        shown = list(controls) if show is None else [show] if isinstance(show, str) else show
-        for name in shown:
+        self._shown = list(controls) if show is None else [show] if isinstance(show, str) else show
+        for name in self._shown:
             _checks.one_of("show", name, controls)
-        self._image = widgets.Image(format="png", layout={"width": "100%", "margin": "4px 0"})
+        # The values that hidden controls were given, which they go back to after being carried.
+        self._meant = {name: c.value for name, c in controls.items() if name not in self._shown}
+        self._picture = Picture(view, lambda: self.result, self._pointed)
+        self._still = Still(self._picture)
         self._message = widgets.HTML()
-        self._panel = widgets.Box(
-            [controls[name] for name in shown], layout={"flex_flow": "row wrap"}
-        )
+        self._panel = widgets.Box([controls[name] for name in self._shown])
+        self._bar = widgets.HBox(layout={"align_items": "center"})  # for buttons
         self.widget = widgets.VBox(
-            [self._panel, self._message, self._image], layout={"max_width": f"{WIDTH}px"}
+            [self._panel, self._bar, self._message, self._picture],
+            layout={"max_width": f"{WIDE + 4}px"},  # with the picture's margins
         )
+        self._panel.add_class("sg-controls")
+        self.widget.add_class("sg-lab")
         for name, control in controls.items():
             control.observe(lambda _, name=name: self._moved(name), "value")
         self.set(**settings)
 
     @abstractmethod
     def _run(self, values: SimpleNamespace) -> Any:
-        """The experiment's result for the controls' values."""
+        """The experiment's result for the controls' values. Its `table()` gives the CSV's rows."""
 
     @abstractmethod
     def code(self) -> str:
         """The source of the recipe that the lab ran, and its call for the current settings."""
 
     def _carry(self, moved: str) -> None:  # noqa: B027 (most labs have nothing to carry)
-        """Bring the other controls in line with the one that moved."""
+        """Bring the other controls in line with this one. A second call changes nothing."""
+
+    def _reset(self, name: str, value: Any) -> None:
+        """For `_carry`: give a control a value for good, where its old one has lost its meaning."""
+        self.controls[name].value = value
+        if name in self._meant:
+            self._meant[name] = value
+
+    def _choose(self, choice: Choice) -> None:
+        """Act on a click or a drag in the picture. The picture is drawn afterwards."""
+        for name, value in choice.items():
+            approach(self.controls[name], value)
+            self._follow(name)
 
     @property
     def summary(self) -> str:
         return str(self.result)
 
     @property
+    def png(self) -> bytes:
+        return self._picture.png()
+
+    @property
     def _values(self) -> SimpleNamespace:
         return SimpleNamespace(**{name: control.value for name, control in self.controls.items()})
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the picture as .png, .svg or .pdf, or its numbers as .csv; never over a file."""
+        return saving.save(path, self._picture, self.result.table())
 
     def set(self, **settings: Any) -> None:
         """Move several controls and draw once. A bad value leaves them all where they were."""
         for name in settings:
             _checks.one_of("a setting", name, self.controls)
-        before = vars(self._values)
+        before, meant = vars(self._values), dict(self._meant)
         with self._holding():
             try:
                 self._assign(settings)
             except Exception:
                 self._assign(before)
+                self._meant = meant
                 raise
         self._refresh()
 
@@ -89,31 +120,53 @@ class Lab(ABC):
         for name, control in self.controls.items():  # a control's range depends on earlier ones
             if name in settings:
                 assign(name, control, settings[name])
-            if name in settings or not hasattr(self, "result"):
+                self._follow(name)
+            elif not hasattr(self, "result"):
+                self._carry(name)
+
+    def _follow(self, moved: str) -> None:
+        """Carry the other controls. A hidden one yields only for as long as it has to."""
+        before = vars(self._values)
+        self._carry(moved)
+        now = vars(self._values)
+        if moved in self._meant:
+            self._meant |= {n: now[n] for n in self._meant if n == moved or now[n] != before[n]}
+        if strayed := [name for name, value in self._meant.items() if now[name] != value]:
+            for name in strayed:
+                approach(self.controls[name], self._meant[name])
+            for name in self._shown:
                 self._carry(name)
 
     def _moved(self, name: str) -> None:
         if not self._held:
             with self._reporting(), self._holding():
-                self._carry(name)
-            self._refresh()
+                self._follow(name)
+            self._refresh(draft=True)
 
-    def _refresh(self) -> None:
+    def _pointed(self, choice: Choice, dragging: bool) -> None:
+        before = vars(self._values)
+        with self._reporting(), self._holding():
+            self._choose(choice)
+        if not dragging or vars(self._values) != before:
+            self._refresh(draft=dragging)
+
+    def _refresh(self, draft: bool = False) -> None:
         with self._reporting():
-            self._draw(self._run(self._values))
+            self._draw(self._run(self._values), draft)
 
-    def _draw(self, result: Any) -> None:
-        self.result, self.png = result, self._view.render(result)
-        self._image.value = self.png
+    def _draw(self, result: Any, draft: bool = False) -> None:
+        with drawing:
+            self._picture.show(result, draft)
+            self.result = result
 
     @contextmanager
     def _holding(self) -> Iterator[None]:
         """Controls moved inside do not redraw."""
-        self._held = True
+        held, self._held = self._held, True
         try:
             yield
         finally:
-            self._held = False
+            self._held = held
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -121,13 +174,15 @@ class Lab(ABC):
         try:
             self._message.value = ""
             yield
-        except BaseException as error:
+        except Exception as error:
             self._message.value = verbatim(
                 f"{type(error).__name__}: {error}\nThe picture below is from before this error.",
-                f"white-space: pre-wrap; border-left: 4px solid {WRONG}; padding-left: 8px; "
-                "line-height: 1.4",
+                f"white-space: pre-wrap; border-left: 4px solid {in_hex(WRONG)}; padding-left: 8px",
                 ' role="alert"',
             )
+            raise
+        except KeyboardInterrupt:
+            self._message.value = "Stopped. The picture below is from before this move."
             raise
 
     def __repr__(self) -> str:
@@ -135,9 +190,10 @@ class Lab(ABC):
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         """The widget for Jupyter, the picture for GitHub, and the summary for nbval."""
-        view = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
-        return {
-            "application/vnd.jupyter.widget-view+json": view,
-            "image/png": base64.b64encode(self.png).decode(),
-            "text/plain": self.summary,
-        }
+        picture = base64.b64encode(self.png).decode()
+        return bundle_of(self.widget) | {"image/png": picture, "text/plain": self.summary}
+
+    def _ipython_display_(self) -> None:
+        display(self._repr_mimebundle_(), raw=True)
+        if in_notebook():
+            self._still.display()

@@ -6,9 +6,9 @@ import numpy as np
 
 
 def break_even(shares: Sequence[float], speeds: Sequence[float]) -> float | None:
-    """The share at which sparse stops being faster, between the points on either side."""
-    i = next((i for i, speed in enumerate(speeds) if speed < 1), 0)
-    if not i:
+    """The share beyond which sparse is never faster, between the points on either side."""
+    last = max((i for i, speed in enumerate(speeds) if speed >= 1), default=None)
+    if last is None or last == len(speeds) - 1:
         return None
-    pair = np.log([[speeds[i], speeds[i - 1]], [shares[i], shares[i - 1]]])
+    pair = np.log([[speeds[last + 1], speeds[last]], [shares[last + 1], shares[last]]])
     return float(np.exp(np.interp(0, *pair)))

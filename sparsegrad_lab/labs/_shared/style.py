@@ -1,16 +1,34 @@
-"""One look for every lab, in Okabe and Ito's colour-blind-safe palette."""
+"""One look for every lab, in Okabe and Ito's colour-blind-safe palette, on light or dark paper."""
 
 import html
 from typing import Any
 
-DENSE = "#333333"  # the baseline, and text
-KEPT = "#0072B2"
-DROPPED = "#BBBBBB"
-STORED = "#E69F00"
-RECOMPUTED = "#009E73"
-WRONG = "#D55E00"
-SKY, PINK, YELLOW = "#56B4E9", "#CC79A7", "#F0E442"  # no fixed meaning
-PALE = "#F2F2F2"
+from cycler import cycler
+from matplotlib.colors import Colormap, LinearSegmentedColormap
+
+_PALETTE: list[tuple[str, str]] = []
+
+
+def _colour(light: str, dark: str = "") -> str:
+    """Matplotlib looks "C0", "C1", ... up as it draws, so one name serves both themes."""
+    _PALETTE.append((light, dark or light))
+    return f"C{len(_PALETTE) - 1}"
+
+
+DENSE = _colour("#333333", "#E0E0E0")  # the baseline, and text
+KEPT = _colour("#0072B2", "#3A9BDC")
+DROPPED = _colour("#BBBBBB", "#626262")
+STORED = _colour("#E69F00")
+RECOMPUTED = _colour("#009E73", "#1DB389")
+WRONG = _colour("#D55E00", "#F07830")
+SKY, PINK, YELLOW = _colour("#56B4E9", "#9AD4F5"), _colour("#CC79A7"), _colour("#F0E442")
+PAPER, PALE = _colour("#FFFFFF", "#111111"), _colour("#F2F2F2", "#252525")
+MUTED = _colour("#707070", "#A0A0A0")  # text that matters less
+ON_BRIGHT = "#222222"  # text on yellow or orange
+TAPE = _colour("#F8E3B8", "#54421A")
+KEPT_SHADES = _colour("#7DBFEA", "#17527A"), KEPT, _colour("#00243A", "#D8F0FF")
+DROPPED_SHADES = _colour("#E2E2E2", "#363636"), _colour("#666666", "#B0B0B0")
+KEPT_ZERO, DROPPED_ZERO = _colour("#D7ECFA", "#142C3D"), _colour("#FAFAFA", "#161616")
 
 KIND_COLOURS = {
     "parameters": "#777777",
@@ -21,11 +39,10 @@ KIND_COLOURS = {
     "scratch": YELLOW,
 }
 
-# An opaque white figure reads the same under a light or a dark theme.
-RC: dict[Any, Any] = {
+_RC = {
     "font.size": 9.5,
-    "text.color": DENSE,
     "text.parse_math": False,  # a "$" in a user's layer name stays a "$"
+    "text.hinting": "no_hinting",  # quicker, and a draft's text then has its sharp frame's shape
     "axes.titlesize": 10,
     "axes.titleweight": "bold",
     "axes.titlelocation": "left",
@@ -38,6 +55,25 @@ RC: dict[Any, Any] = {
     "xtick.labelsize": 9,
     "ytick.labelsize": 9,
 }
+
+
+def rc(dark: bool) -> dict[Any, Any]:
+    inked = "text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"
+    return {
+        **_RC,
+        **dict.fromkeys(inked, in_hex(DENSE, dark)),
+        "axes.facecolor": in_hex(PAPER, dark),
+        "axes.prop_cycle": cycler(color=[pair[dark] for pair in _PALETTE]),
+    }
+
+
+def in_hex(colour: str, dark: bool = False) -> str:
+    return _PALETTE[int(colour[1:])][dark]
+
+
+def shades(*colours: str) -> Colormap:
+    """Make it while drawing, when the theme is known."""
+    return LinearSegmentedColormap.from_list("shades", colours)
 
 
 def verbatim(text: str, style: str, attributes: str = "") -> str:

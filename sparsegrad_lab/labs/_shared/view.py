@@ -1,15 +1,21 @@
-"""Drawing fast enough to follow a slider.
+"""Drawing fast enough to follow a slider, for the screen at hand.
 
 Axes, ticks and labels take most of matplotlib's time and seldom change. So a view draws them
 once, in `background`, and keeps the pixels. Each frame restores those pixels, draws what
 `foreground` added, and removes it again; nothing of one frame can reach the next.
+
+A view is laid out in pixels of a picture that is WIDE or NARROW, and scaled from there. Its
+smallest text is 9 points, or 12.5 of those pixels, and no scale takes that below 11.
 """
 
+import io
 import struct
+import threading
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from typing import Any, Generic, TypeVar
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import matplotlib
 import numpy as np
@@ -17,18 +23,45 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from sparsegrad_lab.labs._shared.style import RC
+from sparsegrad_lab.labs._shared.regions import Region
+from sparsegrad_lab.labs._shared.style import PAPER, in_hex, rc
 
 Result = TypeVar("Result")
-WIDTH = 900  # pixels
+Box = tuple[float, float, float, float]  # left, top, width and height
+WIDE, NARROW = 900, 560
+LEAST_WIDE, LEAST_NARROW, MOST_NARROW = 800, 495, 680
+# Matplotlib's settings are global, and JupyterLab may run widgets in a thread.
+drawing = threading.RLock()
+
+
+class Screen(NamedTuple):
+    width: int = WIDE  # of the picture, in CSS pixels
+    density: float = 1
+    dark: bool = False
+
+    @staticmethod
+    def fitting(room: int, density: float, dark: bool) -> "Screen":
+        most = WIDE if room >= LEAST_WIDE else MOST_NARROW
+        return Screen(max(min(room, most), LEAST_NARROW), min(density, 3), dark)
+
+
+STANDARD = Screen()
 
 
 class View(ABC, Generic[Result]):
     height = 420
+    narrow_height = 0  # if it differs
+    about = ""  # what the picture shows, for those who cannot see it
+    hint = ""  # what the pointer can do in it
 
-    def __init__(self) -> None:
+    def __init__(self, screen: Screen = STANDARD) -> None:
+        self.dark, self.narrow = screen.dark, screen.width < LEAST_WIDE
+        self.width = NARROW if self.narrow else WIDE
+        self.height = (self.narrow and self.narrow_height) or self.height
+        inches = self.width / 100, self.height / 100
+        pixels = round(screen.width * screen.density) + 1e-6  # matplotlib rounds down
         # No pyplot: it would hold on to the figure and show it a second time.
-        self.figure = Figure((WIDTH / 100, self.height / 100), dpi=100, facecolor="white")
+        self.figure = Figure(inches, dpi=pixels / inches[0], facecolor=in_hex(PAPER, self.dark))
         self.canvas = FigureCanvasAgg(self.figure)
         self._kept: tuple[Hashable, Any] | None = None
 
@@ -44,20 +77,28 @@ class View(ABC, Generic[Result]):
     def foreground(self, result: Result) -> None:
         """Add the artists of this frame to the axes."""
 
-    def axes(self, left: int, top: int, width: int, height: int, **options: Any) -> Axes:
-        """Axes placed in pixels from the top left corner."""
-        bottom = self.height - top - height
-        box = (left / WIDTH, bottom / self.height, width / WIDTH, height / self.height)
-        axes = self.figure.add_axes(box, **options)
+    def regions(self, result: Result) -> Iterable[Region]:
+        """What lies where in the frame that was just rendered."""
+        return ()
+
+    def notes(self, result: Result) -> str:
+        """HTML to stand under the picture."""
+        return ""
+
+    def axes(self, wide: Box, narrow: Box | None = None, **options: Any) -> Axes:
+        """Axes placed in pixels from the top left corner, in each of the two layouts."""
+        left, top, width, height = narrow if self.narrow and narrow else wide
+        box = np.array([left, self.height - top - height, width, height], float)
+        axes = self.figure.add_axes(tuple(box / np.tile([self.width, self.height], 2)), **options)
         axes.set_autoscale_on(False)
         return axes
 
     def render(self, result: Result) -> bytes:
         """The result as a PNG."""
-        with matplotlib.rc_context():
-            matplotlib.rcdefaults()
-            matplotlib.rcParams.update(RC)
-            self._restore_background(result)
+        with self._styled():
+            self.prepare(result)
+            assert self._kept
+            self.canvas.restore_region(self._kept[1])
             fixed = {artist for axes in self.figure.axes for artist in axes.get_children()}
             kept, self._kept = self._kept, None  # a frame that fails half way is not reused
             self.foreground(result)
@@ -67,17 +108,36 @@ class View(ABC, Generic[Result]):
                     axes.draw_artist(artist)
                     artist.remove()
             self._kept = kept
-        return _png(np.asarray(self.canvas.buffer_rgba()))
+            return _png(np.asarray(self.canvas.buffer_rgba()))
 
-    def _restore_background(self, result: Result) -> None:
+    def prepare(self, result: Result) -> None:
+        """Draw the background, unless it is there already."""
         layout = self.layout(result)
         if self._kept is None or self._kept[0] != layout:
-            self._kept = None
-            self.figure.clear()
-            self.background(result)
-            self.canvas.draw()
-            self._kept = layout, self.canvas.copy_from_bbox(self.figure.bbox)
-        self.canvas.restore_region(self._kept[1])
+            with self._styled():
+                self._clear(result)
+                self.canvas.draw()
+                self._kept = layout, self.canvas.copy_from_bbox(self.figure.bbox)
+
+    def export(self, result: Result, format: str) -> bytes:
+        """The result as a whole figure, which stays in `figure`, in one of matplotlib's formats."""
+        with self._styled():
+            self._clear(result)
+            self.foreground(result)
+            self.figure.savefig(file := io.BytesIO(), format=format)
+        return file.getvalue()
+
+    def _clear(self, result: Result) -> None:
+        self._kept = None
+        self.figure.clear()
+        self.background(result)
+
+    @contextmanager
+    def _styled(self) -> Iterator[None]:
+        with drawing, matplotlib.rc_context():
+            matplotlib.rcdefaults()
+            matplotlib.rcParams.update(rc(self.dark))
+            yield
 
 
 def caption(axes: Axes, text: str, **options: Any) -> None:

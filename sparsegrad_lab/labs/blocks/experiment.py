@@ -1,6 +1,8 @@
 """A layout with one row's lookup table, and the speed of its kind against density."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from sparsegrad_lab.labs.blocks import recipe
 
 PATTERNS = ("random", "banded", "small_world", "by_magnitude")
 DENSITIES = (0.02, 0.05, 0.1, 0.2, 0.4, 0.7, 1.0)
+Switched = tuple[tuple[int, int], ...]  # the blocks that differ from the pattern
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +25,7 @@ class BlocksResult:
     steps: int | None
     speeds: tuple[dict[str, float], ...]  # of each rival, for the densities measured so far
     figures: str
+    switched: Switched
 
     @property
     def entries(self) -> list[tuple[int, int]]:
@@ -35,9 +39,17 @@ class BlocksResult:
     def mixing(self) -> str:
         return recipe.mixing(self.steps)
 
+    def table(self) -> Iterator[tuple[Any, ...]]:
+        yield "quantity", "output block", "input block", "density", "value"
+        for block, (row, column) in enumerate(zip(*self.blocks.layout.nonzero(), strict=True)):
+            yield "place in the weight", row, column, "", block
+        for density, speeds in zip(DENSITIES, self.speeds, strict=False):
+            yield from ((f"speed of {name}", "", "", density, x) for name, x in speeds.items())
+
     def __str__(self) -> str:
         timed = f"timed at {len(self.speeds)} of {len(DENSITIES)} densities"
-        return f"{self.pattern}: {self.figures}; {timed}"
+        changed = f" with {len(self.switched)} switched" * bool(self.switched)
+        return f"{self.pattern}{changed}: {self.figures}; {timed}"
 
 
 def _layout(pattern: str, block_size: int, density: float | Each) -> Call[Tensor]:
@@ -47,8 +59,11 @@ def _layout(pattern: str, block_size: int, density: float | Each) -> Call[Tensor
     return call(recipe.layout_by, getattr(sg.layouts, pattern), block_size, density).kept(8)
 
 
-def figures(pattern: str, block_size: int, density: float, row: int) -> Call[str]:
-    layout = _layout(pattern, block_size, density).named("layout")
+def figures(
+    pattern: str, block_size: int, density: float, row: int, switched: Switched
+) -> Call[str]:
+    layout = _layout(pattern, block_size, density)
+    layout = (call(recipe.with_switched, layout, switched) if switched else layout).named("layout")
     return call(recipe.describe, layout, call(recipe.steps_to_connect, layout).kept(), row=row)
 
 
@@ -59,9 +74,15 @@ def job(pattern: str, block_size: int) -> Call[recipe.Speeds]:
 
 
 def run(
-    pattern: str, block_size: int, density: float, row: int, timed: list[recipe.Speeds]
+    pattern: str,
+    block_size: int,
+    density: float,
+    row: int,
+    switched: Switched,
+    timed: list[recipe.Speeds],
 ) -> BlocksResult:
-    text = figures(pattern, block_size, density, row)
+    text = figures(pattern, block_size, density, row, switched)
     layout, steps = (part.run() for part in text.args)
     speeds = tuple(point.speeds for point in timed)
-    return BlocksResult(pattern, block_size, row, Blocks(layout.numpy()), steps, speeds, text.run())
+    blocks = Blocks(layout.numpy())
+    return BlocksResult(pattern, block_size, row, blocks, steps, speeds, text.run(), switched)

@@ -22,6 +22,14 @@ def layout_by(pattern: Callable[..., Tensor], block_size: int, density: float) -
     return pattern(WIDTH // block_size, WIDTH // block_size, density)
 
 
+def with_switched(layout: Tensor, blocks: tuple[tuple[int, int], ...]) -> Tensor:
+    """Each of these (row, column) is added if it is missing, and removed if it is there."""
+    layout = layout.clone()
+    for block in blocks:
+        layout[block] = ~layout[block]
+    return layout
+
+
 def trained_layer() -> nn.Linear:
     """It reads images padded to 32 × 32, so that 32 of its inputs are one row of pixels."""
     seed()

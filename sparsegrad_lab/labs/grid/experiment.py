@@ -1,7 +1,10 @@
 """One grid's errors, with the memory of tiling a linear layer and an MLP."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs.grid import recipe
@@ -23,6 +26,15 @@ class GridResult(recipe.Errors):
     settings: GridSettings
     linear_bars: tuple[recipe.MemoryBar, ...]
     mlp_bars: tuple[recipe.MemoryBar, ...]
+
+    def table(self) -> Iterator[tuple[Any, ...]]:
+        yield "quantity", "of", "value"
+        for (i, o), error in np.ndenumerate(self.tile_errors):
+            yield "relative error of dW", f"input slice {i}, output slice {o}", error
+        for i, error in enumerate(self.input_errors):
+            yield "relative error of dx", f"input slice {i}", error
+        for label, saved, peak in self.linear_bars + self.mlp_bars:
+            yield from (("saved bytes", label, saved), ("peak bytes", label, peak))
 
     def __str__(self) -> str:
         return recipe.describe(self, *self.linear_bars, *self.mlp_bars)

@@ -20,19 +20,22 @@ class GridLab(Lab):
 
     def __init__(self, **settings: Any) -> None:
         slices = [HIDDEN // 2**halvings for halvings in range(7)][::-1]
-        widgets = {
-            "in_segment": controls.ladder("tile width", 4, [2, 3, 4, 5, 6, INPUTS]),
-            "out_segment": controls.ladder("tile height", 4, [2, 3, 4, OUTPUTS]),
-            "tile": controls.count("lit tile", 0, 0, 5),
-            "variant": controls.switch(VARIANTS[0], VARIANTS),
-            "hidden_segment": controls.ladder("MLP slice", 256, slices),
-        }
-        widgets["variant"].tooltips = [
+        widths, heights = [2, 3, 4, 5, 6, INPUTS], [2, 3, 4, OUTPUTS]
+        variants = (
             "A closure over the loop's weight, in a reentrant checkpoint",
             "The same closure, in a non-reentrant checkpoint",
             "The weight passed as an argument: GridLinear",
-        ]
-        super().__init__(widgets, GridView(), **settings)
+        )
+        widgets = {
+            "in_segment": controls.ladder("tile width", 4, widths, "Inputs that one tile reads"),
+            "out_segment": controls.ladder("tile height", 4, heights, "Outputs that it adds to"),
+            "tile": controls.count("lit tile", 0, 0, 5, "The tile to show, column by column"),
+            "variant": controls.switch(
+                VARIANTS[0], dict(zip(VARIANTS, variants, strict=True)), "The code that runs"
+            ),
+            "hidden_segment": controls.ladder("MLP slice", 256, slices, "Hidden units at a time"),
+        }
+        super().__init__(widgets, GridView, **settings)
 
     def _carry(self, moved: str) -> None:
         values = self._values

@@ -45,11 +45,13 @@ class Errors:
     tile_errors: np.ndarray  # (input segments, output segments)
     input_errors: np.ndarray  # (input segments,)
     raised: bool  # the replay met a tile of another shape
+    gradients: tuple[np.ndarray | None, ...]  # of each tile, in the order of tile_errors.flat
+    true_gradients: tuple[np.ndarray, ...]
 
     @property
     def verdict(self) -> str:
         if self.raised:
-            return "backward raised an error: the last tile's shape fits no other slice"
+            return "backward raised an error: the tiles' shapes differ"
         tiles = self.tile_errors
         right, missing = (tiles < 1e-9).sum(), np.isnan(tiles).sum()
         wrong = tiles.size - right - missing
@@ -97,6 +99,8 @@ def check_gradients(variant: str, in_segment: int, out_segment: int) -> Errors:
         np.reshape(tile_errors, (len(grid.in_lengths), -1)),
         np.array(input_errors),
         raised,
+        tuple(None if p.grad is None else p.grad.numpy() for p in grid.weight_parameters),
+        tuple(tile.numpy() for tile in tiles),
     )
 
 

@@ -1,6 +1,8 @@
 """A recurrent cell's backward pass under `group_param_grads`, step by step."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,6 +57,18 @@ class GroupingResult:
     @property
     def agrees(self) -> bool:
         return recipe.agree(self.grouped.gradient, self.plain.gradient)
+
+    def table(self) -> Iterator[tuple[Any, ...]]:
+        yield "gate", "first step", "last step", "pairs", "rows", "waiting bytes"
+        for each in self.grouped.groups:
+            yield (
+                each.segment,
+                each.steps[0],
+                each.steps[-1],
+                len(each.steps),
+                each.samples,
+                each.bytes,
+            )
 
     def __str__(self) -> str:
         return recipe.describe(self.grouped, self.plain)

@@ -18,12 +18,13 @@ class GroupingLab(Lab):
     result: GroupingResult
 
     def __init__(self, **settings: Any) -> None:
+        lengths = [1, 2, 3, 5, 7, 10, STEPS]
         widgets = {
-            "group_size": controls.count("group size", 8, 1, MOST_GROUP),
-            "segment": controls.ladder("gate lasts", STEPS, [1, 2, 3, 5, 7, 10, STEPS]),
-            "batch_size": controls.ladder("batch", 8, [1, 8, 32, 128]),
+            "group_size": controls.count("group size", 8, 1, MOST_GROUP, "Pairs in one product"),
+            "segment": controls.ladder("gate lasts", STEPS, lengths, "Steps that share a gate"),
+            "batch_size": controls.ladder("batch", 8, [1, 8, 32, 128], controls.BATCH),
         }
-        super().__init__(widgets, GroupingView(), **settings)
+        super().__init__(widgets, GroupingView, **settings)
 
     def _run(self, values: SimpleNamespace) -> GroupingResult:
         return experiment.run(GroupingSettings(**vars(values)))

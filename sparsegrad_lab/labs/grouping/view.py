@@ -1,12 +1,13 @@
 """Pairs waiting for their product, step by step through backward, above the memory in use."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from sparsegrad_lab.labs._shared.style import DENSE, KEPT, PALE, STORED, bytes_unit
+from sparsegrad_lab.labs._shared.regions import Region
+from sparsegrad_lab.labs._shared.style import DENSE, KEPT, PALE, PAPER, STORED, bytes_unit
 from sparsegrad_lab.labs._shared.view import View, caption
 from sparsegrad_lab.labs.grouping.experiment import MOST_GROUP, GroupingResult
 from sparsegrad_lab.labs.grouping.recipe import STEPS
@@ -14,23 +15,27 @@ from sparsegrad_lab.labs.grouping.recipe import STEPS
 
 class GroupingView(View[GroupingResult]):
     height = 500
+    about = "The pairs that wait for their product at each step of backward, and the memory in use."
+    hint = "Point at a step for its group and its memory."
 
     def layout(self, result: GroupingResult) -> Hashable:
         return result.axis_bytes
 
     def background(self, result: GroupingResult) -> None:
-        self.pairs = self.axes(65, 50, 820, 200, xlim=(0, STEPS), ylim=(0, MOST_GROUP + 3))
+        self.pairs = self.axes((65, 50, 820, 200), (58, 50, 492, 200), xlim=(0, STEPS))
         self.pairs.set(ylabel="pairs (g, x)", yticks=range(0, MOST_GROUP + 1, 4))
+        self.pairs.set_ylim(0, MOST_GROUP + 3)
         self.pairs.set_title("Backward through time", pad=22)
         key = [Patch(color=STORED, label="waiting"), Patch(color=KEPT, label="multiplied as one")]
-        self.pairs.legend(handles=key, ncols=2, loc=(0.68, 1.1))
+        self.pairs.legend(handles=key, ncols=2, loc="lower right", bbox_to_anchor=(1.01, 1.08))
         name, self.unit = bytes_unit(result.axis_bytes)
         top = 1.2 * result.axis_bytes / self.unit
-        self.memory = self.axes(65, 325, 820, 125, xlim=(0, STEPS), ylim=(0, top), ylabel=name)
+        self.memory = self.axes((65, 325, 820, 125), (58, 325, 492, 125), xlim=(0, STEPS))
+        self.memory.set(ylim=(0, top), ylabel=name)
         self.memory.set_title("Memory that the step holds", pad=22)
         self.memory.set_xlabel("time step: backward starts from the last")
         lines = [Patch(color=STORED, label="grouped"), Line2D([], [], color=DENSE, label="plain")]
-        self.memory.legend(handles=lines, ncols=2, loc=(0.79, 1.12))
+        self.memory.legend(handles=lines, ncols=2, loc="lower right", bbox_to_anchor=(1.01, 1.12))
         for axes in (self.pairs, self.memory):
             axes.set_xticks(np.arange(STEPS) + 0.5, map(str, range(STEPS - 1, -1, -1)))
             axes.tick_params("x", length=0)
@@ -42,7 +47,7 @@ class GroupingView(View[GroupingResult]):
             left, right = STEPS - 1 - steps[0], STEPS - steps[-1]
             if segment % 2:
                 axes.axvspan(left, right, color=PALE, linewidth=0, zorder=0)
-            label = f"gate {segment}" if len(steps) > 1 else f"g{segment}"
+            label = f"gate {segment}" if len(steps) > 1 + self.narrow else str(segment)
             axes.text((left + right) / 2, MOST_GROUP + 2, label, ha="center", size=9)
         columns = [
             (STEPS - 0.5 - step, count, KEPT if count == len(group.steps) else STORED)
@@ -54,11 +59,11 @@ class GroupingView(View[GroupingResult]):
         seams = [(at, level) for at, height, _ in columns for level in range(1, height)]
         if seams:
             at, level = np.transpose(seams)
-            axes.hlines(level, at - 0.4, at + 0.4, color="white", linewidth=1.2)
+            axes.hlines(level, at - 0.4, at + 0.4, color=PAPER, linewidth=1.2)
         for group in groups:
             place = STEPS - 0.5 - group.steps[-1], len(group.steps) + 0.3
-            axes.text(*place, str(group.samples), ha="center", color=KEPT, weight="bold", size=9)
-        products = f"{len(groups)} products in place of {STEPS}, each under its number of rows"
+            axes.text(*place, str(group.samples), ha="center", color=KEPT, size=9)
+        products = f"{len(groups)} products, not {STEPS}, with their rows"
         caption(axes, f"{products}. At most {result.waiting_bytes // 1024:,} KiB wait")
 
         grouped, plain = result.grouped, result.plain
@@ -70,3 +75,23 @@ class GroupingView(View[GroupingResult]):
         )
         peaks = (run.bytes.max() / 2**20 for run in (grouped, plain))
         caption(self.memory, "peak {:.2f} MiB, against {:.2f} plain".format(*peaks))
+
+    def regions(self, result: GroupingResult) -> Iterator[Region]:
+        texts = [
+            f"step {step}, under gate {group.segment}\n"
+            + (
+                f"one product of {group.samples} rows, from {group.bytes // 1024:,} KiB of pairs"
+                if count == len(group.steps)
+                else f"pair {count} of {len(group.steps)} waits"
+            )
+            for group in result.grouped.groups
+            for count, step in enumerate(group.steps, 1)
+        ]
+        yield Region("pairs", self.pairs, range(STEPS + 1), self.pairs.get_ylim(), texts)
+        peaks = [
+            [run.bytes[run.time // 1 == step].max() / 2**20 for step in range(STEPS)]
+            for run in (result.grouped, result.plain)
+        ]
+        fields = np.arange(STEPS)[::-1], *np.array(peaks)
+        text = "step {0}, at most\ngrouped\t{1} MiB\nplain\t{2} MiB"
+        yield Region("memory", self.memory, range(STEPS + 1), self.memory.get_ylim(), text, fields)

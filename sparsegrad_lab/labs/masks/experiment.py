@@ -1,6 +1,8 @@
 """The masks of one backward pass, at a chosen step of a dense training run."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,9 +36,14 @@ class LayerResult:
     dense: bool
     N: int
     K: np.ndarray  # (samples,)
-    error: np.ndarray  # (samples,) Y / Y_max
+    Y: np.ndarray  # (samples,)
+    Y_max: float
     line: tuple[float, float]  # the policy's share at Y = 0 and at Y = Y_max
     cosine: float  # between this weight gradient and the dense one
+
+    @property
+    def error(self) -> np.ndarray:
+        return self.Y / (self.Y_max or 1)
 
     @property
     def work(self) -> float:
@@ -48,10 +55,37 @@ class MaskResult:
     settings: MaskSettings
     layers: tuple[LayerResult, ...]  # from the input to the output
     image: np.ndarray  # the chosen sample's input
-    row: int  # the chosen sample's (first) row in the two arrays below
-    gradient: np.ndarray  # magnitudes at the chosen layer, before masking
+    samples: int
+    row: int  # the chosen sample's (first) row in the arrays below
+    signed: np.ndarray  # the gradient at the chosen layer, before masking
     mask: np.ndarray
     dense_gradient: np.ndarray  # what `gradient` would be if no later layer masked
+
+    @cached_property
+    def gradient(self) -> np.ndarray:
+        """The magnitudes of `signed`."""
+        return np.abs(self.signed)
+
+    def sample_of(self, row: Any, rows: int) -> Any:
+        """In a sequence, each position of a sample has a row of its own."""
+        return row * self.samples // rows
+
+    @property
+    def formula(self) -> str:
+        """The rule for K, and then again with the chosen sample's numbers."""
+        layer, policy = self.chosen, self.settings.policy
+        whose, K = f"Sample {self.settings.sample} at {layer.name}", layer.K[self.row]
+        if layer.dense:
+            return f"{whose}:\nthe head is dense, so\nK = N = {layer.N:,}"
+        exact = layer.N * policy.share(layer.Y[self.row], layer.Y_max, layer.depth)
+        rounded = np.clip(np.rint(exact), 1, layer.N)
+        return (
+            f"{whose}:\nK = round(N × (S_min + (S_max − S_min) × Y / Y_max) × zeta^depth)\n"
+            f"  = round({layer.N:,} × ({policy.S_min:g} + ({policy.S_max:g} − {policy.S_min:g}) × "
+            f"{layer.Y[self.row]:.4g} / {layer.Y_max:.4g}) × {policy.zeta:g}^{layer.depth}) = "
+            + (f"{rounded:,.0f}" if np.rint(exact) else "0, and K is at least 1")
+            + (f"; `{policy.pick}` kept {K:,} here" if rounded != K else "")
+        )
 
     @property
     def chosen(self) -> LayerResult:
@@ -61,6 +95,13 @@ class MaskResult:
         """The chosen layer among its neighbours."""
         first = min(self.layers.index(self.chosen) - count // 2, len(self.layers) - count)
         return self.layers[max(first, 0) :][:count]
+
+    def table(self) -> Iterator[tuple[Any, ...]]:
+        yield "layer", "depth", "sample", "Y", "Y_max", "K", "N", "layer's work", "layer's cosine"
+        for x in self.layers:
+            for row, (Y, K) in enumerate(zip(x.Y, x.K, strict=True)):
+                sample = self.sample_of(row, len(x.K))
+                yield x.name, x.depth, sample, Y, x.Y_max, K, x.N, x.work, x.cosine
 
     def __str__(self) -> str:
         policy, width = self.settings.policy, max(len(layer.name) for layer in self.layers)
@@ -126,8 +167,9 @@ class MaskExperiment:
             settings,
             tuple(_layer(name, ours, dense[name]) for name, ours in masked.items()),
             image=_array(inputs[settings.sample]),
+            samples=len(inputs),
             row=settings.sample * len(chosen.K) // len(inputs),
-            gradient=_array(chosen.gradient.abs()),
+            signed=_array(chosen.gradient),
             mask=chosen.mask.cpu().numpy(),
             dense_gradient=_array(dense[settings.layer].seen.gradient.abs()),
         )
@@ -141,7 +183,8 @@ def _layer(name: str, ours: recipe.Backward, dense: recipe.Backward) -> LayerRes
         dense=ours.policy is recipe.DENSE,
         N=seen.mask[0].numel(),
         K=seen.K.numpy(),
-        error=seen.Y.numpy() / (seen.Y_max or 1),
+        Y=seen.Y.numpy(),
+        Y_max=seen.Y_max,
         line=(low, high),
         cosine=recipe.cosine(ours, dense),
     )

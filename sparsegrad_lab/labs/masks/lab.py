@@ -7,6 +7,7 @@ from torch import nn
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.labs._shared import controls
+from sparsegrad_lab.labs._shared.controls import DENSE_HEAD, PICK
 from sparsegrad_lab.labs._shared.script import script
 from sparsegrad_lab.labs._shared.shell import Lab
 from sparsegrad_lab.labs._shared.workload import Batch, Workload, fashion
@@ -41,17 +42,21 @@ class MaskLab(Lab):
         start = MaskExperiment(work, work.name)
         layers = start.layers()
         widgets = {
-            "S_min": controls.share("S_min", 0.1),
-            "S_max": controls.share("S_max", 0.8),
-            "zeta": controls.share("zeta", 0.9),
-            "model": controls.menu("model", work.name, list(work.models)),
-            "layer": controls.menu("layer", layers[0], layers),
-            "pick": controls.menu("pick", "top", PICKS),
-            "dense_head": controls.tick("dense head", len(layers) > 1),
-            "step": controls.ladder("step", 10 if work.is_built_in else 0, start.steps),
-            "sample": controls.count("sample", 0, 0, work.samples - 1),
+            "S_min": controls.share("S_min", 0.1, "The share kept of a sample with no error"),
+            "S_max": controls.share("S_max", 0.8, "The share kept at the largest error so far"),
+            "zeta": controls.share("zeta", 0.9, "Multiplies the share once for each later layer"),
+            "model": controls.menu("model", work.name, list(work.models), "The network"),
+            "layer": controls.menu(
+                "layer", layers[0], layers, "Whose gradient the top panel shows"
+            ),
+            "pick": controls.menu("pick", "top", PICKS, PICK),
+            "dense_head": controls.tick("dense head", len(layers) > 1, DENSE_HEAD),
+            "step": controls.ladder(
+                "step", 10 if work.is_built_in else 0, start.steps, "Steps of dense training so far"
+            ),
+            "sample": controls.count("sample", 0, 0, work.samples - 1, "Which input to follow"),
         }
-        super().__init__(widgets, MaskView(), **settings)
+        super().__init__(widgets, MaskView, **settings)
 
     @property
     def _experiment(self) -> MaskExperiment:

@@ -1,99 +1,89 @@
 """A gradient and its mask, the share rule, the cut, and what each layer pays."""
 
-import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from functools import partial
 
 import numpy as np
-from matplotlib.colors import LinearSegmentedColormap
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch, Rectangle, StepPatch
 from matplotlib.ticker import PercentFormatter
 
+from sparsegrad_lab.labs._shared.regions import Choice, Region, around
 from sparsegrad_lab.labs._shared.style import (
     DENSE,
     DROPPED,
     KEPT,
+    PAPER,
     PINK,
     SKY,
     STORED,
     WRONG,
+    shades,
     shorten,
+    verbatim,
 )
 from sparsegrad_lab.labs._shared.view import View, caption
-from sparsegrad_lab.labs.masks.experiment import MaskResult
+from sparsegrad_lab.labs.masks.experiment import LayerResult, MaskResult
+from sparsegrad_lab.labs.masks.map import GradientMap, window
 
-KEPT_SHADES = LinearSegmentedColormap.from_list("kept", ["#7DBFEA", KEPT, "#00243A"])
-DROPPED_SHADES = LinearSegmentedColormap.from_list("dropped", ["#E2E2E2", "#666666"])
-KEPT_ZERO, DROPPED_ZERO = (215, 236, 250, 255), (250, 250, 250, 255)
 LAYER_STYLES = ((KEPT, "o"), (STORED, "s"), (PINK, "^"), (SKY, "D"), (WRONG, "v"))
-MAP_WIDTH, MAP_HEIGHT = 690, 200
-MOST_ROWS, MOST_UNITS, MOST_CHANNELS = 32, 345, 32
-NUMBERED_ROWS, NUMBERED_UNITS = 8, 12
+MOST_DOTS, MOST_STAIRS = 256, 220
+ENDS = "S_min", "S_max"
 
 
-def _window(result: MaskResult) -> tuple[slice, ...]:
-    """The part of the gradient that fits the picture."""
-    if result.gradient.ndim > 2:
-        return slice(result.row, result.row + 1), slice(0, MOST_CHANNELS)
-    rows = NUMBERED_ROWS if result.gradient.shape[1] <= NUMBERED_UNITS else MOST_ROWS
-    first = result.row // rows * rows
-    return slice(first, min(first + rows, len(result.gradient))), slice(0, MOST_UNITS)
+def _layers(result: MaskResult) -> tuple[LayerResult, ...]:
+    return result.near(len(LAYER_STYLES))
 
 
-def _mosaic(maps: np.ndarray) -> np.ndarray:
-    """(channels, height, width, RGBA) side by side, with white gaps."""
-    count, height, width, _ = maps.shape
-    columns = min(
-        range(1, count + 1),
-        key=lambda c: max(
-            c * (width + 1) / MAP_WIDTH, math.ceil(count / c) * (height + 1) / MAP_HEIGHT
-        ),
-    )
-    rows = math.ceil(count / columns)
-    cells = np.pad(maps, ((0, rows * columns - count), (0, 1), (0, 1), (0, 0)), constant_values=255)
-    cells = cells.reshape(rows, columns, height + 1, width + 1, 4)
-    return cells.transpose(0, 2, 1, 3, 4).reshape(rows * (height + 1), -1, 4)
+def _draggable(result: MaskResult) -> LayerResult | None:
+    """The chosen layer's line has the handles, unless S_min and S_max do not move it."""
+    layers = result.chosen, *reversed(_layers(result))
+    return next((x for x in layers if not x.dense and result.settings.policy.zeta**x.depth), None)
 
 
-def _coloured(result: MaskResult) -> np.ndarray:
-    window = _window(result)
-    # The dense gradient sets the scale, so that it holds still while the sliders move.
-    shade = np.sqrt(result.gradient[window] / (result.dense_gradient[window].max() or 1)).clip(0, 1)
-    kept, dropped = KEPT_SHADES(shade, bytes=True), DROPPED_SHADES(shade, bytes=True)
-    kept[shade == 0], dropped[shade == 0] = KEPT_ZERO, DROPPED_ZERO
-    colours = np.where(result.mask[window][..., None], kept, dropped)
-    if result.gradient.ndim == 2:
-        return colours
-    return colours[0] if result.gradient.ndim == 3 else _mosaic(colours[0])
+def _stairs(result: MaskResult) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Some ranks of the chosen sample's entries, their magnitudes, and whether they are kept."""
+    magnitudes, mask = result.gradient[result.row].ravel(), result.mask[result.row].ravel()
+    ranks = np.unique(np.linspace(0, len(mask) - 1, MOST_STAIRS).astype(int))
+    entries = np.argsort(-magnitudes, kind="stable")[ranks]
+    return ranks, magnitudes[entries], mask[entries]
 
 
 class MaskView(View[MaskResult]):
-    height = 560
+    height, narrow_height = 560, 650
+    about = "A layer's gradient with its kept entries, each sample's share, and each layer's cost."
+    hint = "Point at an entry. Click a row, a dot or a bar, or drag the square ends of the line."
 
     def layout(self, result: MaskResult) -> Hashable:
-        layers = tuple((layer.name, layer.depth) for layer in result.near(len(LAYER_STYLES)))
-        first_row = _window(result)[0].start if result.gradient.ndim == 2 else 0
+        layers = tuple((layer.name, layer.depth) for layer in _layers(result))
+        first_row = window(result)[0].start if result.gradient.ndim == 2 else 0
         return layers, result.settings.layer, result.gradient.shape, first_row
 
     def background(self, result: MaskResult) -> None:
-        self.image = self.axes(15, 60, 120, 120, xticks=[], yticks=[], frame_on=False)
-        self._map_background(result)
+        bare = {"xticks": [], "yticks": [], "frame_on": False}
+        self.image = self.axes((15, 60, 120, 120), (20, 515, 100, 100), **bare)
+        self.map = GradientMap(self, result)
 
         percent = {"ylim": (0, 1.04), "xlim": (-0.02, 1.02)}
-        self.rule = self.axes(72, 345, 220, 165, xlabel="error, Y / Y_max", **percent)
+        self.rule = self.axes((72, 345, 220, 165), (68, 285, 205, 130), **percent)
         self.rule.set_title("Share kept of each sample", pad=22)
-        self.rule.set_ylabel("K / N")
+        self.rule.set(xlabel="error, Y / Y_max", ylabel="K / N")
         self.rule.yaxis.set_major_formatter(PercentFormatter(1))
-        self.cut = self.axes(360, 345, 220, 165, xlabel="entries, largest first", **percent)
+        self.cut = self.axes((360, 345, 220, 165), (215, 515, 325, 88), **percent)
         self.cut.set_title("The sample's cut", pad=22)
-        self.cut.set_ylabel("|g| / largest |g|")
+        self.cut.set(xlabel="entries, largest first", ylabel="|g| / largest")
         self.cut.xaxis.set_major_formatter(PercentFormatter(1))
 
-        layers = result.near(len(LAYER_STYLES))
-        self.bars = self.axes(690, 345, 195, 165, xlim=(0, 1.27), ylim=(len(layers) - 0.5, -0.5))
+        layers = _layers(result)
+        self.bars = self.axes((690, 345, 195, 165), (365, 285, 185, 130), xlim=(0, 1.27))
         self.bars.set_title("Cost and agreement", pad=22)
-        self.bars.set(xticks=[0, 0.5, 1], xlabel="1 = the dense backward pass")
-        self.bars.set_yticks(range(len(layers)), [shorten(layer.name, 11) for layer in layers])
-        handles = [Patch(color=KEPT, label="work"), Patch(color=DENSE, label="cosine to dense")]
+        self.bars.set(
+            xticks=[0, 0.5, 1], xlabel="1 = the dense pass", ylim=(len(layers) - 0.5, -0.5)
+        )
+        names = [shorten(layer.name, 8 if self.narrow else 11) for layer in layers]
+        self.bars.set_yticks(range(len(layers)), names)
+        self.bars.get_yticklabels()[layers.index(result.chosen)].set_fontweight("bold")
+        handles = [Patch(color=KEPT, label="work"), Patch(color=DENSE, label="cosine")]
         self.bars.legend(handles=handles, ncols=2, loc=(-0.03, 1.01))
         lines = [
             self.rule.plot([], [], color=colour, marker=marker, markersize=4)[0]
@@ -104,57 +94,30 @@ class MaskView(View[MaskResult]):
             lines, names, ncols=5, loc=(-0.03, 1.01), handletextpad=0.3, columnspacing=0.6
         )
 
-    def _map_background(self, result: MaskResult) -> None:
-        shape = result.gradient.shape
-        height, width = _coloured(result).shape[:2]
-        first = _window(result)[0].start if len(shape) == 2 else 0
-        self.extent = (-0.5, width - 0.5, first + height - 0.5, first - 0.5)
-        self.map = self.axes(
-            195, 48, MAP_WIDTH, MAP_HEIGHT, xlim=self.extent[:2], ylim=self.extent[2:]
-        )
-        most = MOST_UNITS if len(shape) == 2 else MOST_CHANNELS
-        part = f" (first {most} of {shape[1]})" if shape[1] > most else ""
-        if len(shape) == 2:
-            self.map.set(xlabel=f"output unit{part}", ylabel="sample")
-        elif len(shape) == 3:
-            self.map.set(xlabel="position", ylabel=f"channel{part}")
-        else:
-            self.map.set(xticks=[], yticks=[], frame_on=False, aspect="equal", anchor="W")
-            self.map.set_xlabel(
-                f"one {shape[2]}×{shape[3]} feature map per channel{part}", loc="left"
-            )
-        if len(shape) < 4:
-            self.map.locator_params(integer=True)
-        title = f"|g| at layer {shorten(result.settings.layer or '0')}; darker is larger"
-        self.figure.text(195 / 900, 1 - 22 / self.height, title, weight="bold", size=10)
-        handles = [Patch(color=KEPT, label="kept"), Patch(color=DROPPED, label="dropped")]
-        handles.insert(
-            1, Patch(color="#{:02x}{:02x}{:02x}".format(*KEPT_ZERO), label="kept, but 0")
-        )
-        self.figure.legend(handles=handles, ncols=3, loc="upper right")
-
     def foreground(self, result: MaskResult) -> None:
         self._draw_input(result)
-        self._draw_map(result)
+        self.map.draw(result)
         self._draw_cut(result)
-        for index, layer in enumerate(result.near(len(LAYER_STYLES))):
+        for index, layer in enumerate(_layers(result)):
             colour, marker = LAYER_STYLES[index]
-            self.rule.plot((0, 1), layer.line, color=colour, linewidth=1.2)
-            self.rule.plot(
-                layer.error[:256], layer.K[:256] / layer.N, marker, color=colour, markersize=3.5
-            )
+            self.rule.add_artist(Line2D((0, 1), layer.line, color=colour, linewidth=1.2))
+            dots = layer.error[:MOST_DOTS], layer.K[:MOST_DOTS] / layer.N
+            self.rule.add_artist(Line2D(*dots, ls="", color=colour, marker=marker, markersize=3.5))
             for offset, value, text, fill in (
-                (-0.36, layer.work, f"{layer.work:.{int(layer.work < 0.01)}%}", KEPT),
-                (0.02, layer.cosine, f"{layer.cosine:.2f}", DENSE),
+                (-0.42, layer.work, f"{layer.work:.{int(layer.work < 0.01)}%}", KEPT),
+                (0.04, layer.cosine, f"{layer.cosine:.2f}", DENSE),
             ):
                 length = value if value > 0 else 0
                 self.bars.add_artist(
-                    Rectangle((0, index + offset), length, 0.34, color=fill, linewidth=0)
+                    Rectangle((0, index + offset), length, 0.38, color=fill, linewidth=0)
                 )
-                self.bars.text(length + 0.03, index + offset + 0.19, text, va="center", size=9)
+                self.bars.text(length + 0.03, index + offset + 0.21, text, va="center", size=9)
         chosen = result.chosen
         point = chosen.error[result.row], chosen.K[result.row] / chosen.N
         self.rule.plot(*point, "o", color=DENSE, markerfacecolor="none", markersize=11)
+        if handled := _draggable(result):
+            look = {"color": DENSE, "markerfacecolor": PAPER, "markeredgewidth": 1.6}
+            self.rule.plot((0, 1), handled.line, "s", markersize=7, clip_on=False, **look)  # type: ignore[arg-type]
 
     def _draw_input(self, result: MaskResult) -> None:
         image = result.image
@@ -162,49 +125,64 @@ class MaskView(View[MaskResult]):
             image.reshape(-1, *image.shape[-2:]).mean(0) if image.ndim > 1 else np.atleast_2d(image)
         )
         self.image.imshow(
-            image, "gray_r", extent=(0, 1, 0, 1), aspect="auto", interpolation="nearest"
+            image, shades(PAPER, DENSE), extent=(0, 1, 0, 1), aspect="auto", interpolation="nearest"
         )
         caption(self.image, f"Sample {result.settings.sample}")
-
-    def _draw_map(self, result: MaskResult) -> None:
-        aspect = self.map.get_aspect()
-        self.map.imshow(
-            _coloured(result), extent=self.extent, aspect=aspect, interpolation="nearest"
-        )
-        if result.gradient.ndim > 2:
-            return
-        corner, width = (-0.5, result.row - 0.5), self.extent[1] + 0.5
-        self.map.add_artist(Rectangle(corner, width, 1, fill=False, color=DENSE, clip_on=False))
-        if result.gradient.shape[1] <= NUMBERED_UNITS:
-            window = _window(result)
-            values, largest = result.gradient[window], result.dense_gradient[window].max() or 1
-            caption(self.map, f"|g| in percent of {largest:.2g}")
-            for (row, unit), value in np.ndenumerate(values / largest):
-                dark = result.mask[window][row, unit] and value > 0.05
-                place = unit, window[0].start + row
-                self.map.text(
-                    *place,
-                    f"{100 * value:.0f}",
-                    ha="center",
-                    va="center",
-                    color="white" if dark else DENSE,
-                )
 
     def _draw_cut(self, result: MaskResult) -> None:
         magnitudes, mask = result.gradient[result.row].ravel(), result.mask[result.row].ravel()
         N, K = len(magnitudes), int(mask.sum())
-        order = np.argsort(-magnitudes)
-        ranks = np.unique(np.linspace(0, N - 1, 220).astype(int))
-        edges = np.append(ranks, N) / N
-        heights = magnitudes[order[ranks]] / (magnitudes.max() or 1)
-        for values, colour in ((heights, DROPPED), (heights * mask[order[ranks]], KEPT)):
-            self.cut.fill_between(
-                edges, np.append(values, 0), step="post", color=colour, linewidth=0
-            )
+        ranks, heights, kept = _stairs(result)
+        edges, heights = np.append(ranks, N) / N, heights / (magnitudes.max() or 1)
+        for values, colour in ((heights, DROPPED), (heights * kept, KEPT)):
+            self.cut.add_artist(StepPatch(values, edges, color=colour, linewidth=0))
         if result.settings.policy.pick == "top":  # the other picks make no clean cut
             self.cut.axvline(K / N, color=DENSE, linewidth=1, linestyle="--")
         held = magnitudes[mask].sum() / (magnitudes.sum() or 1)
         caption(self.cut, f"{K:,} of {N:,} hold {held:.0%} of Y")
-        self.cut.text(
-            0.97, 0.9, f"{(magnitudes == 0).mean():.0%} are 0", ha="right", backgroundcolor="white"
+        zeros = f"{(magnitudes == 0).mean():.0%} are 0"
+        self.cut.text(0.97, 0.8, zeros, ha="right", backgroundcolor=PAPER)
+
+    def notes(self, result: MaskResult) -> str:
+        look = "white-space: pre-wrap; word-break: normal; font-size: 12px; margin: 0"
+        return verbatim(result.formula, look)
+
+    def regions(self, result: MaskResult) -> Iterator[Region]:
+        yield from self.map.regions(result)
+        if handled := _draggable(result):
+            policy = result.settings.policy
+            for x, name in enumerate(ENDS):
+                text = f"{name} = {getattr(policy, name):g}\nDrag up or down"
+                drag = partial(_end, name, policy.zeta**handled.depth)
+                yield Region(name, self.rule, [x], [handled.line[x]], text, dots=True, drag=drag)
+
+        layers = _layers(result)
+        rows = [(layer, row) for layer in layers for row in range(min(len(layer.K), MOST_DOTS))]
+        choices = [{"layer": x.name, "sample": int(result.sample_of(i, len(x.K)))} for x, i in rows]
+        texts = [
+            f"sample {choice['sample']} at {layer.name}\nY / Y_max = {layer.error[row]:.2f}\n"
+            f"keeps {layer.K[row]:,} of {layer.N:,}"
+            for (layer, row), choice in zip(rows, choices, strict=True)
+        ]
+        errors, shares = zip(*((x.error[i], x.K[i] / x.N) for x, i in rows), strict=True)
+        yield Region(
+            "samples", self.rule, errors, shares, texts, dots=True, click=choices.__getitem__
         )
+
+        texts = [
+            f"{layer.name}, at depth {layer.depth}\n{layer.work:.1%} of the dense work\n"
+            f"cosine {layer.cosine:.3f} to the dense weight gradient"
+            for layer in layers
+        ]
+        edges = (-0.35, 1.27), around(len(layers))
+        yield Region("layers", self.bars, *edges, texts, click=lambda i: {"layer": layers[i].name})
+
+        (ranks, heights, kept), N = _stairs(result), result.chosen.N
+        fields = ranks + 1, heights, (kept, ("dropped", "kept"))
+        yield Region(
+            "cut", self.cut, np.append(ranks, N) / N, (0, 1), "rank {0}\n|g| = {1}, {2}", fields
+        )
+
+
+def _end(name: str, damping: float, x: float, y: float) -> Choice:
+    return {name: round(y / damping, 2)}

@@ -1,5 +1,6 @@
 """The memory timeline of one training step, beside that of the step with no checkpoints."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +33,8 @@ class Timeline:
     peak_phase: str
     peak_layer: str
     saved_bytes: int
+    moments: np.ndarray  # the indices of the events that take room on the axis, and of the peak
+    memory: Memory
 
     @property
     def total(self) -> np.ndarray:
@@ -52,7 +55,15 @@ class Timeline:
         progress = np.cumsum(room / np.bincount(phase, room)[phase]) + phase[0]
         peak = int(np.argmax([e.live_bytes for e in events]))
         where = events[peak].phase, events[peak].layer
-        return Timeline(progress, changes.cumsum(1), peak, *where, memory.saved_bytes)
+        moments = np.union1d(np.flatnonzero(room > 0.5), [peak])
+        return Timeline(
+            progress, changes.cumsum(1), peak, *where, memory.saved_bytes, moments, memory
+        )
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """How many moments each of them comes after the peak."""
+        return np.arange(len(self.moments)) - np.searchsorted(self.moments, self.peak)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +74,13 @@ class MemoryResult:
     extra_flops: float  # as a share of the plain step's
     axis_bytes: int  # the top of the picture
     figures: str
+    pinned: int = 0  # an index into the timeline
+    can_zoom: bool = False  # whether that control is on show
+
+    def table(self) -> Iterator[tuple[Any, ...]]:
+        yield "moment", "phase", "layer", "kind", "bytes", "live bytes"
+        for moment, event in enumerate(self.timeline.memory.timeline):
+            yield moment, event.phase, event.layer, event.kind, event.bytes, event.live_bytes
 
     def __str__(self) -> str:
         settings = self.settings
@@ -89,10 +107,14 @@ def figures(work: Workload, settings: MemorySettings) -> Call[str]:
     return call(recipe.describe, report, report if plain == report else plain)
 
 
+def timeline_of(work: Workload, settings: MemorySettings) -> Timeline:
+    return call(Timeline.of, _report(work, settings)).kept().run()
+
+
 def run(work: Workload, settings: MemorySettings, tallest: MemorySettings) -> MemoryResult:
     """The picture is high enough for the settings `tallest` too."""
-    reports = [_report(work, s) for s in (settings, replace(settings, segments=1), tallest)]
-    timeline, plain, top = (call(Timeline.of, report).kept(256).run() for report in reports)
-    extra = recipe.extra_flops(reports[0].run(), reports[1].run())
+    both = settings, replace(settings, segments=1)
+    timeline, plain, top = (timeline_of(work, each) for each in (*both, tallest))
+    extra = recipe.extra_flops(timeline.memory, plain.memory)
     height = int(max(top.total.max(), timeline.total.max()))
     return MemoryResult(settings, timeline, plain, extra, height, figures(work, settings).run())

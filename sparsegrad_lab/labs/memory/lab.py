@@ -1,6 +1,7 @@
 """The controls of `MemoryLab`."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +14,7 @@ from sparsegrad_lab.labs._shared.script import script
 from sparsegrad_lab.labs._shared.shell import Lab
 from sparsegrad_lab.labs._shared.workload import Batch, Workload, fashion
 from sparsegrad_lab.labs.memory import experiment, recipe
-from sparsegrad_lab.labs.memory.experiment import MemoryResult, MemorySettings
+from sparsegrad_lab.labs.memory.experiment import MemoryResult, MemorySettings, Timeline
 from sparsegrad_lab.labs.memory.view import MemoryView
 from sparsegrad_lab.training import LossFn
 
@@ -23,7 +24,7 @@ MOST_DEPTH, MOST_WIDTH, MOST_BATCH, MOST_SEGMENTS = 16, 256, 1024, 8
 class MemoryLab(Lab):
     """The memory of one training step, on an MLP that the sliders resize or on your `model`.
 
-    Checkpoint segments are offered for an `nn.Sequential`.
+    Checkpoint segments are offered for an `nn.Sequential`. `moment` counts from the peak.
     """
 
     result: MemoryResult
@@ -38,20 +39,27 @@ class MemoryLab(Lab):
         self._workload = work = Workload(model, batch, loss_fn, fashion(MOST_BATCH))
         self._model, samples = work.models[work.name].run(), work.samples
         step = 32 if samples % 32 == 0 and samples > 128 else 1
-        widgets = {}
+        widgets, optimizers = {}, list(recipe.OPTIMIZERS)
         if model is None:
-            widgets["depth"] = controls.count("depth", 12, 1, MOST_DEPTH)
-            widgets["width"] = controls.count("width", MOST_WIDTH, 32, MOST_WIDTH, 32)
-        smallest = min(max(step, 2), samples)  # batch norm cannot train on one sample
-        widgets["batch_size"] = controls.count("batch", samples, smallest, samples, step)
-        widgets["optimizer"] = controls.menu("optimizer", "Adam", list(recipe.OPTIMIZERS))
+            widgets["depth"] = controls.count("depth", 12, 1, MOST_DEPTH, "Hidden layers")
+            widgets["width"] = controls.count(
+                "width", MOST_WIDTH, 32, MOST_WIDTH, "Their units", 32
+            )
+        least = min(max(step, 2), samples)  # batch norm cannot train on one sample
+        widgets["batch_size"] = controls.count(
+            "batch", samples, least, samples, controls.BATCH, step
+        )
+        widgets["optimizer"] = controls.menu("optimizer", "Adam", optimizers, "Updates the weights")
         if is_chain(self._model):
-            widgets["segments"] = controls.count("segments", 1, 1, MOST_SEGMENTS)
-        widgets["zoom"] = controls.tick("zoom to fit", False)
+            about = "Parts that are checkpointed, all but the last. With 1 there are none"
+            widgets["segments"] = controls.count("segments", 1, 1, MOST_SEGMENTS, about)
+        widgets["zoom"] = controls.tick("zoom to fit", False, "Scale the axis to these settings")
+        about = "The pinned moment, in allocations and releases after the peak"
+        widgets["moment"] = controls.count("moment", 0, 0, 0, about)
 
         size = (MOST_DEPTH, MOST_WIDTH) if model is None else (0, 0)
         self._largest = MemorySettings(samples, "Adam", 1, *size)
-        super().__init__(widgets, MemoryView(), **settings)
+        super().__init__(widgets, MemoryView, **settings)
 
     def _carry(self, moved: str) -> None:
         if "segments" in self.controls:
@@ -61,10 +69,34 @@ class MemoryLab(Lab):
                 max(MOST_SEGMENTS, math.isqrt(2 * modules)), modules
             )
 
+    def _settings(self, values: SimpleNamespace) -> MemorySettings:
+        return MemorySettings(
+            **{k: v for k, v in vars(values).items() if k not in ("zoom", "moment")}
+        )
+
+    def _assign(self, settings: Mapping[str, Any]) -> None:
+        """The range of `moment` takes a measurement, so that waits for all the other settings."""
+        super()._assign({name: value for name, value in settings.items() if name != "moment"})
+        if "moment" in settings:
+            self._offer_moments()
+            super()._assign({"moment": settings["moment"]})
+
+    def _offer_moments(self) -> Timeline:
+        timeline = experiment.timeline_of(self._workload, self._settings(self._values))
+        with self._holding():
+            slider = self.controls["moment"]
+            slider.min, slider.max = map(int, timeline.offsets[[0, -1]])
+            slider.value = self._meant.get("moment", slider.value)
+        return timeline
+
     def _run(self, values: SimpleNamespace) -> MemoryResult:
-        settings = MemorySettings(**{k: v for k, v in vars(values).items() if k != "zoom"})
+        timeline, settings = self._offer_moments(), self._settings(values)
         tallest = replace(settings, segments=1) if values.zoom else self._largest
-        return experiment.run(self._workload, settings, tallest)
+        return replace(
+            experiment.run(self._workload, settings, tallest),
+            pinned=int(timeline.moments[self._values.moment - timeline.offsets[0]]),
+            can_zoom="zoom" in self._shown,
+        )
 
     def code(self) -> str:
         return script(experiment.figures(self._workload, self.result.settings))

@@ -2,8 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,10 @@ from sparsegrad_lab.labs._shared.recipe import first
 from sparsegrad_lab.labs._shared.workload import (
     Workload,
 )
-from sparsegrad_lab.labs.model import recipe
+from sparsegrad_lab.labs.model import reasons, recipe
 from sparsegrad_lab.labs.model.anatomy import Anatomy
 from sparsegrad_lab.labs.model.techniques import TECHNIQUES, DoesNotApply, Recipe, Setting
 from sparsegrad_lab.meters.timing import seconds
-
-WORTH_IT = 0.9  # of the plain step's memory or time
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,12 @@ class SurveyResult:
     title: str
     chosen: str
     rows: dict[str, Row]
+
+    def table(self) -> Iterator[tuple[Any, ...]]:
+        columns = [field.name for field in fields(Cost)]
+        yield "technique", *columns, "note"
+        for name, row in self.rows.items():
+            yield name, *(getattr(row.cost, column, "") for column in columns), row.note
 
     def __str__(self) -> str:
         """No figures: even a convolution's scratch memory differs between processors."""
@@ -102,7 +106,7 @@ class Survey:
             try:
                 trial = plain if each is recipes[0] else _Trial(each, self.anatomy.model)
                 cost = trial.against(plain)
-                row = Row(each, _note(each, cost, plain), cost)
+                row = Row(each, _note(trial, cost, plain), cost)
             except Exception as error:  # one technique that a model defeats must not hide the rest
                 cause = error.__cause__ or error  # a failed replay wraps the model's own error
                 row = Row(None, f"Does not run: {type(cause).__name__}: {cause}")
@@ -121,7 +125,7 @@ class _Trial:
         with private_rng(0):  # the same dropout for all
             self.best = seconds(self.step)
         self.gradients = _gradients(model, original)
-        report = cost.run(step=self.step) if cost else recipe.cost_of(self.step)
+        self.report = report = cost.run(step=self.step) if cost else recipe.cost_of(self.step)
         self.peak_bytes, self.flops = report.peak_bytes, report.flops
         self.best = min(self.best, seconds(self.step) if cost else report.seconds)
 
@@ -168,15 +172,18 @@ def _gradients(model: nn.Module, original: nn.Module) -> dict[str, Tensor]:
     return {name: found[name] for name, p in original.named_parameters() if p.requires_grad}
 
 
-def _note(chosen: Recipe, cost: Cost, plain: _Trial) -> str:
-    share = sum(gradient.nbytes for gradient in plain.gradients.values()) / plain.peak_bytes
+def _note(trial: _Trial, cost: Cost, plain: _Trial) -> str:
+    chosen = trial.recipe
     if not chosen.saves:
+        share = sum(gradient.nbytes for gradient in plain.gradients.values()) / plain.peak_bytes
         gradients = f" The parameters' gradients are {share:.0%} of that peak."
         return f"{chosen.about}.{gradients if chosen == plain.recipe else ''}"
     about = f"{chosen.about}; {cost.flops:.0%} of the FLOPs."
     ratio = getattr(cost, chosen.saves)
-    if ratio <= WORTH_IT:
+    if ratio <= reasons.WORTH_IT:
         return f"{about} Saves {1 - ratio:.0%} of the {chosen.saves}."
-    if chosen.saves == "memory" and share > 0.5:
-        return f"{about} Does not pay: the parameters' gradients are most of the peak."
-    return f"{about} Does not pay: {chosen.why_not}."
+    if chosen.saves == "memory":
+        return f"{about} Does not pay: {reasons.for_memory(trial.report)}."
+    forward_too = chosen.changed.function is recipe.with_blocks  # the others change only backward
+    why = reasons.for_time(plain.step, chosen.layers, forward_too, (plain.best, trial.best))
+    return f"{about} Does not pay: {why}."

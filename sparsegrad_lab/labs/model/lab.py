@@ -69,15 +69,21 @@ class ModelLab(RunningLab):
         settings["batch_size"] = start = most if whole else min(asked, most)
         sizes = sorted({start, most, *(most >> i for i in range(5) if most >> i > 1)})
         self._code = widgets.HTML()
+        shares, percent = (
+            [0.02, 0.05, 0.1, 0.2, 0.5],
+            "For fit_budget, in percent of the plain peak",
+        )
         panel = {
-            "model": controls.menu("model", work.name, list(work.models)),
-            "batch_size": controls.ladder("batch", start, sizes),
-            "budget": controls.count("budget, %", 60, 10, 90, 10),
-            "share": controls.ladder("share kept", 0.1, [0.02, 0.05, 0.1, 0.2, 0.5]),
-            "pick": controls.menu("pick", "top", PICKS),
-            "technique": controls.menu("code for", "checkpoint", list(TECHNIQUES)),
+            "model": controls.menu("model", work.name, list(work.models), "The network"),
+            "batch_size": controls.ladder("batch", start, sizes, controls.BATCH),
+            "budget": controls.count("budget, %", 60, 10, 90, percent, 10),
+            "share": controls.ladder("share kept", 0.1, shares, "Of gradients, and of blocks"),
+            "pick": controls.menu("pick", "top", PICKS, controls.PICK),
+            "technique": controls.menu(
+                "code for", "checkpoint", list(TECHNIQUES), "Whose code stands under the picture"
+            ),
         }
-        super().__init__(panel, SurveyView(), **settings)
+        super().__init__(panel, SurveyView, **settings)
         self.widget.children = (*self.widget.children, self._code)
 
     def _survey(self, values: SimpleNamespace) -> Survey:
@@ -103,8 +109,8 @@ class ModelLab(RunningLab):
         note = self.result.rows[self.result.chosen].note
         return f"{textwrap.fill(note, 96, initial_indent='# ', subsequent_indent='# ')}\n{code}"
 
-    def _draw(self, result: SurveyResult) -> None:
-        super()._draw(result)
+    def _draw(self, result: SurveyResult, draft: bool = False) -> None:
+        super()._draw(result, draft)
         # A reversed column starts scrolled to its end, where the technique and its call are.
         style = "display: flex; flex-direction: column-reverse; max-height: 26em; overflow: auto"
         self._code.value = verbatim(self._noted(self._chosen.code), f"{style}; line-height: 1.35")

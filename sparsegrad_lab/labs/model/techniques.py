@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +49,7 @@ class Recipe:
     about: str
     step: Call[Callable[[], None]]
     saves: str = ""  # "memory" or "time"
-    why_not: str = ""  # if it turns out not to
+    layers: tuple[str, ...] = ()  # in which it is to save time
 
     @property
     def changed(self) -> Call[nn.Module]:
@@ -61,8 +61,10 @@ class Recipe:
         return script(self.changed if self.saves else self.step)
 
 
-def _recipe(at: Setting, about: str, change: Call[nn.Module], *verdict: str) -> Recipe:
-    return Recipe(about, at.step(change.named("changed")).named("step"), *verdict)
+def _recipe(
+    at: Setting, about: str, change: Call[nn.Module], saves: str = "", layers: Iterable[str] = ()
+) -> Recipe:
+    return Recipe(about, at.step(change.named("changed")).named("step"), saves, tuple(layers))
 
 
 class DoesNotApply(Exception):
@@ -98,21 +100,19 @@ def checkpoint(found: Anatomy, at: Setting) -> Recipe:
         size = math.isqrt(len(recipe.chain_of(found.model, found.chain))) + 1
         about = f"Around every {size} modules"
         change = call(recipe.with_segments, at.model, size=size, **_chain(found))
-    why_not = "the peak lies within one block, or outside them all"
-    return _recipe(at, about, change, "memory", why_not)
+    return _recipe(at, about, change, "memory")
 
 
 def recompute(found: Anatomy, at: Setting) -> Recipe:
-    why_not = "products, norms and in-place ops stay stored, and replaying ReLU gains nothing"
     change = call(recipe.with_recompute, at.model)
-    return _recipe(at, "Replays cheap ops", change, "memory", why_not)
+    return _recipe(at, "Replays cheap ops", change, "memory")
 
 
 def fit_budget(found: Anatomy, at: Setting) -> Recipe:
     change = call(recipe.with_budget, at.model, at.batch, at.loss_fn, at.before)
     change = change.having(percent=at.budget, **_chain(found))
     about = f"Within {at.budget}% of the peak, or as near as can be"
-    return _recipe(at, about, change, "memory", "one stage sets the peak")
+    return _recipe(at, about, change, "memory")
 
 
 def grid_mlp(found: Anatomy, at: Setting) -> Recipe:
@@ -120,7 +120,7 @@ def grid_mlp(found: Anatomy, at: Setting) -> Recipe:
         raise DoesNotApply("there is no wide Sequential(Linear, activation, Linear) inside")
     change = call(recipe.with_grid_mlps, at.model, tuple(found.wide_mlps))
     about = f"{_count(found.wide_mlps, 'block')}, in 4 slices"
-    return _recipe(at, about, change, "memory", "their hidden layers are a small part of the peak")
+    return _recipe(at, about, change, "memory")
 
 
 def sparsify(found: Anatomy, at: Setting) -> Recipe:
@@ -130,8 +130,8 @@ def sparsify(found: Anatomy, at: Setting) -> Recipe:
     policy = sg.Fixed(at.share, pick=at.pick)
     change = call(recipe.with_sparse_gradients, at.model, at.batch, policy)
     about = f"{at.pick.capitalize()} {at.share:.0%} in {_count(layers, 'layer')}"
-    why_not = "choosing the entries costs as much as these layers' products save"
-    return _recipe(at, about, change, "time", why_not)
+    names = (name for name, module in found.modules.items() if module in layers)
+    return _recipe(at, about, change, "time", names)
 
 
 def block_sparse(found: Anatomy, at: Setting) -> Recipe:
@@ -146,7 +146,7 @@ def block_sparse(found: Anatomy, at: Setting) -> Recipe:
         raise DoesNotApply(f"no free-standing Linear has sizes that are multiples of {BLOCK_SIZE}")
     change = call(recipe.with_blocks, at.model, tuple(names), BLOCK_SIZE, density=at.share)
     about = f"Prunes {_count(names, 'layer')} to {at.share:.0%}: another model"
-    return _recipe(at, about, change, "time", "they are too small, or too small a part of the step")
+    return _recipe(at, about, change, "time", names)
 
 
 def group_param_grads(found: Anatomy, at: Setting) -> Recipe:
@@ -154,8 +154,7 @@ def group_param_grads(found: Anatomy, at: Setting) -> Recipe:
     if not names:
         raise DoesNotApply("no linear layer is called more than once in a step")
     about = f"{_count(names, 'reused layer')}, in groups of 8"
-    why_not = "the weights are too small, or the batch too large"
-    return _recipe(at, about, call(recipe.with_groups, at.model), "time", why_not)
+    return _recipe(at, about, call(recipe.with_groups, at.model), "time", names)
 
 
 def _has_a_reduction(loss_fn: Any) -> bool:

@@ -1,6 +1,9 @@
 """Revolve's problem as a game: reverse a chain with few slots and few forward calls."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.checkpointing.schedule import (
@@ -37,6 +40,10 @@ class Game:
         return call(sg.revolve, self.steps, self.slots).named("schedule")
 
     @property
+    def optimum(self) -> Schedule:
+        return sg.revolve(self.steps, self.slots)
+
+    @cached_property
     def machine(self) -> Machine:
         machine = Machine(Chain([Stage()] * self.steps), self.slots)
         for action in self.schedule.actions:
@@ -44,29 +51,39 @@ class Game:
         return machine
 
     def after(self, kind: str, stage: int) -> "Game":
+        if self.machine.next_backward < 0:
+            return replace(self, refusal="The game is over. Undo, or start again.")
         game = replace(self, moves=(*self.moves, Action(kind, stage)), refusal="")
         try:
             if kind == "backward" and stage != self.machine.next_backward:
-                self.machine.play(kind, stage)  # the order is the first thing to explain
+                self.machine.play(kind, stage)  # raises: the order is the first thing to explain
             game.machine  # noqa: B018 (plays the moves)
         except IllegalMove as error:
             return replace(self, refusal=f"Not allowed: {error}.")
         return game
 
-    def __str__(self) -> str:
+    @property
+    def status(self) -> str:
         machine, calls = self.machine, self.schedule.forward_calls
-        best = self.best.run().forward_calls
+        best = self.optimum.forward_calls
         if machine.next_backward < 0:
             verdict = "That is optimal." if calls == best else f"The optimum is {best}."
             return f"Done in {calls} forward calls. {verdict}"
+        if 0 not in machine.stored:
+            return "Without x0, stage 0 can never be reversed: undo."
+        return f"{calls} call{'s' * (calls != 1)} so far; the optimum is {best}."
+
+    def table(self) -> Iterator[tuple[Any, ...]]:
+        yield "move", "stage"
+        yield from (self.optimum if self.show_best else self.schedule).actions
+
+    def __str__(self) -> str:
+        machine = self.machine
+        if machine.next_backward < 0:
+            return self.status
         hand = "nothing" if machine.in_hand is None else f"x{machine.in_hand}"
         stored = ", ".join(f"x{i}" for i in sorted(machine.stored)) or "nothing"
-        usable = {*machine.stored, self.steps if machine.in_hand is None else machine.in_hand}
-        stuck = min(usable) > machine.next_backward
-        advice = (
-            "No way back to it: undo." if stuck else f"{calls} calls so far; the optimum is {best}."
-        )
         state = (
             f"In hand: {hand}. Stored: {stored}. Next to reverse: stage {machine.next_backward}. "
         )
-        return "\n".join(filter(None, [state + advice, self.refusal]))
+        return "\n".join(filter(None, [state + self.status, self.refusal]))

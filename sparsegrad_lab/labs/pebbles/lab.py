@@ -1,6 +1,8 @@
 """The controls of `PebbleLab`."""
 
 from dataclasses import replace
+from functools import cached_property, partial
+from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +11,7 @@ import ipywidgets
 from sparsegrad_lab import _checks
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.calls import call
+from sparsegrad_lab.labs._shared.regions import Choice
 from sparsegrad_lab.labs._shared.script import script
 from sparsegrad_lab.labs._shared.shell import Lab
 from sparsegrad_lab.labs.pebbles import recipe
@@ -25,20 +28,25 @@ class PebbleLab(Lab):
 
     def __init__(self, **settings: Any) -> None:
         self._games: dict[tuple[int, int], Game] = {}
-        self.buttons = {
-            (kind, i): _button(f"{kind} {'x' * (kind in ('store', 'free'))}{i}", self.move, kind, i)
-            for kind in MOVES
-            for i in range(MOST_STEPS)
-        }
-        rows = [[self.buttons[kind, i] for i in range(MOST_STEPS)] for kind in MOVES]
-        rows.append([_button("undo", self.undo), _button("start again", self.undo, None)])
         widgets = {
-            "steps": controls.count("stages", 5, 2, MOST_STEPS),
-            "slots": controls.count("slots", 2, 1, 4),
-            "show_best": controls.tick("show Revolve's way", False),
+            "steps": controls.count("stages", 5, 2, MOST_STEPS, "The length of the chain"),
+            "slots": controls.count("slots", 2, 1, 4, "Values that can be stored, x0 included"),
+            "show_best": controls.tick("show Revolve's way", False, "Draw an optimal game below"),
         }
-        super().__init__(widgets, PebbleView(), **settings)
-        self.widget.children = (self._panel, *map(ipywidgets.HBox, rows), *self.widget.children[1:])
+        super().__init__(widgets, PebbleView, **settings)
+        self._bar.children = (
+            controls.button("undo", "Take back the last move", self.undo),
+            controls.button("start again", "Take back every move", partial(self.undo, None)),
+        )
+
+    @cached_property
+    def buttons(self) -> dict[tuple[str, int], ipywidgets.Button]:
+        """A button for each (kind, stage), for a layout of your own."""
+        moves = product(MOVES, range(MOST_STEPS))
+        return {
+            (kind, i): controls.button(f"{kind} {i}", "Try this move", partial(self.move, kind, i))
+            for kind, i in moves
+        }
 
     def move(self, kind: str, stage: int) -> None:
         """Try a move. An illegal one is not made, and the summary says why."""
@@ -55,9 +63,8 @@ class PebbleLab(Lab):
         self._games[game.steps, game.slots] = game
         self._refresh()
 
-    def _carry(self, moved: str) -> None:
-        for (_, stage), button in self.buttons.items():
-            button.layout.display = None if stage < self._values.steps else "none"
+    def _choose(self, choice: Choice) -> None:
+        self._games[self.result.steps, self.result.slots] = self.result.after(**choice)
 
     def _run(self, values: SimpleNamespace) -> Game:
         size = values.steps, values.slots
@@ -65,9 +72,3 @@ class PebbleLab(Lab):
 
     def code(self) -> str:
         return script(call(recipe.describe, self.result.best))
-
-
-def _button(label: str, action: Any, *arguments: Any) -> ipywidgets.Button:
-    button = ipywidgets.Button(description=label, layout={"width": "100px", "padding": "0"})
-    button.on_click(lambda _: action(*arguments))
-    return button

@@ -1,6 +1,8 @@
 """One sample's outer product in the last layer, among everybody's norms."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +22,8 @@ class PerSampleResult:
     reduction: str
     activation: np.ndarray  # the last linear layer's input for that sample
     gradient: np.ndarray  # and its output gradient, under that reduction
-    norms: np.ndarray  # of every sample, largest first, as are the next three
+    norms: np.ndarray  # of every sample, largest first, as are the next four
+    order: np.ndarray  # where each was in the batch
     images: np.ndarray
     labels: list[str]
     planted: np.ndarray
@@ -31,6 +34,11 @@ class PerSampleResult:
     @property
     def found(self) -> int:
         return int(self.planted[: recipe.GALLERY].sum())
+
+    def table(self) -> Iterator[tuple[Any, ...]]:
+        yield "rank", "sample", "label", "planted", "norm", "clipped"
+        columns = self.order, self.labels, self.planted, self.norms, self.norms > self.max_norm
+        yield from ((rank, *row) for rank, row in enumerate(zip(*columns, strict=True), 1))
 
     def __str__(self) -> str:
         return self.figures
@@ -85,6 +93,7 @@ def run(samples: Call[recipe.Ranked], rank: int, share: float, reduction: str) -
         x[rank - 1],
         g[rank - 1],
         found.norms.cpu().numpy(),
+        found.order.cpu().numpy(),
         call(_images, samples).kept(4).run(),
         [names[label] if names else str(label) for label in found.labels.tolist()],
         found.planted.cpu().numpy(),

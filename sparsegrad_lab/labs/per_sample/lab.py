@@ -27,14 +27,16 @@ class PerSampleLab(Lab):
         self, model: nn.Module | None = None, batch: Batch | None = None, **settings: Any
     ) -> None:
         self._workload = Workload(model, batch, None, fashion(recipe.SAMPLES))
+        samples, losses = self._workload.samples, ["sum", "mean"]
         widgets = {
-            "rank": controls.count("image", 1, 1, self._workload.samples),
-            "clip": controls.share("clip share", 0.2),
-            "reduction": controls.menu("loss", "sum", ["sum", "mean"]),
+            "rank": controls.count("image", 1, 1, samples, "1 has the largest gradient"),
+            "clip": controls.share("clip share", 0.2, "The share of gradients to scale down"),
+            "reduction": controls.menu("loss", "sum", losses, "How the samples' losses are joined"),
         }
         if model is None and batch is None:
-            widgets["planted"] = controls.ladder("planted", 50, [0, 20, 50, 200])
-        super().__init__(widgets, PerSampleView(), **settings)
+            about = "How many labels were made wrong before training"
+            widgets["planted"] = controls.ladder("planted", 50, [0, 20, 50, 200], about)
+        super().__init__(widgets, PerSampleView, **settings)
 
     @property
     def _ranked(self) -> Call[recipe.Ranked]:

@@ -1,6 +1,8 @@
 """The costs of per-sample gradients, as the batch grows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from sparsegrad_lab.labs._shared.calls import Call, Each, Source, call
 from sparsegrad_lab.labs._shared.workload import fashion
@@ -14,6 +16,11 @@ class CostResult:
     model: str
     seconds: tuple[dict[str, float], ...] = ()  # one for each batch size measured so far
     peak_bytes: tuple[dict[str, int], ...] = ()
+
+    def table(self) -> Iterator[tuple[Any, ...]]:
+        yield "batch", "method", "seconds", "peak_bytes"
+        for size, seconds, peaks in zip(BATCH_SIZES, self.seconds, self.peak_bytes, strict=False):
+            yield from ((size, method, seconds[method], peaks[method]) for method in seconds)
 
     def __str__(self) -> str:
         return f"{self.model}: measured at batch sizes {list(BATCH_SIZES[: len(self.seconds)])}"

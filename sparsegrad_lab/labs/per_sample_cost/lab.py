@@ -19,8 +19,10 @@ class PerSampleCostLab(RunningLab):
 
     def __init__(self, **settings: Any) -> None:
         self._models = Models(None).models
-        widgets = {"model": controls.menu("model", "MLP", list(self._models))}
-        super().__init__(widgets, CostView(), **settings)
+        widgets = {
+            "model": controls.menu("model", "MLP", list(self._models), "The network to time")
+        }
+        super().__init__(widgets, CostView, **settings)
 
     def _job(self, values: SimpleNamespace) -> Call[recipe.Costs]:
         return experiment.job(self._models[values.model])

@@ -1,6 +1,6 @@
 """Several policies over several seeds. A seed gives them the same weights and batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ class Entrant:
     model: str
     policy: Policy | None
     dense_head: bool
-    outlier: bool  # one batch has a single sample, which a mean loss weighs 32 times as much
+    outlier: bool
     epochs: int
 
 
@@ -41,6 +41,17 @@ class RaceResult:
         """Backward FLOPs, head included, as a share of dense."""
         ours, dense = (np.mean([r.flops[-1] for r in self.finished(k)]) for k in (label, "dense"))
         return float(ours / dense)
+
+    def drawn(self, label: str) -> list[Run]:
+        """The finished runs, or else the first as far as it has got."""
+        return self.finished(label) or self.runs[label][:1]
+
+    def table(self) -> Iterator[tuple[Any, ...]]:
+        yield "policy", "seed", "share of training", "test accuracy", "backward FLOPs", "seconds"
+        for label, runs in self.runs.items():
+            for seed, run in enumerate(runs):
+                for i, reading in enumerate(zip(run.accuracy, run.flops, run.seconds, strict=True)):
+                    yield label, seed, i / READINGS, *reading
 
     def __str__(self) -> str:
         # No accuracies: training differs a little between processors. They are in the picture.

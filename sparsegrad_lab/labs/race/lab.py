@@ -15,6 +15,12 @@ from sparsegrad_lab.labs.race.view import RaceView
 from sparsegrad_lab.sparse.policies import PICKS, Fixed, Policy, TinyProp
 
 S_MAX, ZETA = 0.8, 0.9
+RIVALS = (  # in the order of PICKS
+    "the largest entries of each sample",
+    "entries picked at random",
+    "entries drawn by their size, and rescaled",
+    "the same units for the whole batch",
+)
 
 
 class RaceLab(RunningLab):
@@ -31,19 +37,24 @@ class RaceLab(RunningLab):
         if data is not None and not (isinstance(data, tuple | list) and len(data) == 2):
             raise TypeError(f"data must be a pair of data sets (train, test), got {data!r:.80}")
         self._data: Source = FASHION if data is None else models.yours("data", data)
-        ticked = ("top", "sampled", "tinyprop")
+        shares, decays = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5], [0.9, 0.99, 1.0]
         widgets = {
-            "model": controls.menu("model", models.name, list(models.models)),
-            "epochs": controls.count("epochs", 1, 1, 3),
-            "seeds": controls.count("seeds", 3, 1, 3),
-            "share": controls.ladder("share", 0.05, [0.01, 0.02, 0.05, 0.1, 0.2, 0.5]),
-            "decay": controls.ladder("decay", 1.0, [0.9, 0.99, 1.0]),
-            "outlier": controls.tick("one batch of one", False),
-            **{pick: controls.tick(pick, pick in ticked) for pick in PICKS},
-            "tinyprop": controls.tick("TinyProp", True),
-            "dense_head": controls.tick("dense head", True),
+            "model": controls.menu("model", models.name, list(models.models), "The network"),
+            "epochs": controls.count("epochs", 1, 1, 3, "Passes over the training data"),
+            "seeds": controls.count("seeds", 3, 1, 3, "Runs of each policy, from other weights"),
+            "share": controls.ladder("share", 0.05, shares, "The share kept, and TinyProp's S_min"),
+            "decay": controls.ladder("decay", 1.0, decays, "Multiplies TinyProp's Y_max each step"),
+            "outlier": controls.tick(
+                "one batch of one", False, "Cut a batch to its hardest sample"
+            ),
+            **{
+                pick: controls.tick(pick, pick in ("top", "sampled"), f"Race {about}")
+                for pick, about in zip(PICKS, RIVALS, strict=True)
+            },
+            "tinyprop": controls.tick("TinyProp", True, "Race a share that follows the error"),
+            "dense_head": controls.tick("dense head", True, controls.DENSE_HEAD),
         }
-        super().__init__(widgets, RaceView(), **settings)
+        super().__init__(widgets, RaceView, **settings)
 
     def _entrants(self, values: SimpleNamespace) -> dict[str, Entrant]:
         policies: dict[str, Policy | None] = {"dense": None}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.labs._shared.recipe import first, seed
@@ -59,7 +59,7 @@ def train_once(
     data: Any,
     sparse: dict[str, Any] | None,  # the arguments for sparsify
     epochs: int,
-    outlier: bool,  # one batch has a single sample, which a mean loss weighs 32 times as much
+    outlier: bool,  # one batch is cut to its hardest sample, which a mean loss weighs 32 times
     number: int,  # runs with the same number get the same batches
     watch: Callable[[Run], object] = lambda run: None,
 ) -> Run:
@@ -68,8 +68,6 @@ def train_once(
     model, (samples, test) = sg.densify(copy.deepcopy(model)).train(), data
     orders = [torch.randperm(len(samples)) for _ in range(epochs)]
     batches = [batch.tolist() for order in orders for batch in order.split(BATCH_SIZE)]
-    if outlier:
-        del batches[int(OUTLIER_AT * len(batches))][1:]
     loader = DataLoader(samples, batch_sampler=batches)
     example, _ = next(iter(loader))
     costs = layer_costs(model, example)
@@ -89,8 +87,14 @@ def train_once(
         shares = [step.kept.get(name, 0) * step.samples for step in stretch]
         return sum(shares) / (sum(step.samples for step in stretch) or 1)
 
+    def loss_of(index: int) -> float:
+        return sg.evaluate(model, Subset(samples, [index])).loss
+
     def after_step(step: Any) -> None:
         steps.append(step)
+        if outlier and len(steps) == int(OUTLIER_AT * len(batches)):
+            # An image that is mastered has a small gradient, even at 32 times the weight.
+            batches[len(steps)] = [max(batches[len(steps)], key=loss_of)]
         if weight.grad is not None:
             reached.add_(weight.grad.flatten(1).abs().amax(1).cpu() > 0)
         while len(accuracy) <= READINGS and ends[len(accuracy)] <= step.step:

@@ -1,12 +1,13 @@
 """Accuracy against work and against time, with what the policies did to the first layers."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
+from sparsegrad_lab.labs._shared.regions import Region
 from sparsegrad_lab.labs._shared.style import DENSE, KEPT, PINK, RECOMPUTED, STORED, WRONG, shorten
 from sparsegrad_lab.labs._shared.view import View, caption
 from sparsegrad_lab.labs.race.experiment import RaceResult
@@ -40,73 +41,145 @@ def _floor(result: RaceResult) -> float:
     return min(0.5, math.floor(10 * min(finals, default=1) - 0.5) / 10)
 
 
+def _title(result: RaceResult) -> str:
+    """It counts the seeds that were run, which the slider may be ahead of."""
+    dense, last = result.entrants["dense"], list(result.entrants.values())[-1]
+    head = "dense head" if last.dense_head else "sparse head"
+    done = max(len(result.finished(label)) for label in result.runs)
+    seeds = f"seeds {done}" if done == result.seeds else f"{done} of {result.seeds} seeds run"
+    return f"{dense.model}, {head}, epochs {dense.epochs}, {seeds}"
+
+
+def _score(result: RaceResult, label: str) -> str:
+    done = len(result.finished(label))
+    if not (done and result.finished("dense")):
+        return ": part of a run" if result.runs[label] else ": not run yet"
+    fewer = done < max(len(result.finished(other)) for other in result.runs)
+    seeds = f" ({done} seed{'s' * (done > 1)})" * fewer
+    return f": {result.accuracy(label):.1%} for {result.work(label):.0%} of the work{seeds}"
+
+
+def _mean(result: RaceResult, label: str, field: str) -> np.ndarray:
+    return np.mean([getattr(run, field) for run in result.drawn(label)], 0)
+
+
+def _kept(result: RaceResult, label: str) -> dict[str, np.ndarray]:
+    runs = result.drawn(label)
+    names = list(runs[0].kept)[: len(DASHES)]
+    return {name: np.mean([run.kept[name] for run in runs], 0) for name in names}
+
+
+def _updated(result: RaceResult, label: str) -> np.ndarray:
+    return np.mean([np.sort(run.updated)[::-1] for run in result.drawn(label)], 0)
+
+
 class RaceView(View[RaceResult]):
-    height = 560
+    height, narrow_height = 560, 590
+    about = "Test accuracy against backward work and against time, for each policy."
+    hint = "Point at a curve for its values. Lines are means, and bands span the seeds."
 
     def layout(self, result: RaceResult) -> Hashable:
         return _extent(result, "flops"), _extent(result, "seconds"), _floor(result)
 
     def background(self, result: RaceResult) -> None:
         accuracy = {"ylim": (max(_floor(result), 0), 1), "ylabel": "test accuracy"}
-        self.work = self.axes(75, 112, 355, 165, xlabel="backward work (GFLOP)", **accuracy)
+        self.work = self.axes((75, 112, 355, 165), (68, 165, 200, 150), **accuracy)
         self.work.set(xlim=(0, _extent(result, "flops") / 1e9), title="For the arithmetic")
-        self.time = self.axes(520, 112, 355, 165, xlabel="seconds of whole steps", **accuracy)
+        self.work.set_xlabel("backward work (GFLOP)")
+        self.time = self.axes((520, 112, 355, 165), (340, 165, 195, 150), **accuracy)
         self.time.set(xlim=(0, _extent(result, "seconds")), title="For the time")
+        self.time.set_xlabel("seconds of whole steps")
         whole = {"xlim": (0, 1), "ylim": (0, 1.03)}
-        self.share = self.axes(75, 375, 355, 135, xlabel="training", ylabel="K / N", **whole)
+        self.share = self.axes((75, 375, 355, 135), (68, 415, 200, 125), **whole)
+        self.share.set(xlabel="training", ylabel="K / N")
         self.share.set_ylim(0, 0.75)
         self.share.set_title("Share kept in each layer", pad=20)
-        self.units = self.axes(520, 375, 355, 135, ylabel="steps that reach it", **whole)
-        self.units.set_title("How often each unit learns", pad=20)
-        self.units.set_xlabel("units of the first layer, busiest first")
+        self.units = self.axes((520, 375, 355, 135), (340, 415, 195, 125), **whole)
+        self.units.set_title("How often a unit learns", pad=20)
+        self.units.set(xlabel="first layer's units, busiest first", ylabel="steps that reach it")
         for axes in (self.work, self.time, self.share, self.units):
             axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         for axes in (self.share, self.units):
             axes.xaxis.set_major_formatter(PercentFormatter(1))
-        self.key = self.axes(15, 6, 870, 78, xlim=(0, 1), ylim=(1, 0))
+        self.key = self.axes((15, 6, 870, 78), (10, 6, 540, 130), xlim=(0, 1), ylim=(1, 0))
         self.key.set_axis_off()
 
     def foreground(self, result: RaceResult) -> None:
-        dense, last = result.entrants["dense"], list(result.entrants.values())[-1]
-        head = "dense head" if last.dense_head else "sparse head"
-        title = f"{dense.model}, {head}, epochs {dense.epochs}, seeds {result.seeds}"
-        self.key.text(0, 0.15, title + ". Bands span the seeds.", weight="bold", va="center")
+        across, down = (1, 0.135) if self.narrow else (2, 0.23)
+        self.key.text(0, down / 2, _title(result), weight="bold", va="center")
         layers: list[str] = []
         for index, label in enumerate(result.entrants):
             colour = COLOURS[label.split()[0]]
-            x, y = index % 2 * 0.52, 0.42 + index // 2 * 0.23
+            x, y = index % across * 0.48, (1.7 + index // across) * down
             self.key.add_artist(Line2D([x, x + 0.02], [y, y], color=colour, linewidth=4))
-            score = "" if result.runs[label] else ": press Run"
-            if result.finished(label) and result.finished("dense"):
-                score = f": {result.accuracy(label):.1%} for {result.work(label):.0%} of the work"
-            self.key.text(x + 0.028, y, label + score, va="center", size=9)
+            self.key.text(x + 0.03, y, label + _score(result, label), va="center", size=9)
             if result.runs[label]:
-                layers = self._draw_runs(result, label, colour) or layers
+                self._draw_runs(result, label, colour)
+                layers = [
+                    shorten(name, 6 if self.narrow else 11) for name in _kept(result, label)
+                ] or layers
         caption(
-            self.share, "    ".join(map(" ".join, zip(("—", "- -", "···"), layers, strict=False)))
+            self.share, "  ".join(map(" ".join, zip(("—", "- -", "···"), layers, strict=False)))
         )
-        if dense.outlier:
+        if result.entrants["dense"].outlier:
             self.share.axvline(OUTLIER_AT, color=DENSE, linewidth=0.8)
             self.share.text(OUTLIER_AT, 0.6, " a batch of one")
         if not any(result.runs.values()):
             for axes in (self.work, self.time, self.share, self.units):
-                axes.text(0.5, 0.5, "Press Run", ha="center", transform=axes.transAxes)
+                axes.text(0.5, 0.35, "Press Run", ha="center", transform=axes.transAxes)
 
-    def _draw_runs(self, result: RaceResult, label: str, colour: str) -> list[str]:
-        runs = result.finished(label) or result.runs[label][:1]
-        accuracy = np.array([run.accuracy for run in runs])
+    def _draw_runs(self, result: RaceResult, label: str, colour: str) -> None:
+        accuracy = np.array([run.accuracy for run in result.drawn(label)])
         for axes, x in (
-            (self.work, np.mean([run.flops for run in runs], 0) / 1e9),
-            (self.time, np.mean([run.seconds for run in runs], 0)),
+            (self.work, _mean(result, label, "flops") / 1e9),
+            (self.time, _mean(result, label, "seconds")),
         ):
             axes.plot(x, accuracy.mean(0), color=colour, marker="o", markevery=[-1], markersize=4)
             axes.fill_between(
                 x, accuracy.min(0), accuracy.max(0), color=colour, alpha=0.2, linewidth=0
             )
-        names = list(runs[0].kept)[: len(DASHES)]
-        for name, dashes in zip(names, DASHES, strict=False):
-            kept = np.mean([run.kept[name] for run in runs], 0)
+        for kept, dashes in zip(_kept(result, label).values(), DASHES, strict=False):
             self.share.plot((np.arange(len(kept)) + 0.5) / READINGS, kept, dashes, color=colour)
-        updated = np.mean([np.sort(run.updated)[::-1] for run in runs], 0)
+        updated = _updated(result, label)
         self.units.plot(np.linspace(0, 1, len(updated)), updated, color=colour)
-        return [shorten(name) for name in names]
+
+    def regions(self, result: RaceResult) -> Iterator[Region]:
+        labels = [label for label, runs in result.runs.items() if runs]
+        readings = [
+            (
+                flops / 1e9,
+                seconds,
+                accuracy,
+                f"{label}, after {i / READINGS:.0%} of training\ntest accuracy {accuracy:.1%}\n"
+                f"{flops / 1e9:.2f} GFLOP of backward work, {seconds:.2f} seconds",
+            )
+            for label in labels
+            for i, (flops, seconds, accuracy) in enumerate(
+                zip(
+                    *(_mean(result, label, f) for f in ("flops", "seconds", "accuracy")),
+                    strict=True,
+                )
+            )
+            if accuracy >= _floor(result)
+        ]
+        if readings:
+            work, time, y, texts = map(list, zip(*readings, strict=True))
+            yield Region("work", self.work, work, y, texts, dots=True)
+            yield Region("time", self.time, time, y, texts, dots=True)
+
+        texts = [f"K / N in tenth {i + 1} of training" for i in range(READINGS)]
+        for label in labels:
+            for name, kept in _kept(result, label).items():
+                for i, share in enumerate(kept):
+                    texts[i] += f"\n{label}\t{name}\t{share:.1%}"
+        texts = [text * ("\n" in text) for text in texts]
+        yield Region("shares", self.share, np.linspace(0, 1, READINGS + 1), (0, 0.75), texts)
+
+        edges, curves = np.linspace(0, 1, 51), {label: _updated(result, label) for label in labels}
+        texts = [
+            f"The unit that {x:.0%} are busier than learns in"
+            + "".join(f"\n{k}\t{y[int(x * len(y))]:.0%} of the steps" for k, y in curves.items())
+            for x in edges[:-1]
+        ]
+        if curves:
+            yield Region("units", self.units, edges, (0, 1), texts)

@@ -1,7 +1,9 @@
 """A function's trace under `recompute`, cut into frames."""
 
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from sparsegrad_lab.checkpointing.recompute.trace import COMPUTED, Node, Trace
 from sparsegrad_lab.labs._shared.calls import Call, call
@@ -55,12 +57,18 @@ class RecomputeResult:
     plain: Playback
     step: int
     figures: str
+    replays: tuple[bool, ...]  # the switch of each op; none where nothing can be replayed
 
     @property
     def formula(self) -> str:
         """The function's body, on one line."""
         _, *body = inspect.getsource(FUNCTIONS[self.function]).splitlines()
         return "; ".join(line.strip().replace("return", "y =") for line in body)
+
+    def table(self) -> Iterator[tuple[Any, ...]]:
+        yield "step", "event", "stored bytes", "replayed bytes"
+        for step, frame in enumerate(self.playback.frames):
+            yield step, frame.text, frame.held(replayed=False), frame.held(replayed=True)
 
     def __str__(self) -> str:
         return f"{self.function}: {self.figures}"

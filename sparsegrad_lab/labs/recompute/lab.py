@@ -22,16 +22,20 @@ class RecomputeLab(Lab):
     result: RecomputeResult
 
     def __init__(self, **settings: Any) -> None:
+        names, switch = list(FUNCTIONS), "Keep this op's recipe in place of its result"
         widgets = {
-            "function": controls.menu("function", next(iter(FUNCTIONS)), list(FUNCTIONS)),
-            "strategy": controls.menu("strategy", STRATEGIES[0], STRATEGIES),
-            **{name: controls.tick("", False) for name in SWITCHES},
-            "step": controls.count("step", 0, 0, 1),
+            "function": controls.menu("function", names[0], names, "The formula to run"),
+            "strategy": controls.menu("strategy", STRATEGIES[0], STRATEGIES, "none stores it all"),
+            **{name: controls.tick("", False, switch) for name in SWITCHES},
+            "step": controls.count("step", 0, 0, 1, "The moment of forward or backward to draw"),
         }
-        self.player = ipywidgets.Play(interval=900, layout={"margin": "2px 16px"})
+        self._function = ""  # whose ops the switches stand for
+        self.player = ipywidgets.Play(interval=900)
         for trait in ("value", "max"):
             ipywidgets.link((widgets["step"], trait), (self.player, trait))
-        super().__init__(widgets, RecomputeView(), **settings)
+        # The nodes of the picture are the switches, so by default their ticks are not shown.
+        settings.setdefault("show", ["function", "strategy", "step"])
+        super().__init__(widgets, RecomputeView, **settings)
         self._panel.children += (self.player,)
 
     def _overrides(self, values: SimpleNamespace) -> tuple[tuple[int, str], ...]:
@@ -43,24 +47,28 @@ class RecomputeLab(Lab):
         )
 
     def _carry(self, moved: str) -> None:
-        ops = play(self._values.function, "balanced").ops
+        function = self._values.function
+        ops, is_new = play(function, "balanced").ops, function != self._function
+        self._function = function
         for index, name in enumerate(SWITCHES):
             switch = self.controls[name]
             switch.disabled = self._values.strategy == "none"
             switch.layout.display = None if index < len(ops) else "none"
-            if moved == "function" and index < len(ops):
-                switch.value = ops[index].state == RECOMPUTE
+            if is_new and index < len(ops):
                 switch.description = f"replay {index + 1}: {ops[index].op}"
+                self._reset(name, ops[index].state == RECOMPUTE)
         values = self._values
         frames = play(values.function, values.strategy, self._overrides(values)).frames
         self.controls["step"].max = len(frames) - 1
-        if moved == "function":
-            self.controls["step"].value = len(ops)  # the turn from forward to backward
+        if is_new:
+            self._reset("step", len(ops))  # the turn from forward to backward
 
     def _run(self, values: SimpleNamespace) -> RecomputeResult:
         chosen = values.function, values.strategy, self._overrides(values)
         playbacks = play(*chosen), play(values.function, "none")
-        return RecomputeResult(values.function, *playbacks, values.step, figures(*chosen).run())
+        replays = tuple(getattr(values, name) for name in SWITCHES if values.strategy != "none")
+        text = figures(*chosen).run()
+        return RecomputeResult(values.function, *playbacks, values.step, text, replays)
 
     def code(self) -> str:
         values = self._values

@@ -1,21 +1,31 @@
 """An op graph coloured by state, above the bytes that it holds over time."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from matplotlib.patches import FancyArrowPatch, Patch, Rectangle
 
 from sparsegrad_lab.checkpointing.recompute.trace import COMPUTED, Node
-from sparsegrad_lab.labs._shared.style import DENSE, DROPPED, PALE, RECOMPUTED, STORED
+from sparsegrad_lab.labs._shared.regions import Choice, Region, around
+from sparsegrad_lab.labs._shared.style import (
+    DENSE,
+    DROPPED,
+    ON_BRIGHT,
+    PALE,
+    PAPER,
+    RECOMPUTED,
+    STORED,
+)
 from sparsegrad_lab.labs._shared.view import View, caption
 from sparsegrad_lab.labs.recompute.experiment import Frame, Playback, RecomputeResult
 
 LOOKS: dict[str, dict[str, Any]] = {
     "stored": {"facecolor": STORED, "edgecolor": STORED},
-    "a recipe only": {"facecolor": "white", "edgecolor": RECOMPUTED, "linestyle": "--"},
+    "a recipe only": {"facecolor": PAPER, "edgecolor": RECOMPUTED, "linestyle": "--"},
     "replayed": {"facecolor": RECOMPUTED, "edgecolor": RECOMPUTED},
     "not needed": {"facecolor": DROPPED, "edgecolor": DROPPED},
-    "not run yet": {"facecolor": "white", "edgecolor": DROPPED},
+    "not run yet": {"facecolor": PAPER, "edgecolor": DROPPED},
 }
 COLUMNS, MOST_MIB, TURN = 8, 7, 0.35
 
@@ -35,25 +45,30 @@ def _times(playback: Playback) -> np.ndarray:
 
 
 class RecomputeView(View[RecomputeResult]):
-    height = 470
+    height, narrow_height = 470, 490
+    about = "A graph of ops, each stored or replayed, and the memory that it holds over time."
+    hint = "Click a node to store or replay it, and a moment below to go there."
 
     def background(self, result: RecomputeResult) -> None:
-        self.graph = self.axes(15, 50, 870, 190, xlim=(-0.5, COLUMNS - 0.5), ylim=(-1.25, 1.1))
+        self.graph = self.axes((15, 50, 870, 190), (6, 50, 548, 180), ylim=(-1.25, 1.1))
+        self.graph.set_xlim(-0.5, COLUMNS - 0.5)
         self.graph.set_title("The graph, with each node's n_required", pad=22)
         self.graph.set_axis_off()
         handles = [Patch(label=name, linewidth=1.5, **look) for name, look in LOOKS.items()]
-        self.figure.legend(handles=handles, ncols=5, loc="upper right")
-        self.store = self.axes(60, 295, 825, 140, xlim=(0, 1), ylim=(0, MOST_MIB), ylabel="MiB")
-        self.store.set_title(
-            "Held for backward. Dashed: the most that plain autograd holds", pad=22
-        )
+        if self.narrow:
+            self.graph.legend(handles=handles, ncols=5, loc=(0, -0.12), handletextpad=0.4)
+        else:
+            self.figure.legend(handles=handles, ncols=5, loc="upper right")
+        self.store = self.axes((60, 295, 825, 140), (50, 315, 500, 140), ylabel="MiB")
+        self.store.set(xlim=(0, 1), ylim=(0, MOST_MIB))
+        self.store.set_title("Held for backward. Dashed: plain autograd's most", pad=22)
         self.store.set_xticks([TURN / 2, (1 + TURN) / 2], ["forward", "backward"])
         self.store.tick_params("x", length=0)
         self.store.axvspan(TURN, 1, color=PALE, linewidth=0)
 
     def foreground(self, result: RecomputeResult) -> None:
         playback, frame = result.playback, result.playback.frames[result.step]
-        caption(self.graph, result.formula, family="monospace")
+        caption(self.graph, result.formula, family="monospace", size=9)
         column = {node.id: index for index, node in enumerate(playback.nodes)}
         now = {node.id: node for node in frame.nodes}
         for node in playback.nodes:
@@ -65,13 +80,10 @@ class RecomputeView(View[RecomputeResult]):
                 Rectangle((x - 0.38, -0.3), 0.76, 0.6, linewidth=2, **LOOKS[look])
             )
             count = f"\n× {current.n_required}" if current and current.n_required else ""
-            name, colour = (
-                node.op if node.parents else "x",
-                "white" if look == "replayed" else DENSE,
-            )
-            self.graph.text(
-                x, 0, name + count, ha="center", va="center", weight="bold", color=colour
-            )
+            name = node.op if node.parents else "x"
+            name = f"{name[:5]}." if self.narrow and len(name) > 6 else name
+            ink = {"replayed": PAPER, "stored": ON_BRIGHT}.get(look, DENSE)
+            self.graph.text(x, 0, name + count, ha="center", va="center", color=ink)
             if node.parents:
                 plan = "store" if node.state == COMPUTED else "replay"
                 self.graph.text(x, -0.62, f"{x}: {plan}", ha="center", size=9)
@@ -86,6 +98,30 @@ class RecomputeView(View[RecomputeResult]):
         )
         self.store.axvline(times[result.step : result.step + 2].mean(), color=DENSE, linewidth=2.5)
         caption(self.store, frame.text)
+
+    def regions(self, result: RecomputeResult) -> Iterator[Region]:
+        playback, frame = result.playback, result.playback.frames[result.step]
+        now, texts = {node.id: node for node in frame.nodes}, []
+        for x, node in enumerate(playback.nodes):
+            current = now.get(node.id)
+            text = f"{node.op}, {node.bytes / 2**20:g} MiB: {_look(current, frame)}"
+            text += f"\nreads still to come: {current.n_required}" if current else ""
+            if x and result.replays:
+                if result.replays[x - 1] and node.state == COMPUTED:
+                    text += "\nIt is stored even so: an operand needs no gradient"
+                text += f"\nClick to {'store' if result.replays[x - 1] else 'replay'} it"
+            texts.append(text)
+
+        def switch(x: int) -> Choice:
+            return {f"replay_{x}": not result.replays[x - 1]} if x and result.replays else {}
+
+        yield Region("nodes", self.graph, around(len(texts)), (-0.7, 0.35), texts, click=switch)
+        texts = [
+            f"{f.text}\n{f.held(False) / 2**20:g} MiB stored, {f.held(True) / 2**20:g} MiB replayed"
+            for f in playback.frames
+        ]
+        edges = _times(playback), (0, MOST_MIB)
+        yield Region("steps", self.store, *edges, texts, click=lambda step: {"step": step})
 
     def _edge(self, start: int, end: int) -> None:
         ends, bend = ((start + 0.38, 0), (end - 0.38, 0)), 0.0

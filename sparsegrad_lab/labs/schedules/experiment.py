@@ -1,7 +1,7 @@
 """Four kinds of schedule for one real chain: what each costs, and what it needs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,14 @@ class ScheduleResult:
     frontiers: dict[str, tuple[Point, ...]]  # leanest first
     chosen: dict[str, Point]  # the cheapest that fits, or else the leanest
     measured: dict[str, int]  # the peak of really running it
+    budgets: dict[int, int]  # the bytes of each percentage that can be asked for
+
+    def table(self) -> Iterator[tuple[Any, ...]]:
+        yield "strategy", "planned peak bytes", "work", "forward calls", "measured peak bytes"
+        for name, points in self.frontiers.items():
+            for point in dict.fromkeys([*points, self.chosen[name]]):
+                measured = self.measured[name] if point == self.chosen[name] else ""
+                yield name, point.peak_bytes, point.work, point.schedule.forward_calls, measured
 
     def __str__(self) -> str:
         rows = (
@@ -117,4 +125,5 @@ def run(work: Workload, name: str, strategy: str, percent: int) -> ScheduleResul
         points = known.frontiers[rival]
         chosen[rival] = point = [points[0], *(p for p in points if p.peak_bytes <= budget)][-1]
         measured[rival] = call(_rival, *work[name], known, point.schedule).kept().run()
-    return ScheduleResult(strategy, budget, known.frontiers, chosen, measured)
+    budgets = {each: known.budget(each) for each in known.percents}
+    return ScheduleResult(strategy, budget, known.frontiers, chosen, measured, budgets)

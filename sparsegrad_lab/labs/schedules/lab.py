@@ -39,16 +39,19 @@ class ScheduleLab(Lab):
         if model is not None:
             check_chain("model", model)
             self._workload = Workload(model, batch, loss_fn, fashion(256))
-        elif batch is None:
+        elif batch is None and loss_fn is None:
             self._workload = Workload(None, None, recipe.mean, NOISE, built_in=CHAINS)
         else:
-            raise ValueError("batch needs a model= to run on; the built-in chains make their own")
+            raise ValueError(
+                "batch and loss_fn need a model= to run on; the built-in chains make their own"
+            )
+        work, percent = self._workload, "Memory to spend, in percent of the plain step's peak"
         widgets = {
-            "chain": controls.menu("chain", self._workload.name, list(self._workload.models)),
-            "budget": controls.count("budget, %", 40, 0, 100, PERCENT_STEP),
-            "strategy": controls.menu("draw", STRATEGIES[0], STRATEGIES),
+            "chain": controls.menu("chain", work.name, list(work.models), "The stages to reverse"),
+            "budget": controls.count("budget, %", 40, 0, 100, percent, PERCENT_STEP),
+            "strategy": controls.menu("draw", STRATEGIES[0], STRATEGIES, "Whose schedule to show"),
         }
-        super().__init__(widgets, ScheduleView(), **settings)
+        super().__init__(widgets, ScheduleView, **settings)
 
     @cached_property
     def game(self) -> PebbleLab:

@@ -1,8 +1,11 @@
 """A schedule as a picture of time by stage, and the frontier of memory against work."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
-from sparsegrad_lab.labs._shared.charts import draw_schedule, schedule_axes
+from matplotlib.ticker import NullLocator
+
+from sparsegrad_lab.labs._shared.charts import draw_schedule, schedule_axes, schedule_region
+from sparsegrad_lab.labs._shared.regions import Choice, Region, columns
 from sparsegrad_lab.labs._shared.style import (
     DENSE,
     KEPT,
@@ -22,22 +25,27 @@ MARKS = {
 
 
 class ScheduleView(View[ScheduleResult]):
-    height = 440
+    height, narrow_height = 440, 620
+    about = "A schedule, as stages against time, and each strategy's work against its memory."
+    hint = "Click the frontier to choose a budget, and point at the schedule to follow its moves."
 
     def layout(self, result: ScheduleResult) -> Hashable:
         return tuple(result.frontiers.items())
 
     def background(self, result: ScheduleResult) -> None:
         (plain,) = result.frontiers["store all"]
-        self.time = self.axes(62, 50, 463, 310)
+        self.time = self.axes((62, 50, 463, 310), (56, 50, 490, 220))
         self.time.set_title("The schedule", pad=22)
         schedule_axes(self.time, plain.schedule.forward_calls)
 
         name, self.unit = bytes_unit(plain.peak_bytes)
-        most = min(max(result.frontiers["optimal"][0].work, 2) * 1.25, 6)
-        limits = {"xlim": (0, 1.08 * plain.peak_bytes / self.unit), "ylim": (0.9, most)}
-        self.frontier = self.axes(605, 50, 280, 310, xlabel=f"peak memory ({name})", **limits)
-        self.frontier.set_ylabel("forward work, in passes")
+        most = 1.15 * max(2, *(points[0].work for points in result.frontiers.values()))
+        self.frontier = self.axes((605, 50, 280, 310), (56, 375, 490, 195), yscale="log")
+        self.frontier.set(xlim=(0, 1.08 * plain.peak_bytes / self.unit), ylim=(0.93, most))
+        self.frontier.set(xlabel=f"peak memory ({name})", ylabel="forward work, in passes")
+        ticks = [tick for tick in (1, 1.5, 2, 3, 5, 8, 12, 20, 50, 100) if tick < most]
+        self.frontier.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
+        self.frontier.yaxis.set_minor_locator(NullLocator())
         self.frontier.set_title("Memory against work", pad=22)
         for strategy, points in result.frontiers.items():
             colour, marker = MARKS[strategy]
@@ -58,17 +66,44 @@ class ScheduleView(View[ScheduleResult]):
             result.measured[result.strategy] / self.unit,
         )
         text = (
-            f"{result.strategy}: {point.schedule.forward_calls} calls, "
-            f"peak {planned:.2f} planned, {measured:.2f} {name} measured"
+            f"{result.strategy}: work {point.work:.2f}, "
+            f"peak {measured:.2f} {name} ({planned:.2f} planned)"
         )
-        caption(self.time, text + over * ": over", color=WRONG if over else DENSE)
+        caption(self.time, text + over * ", over budget", color=WRONG if over else DENSE)
         budget = result.budget_bytes / self.unit
         crosses = budget > 0.55 * self.frontier.get_xlim()[1]  # the legend
         self.frontier.axvline(
-            budget, ymax=0.66 if crosses else 1, color=DENSE, linestyle="--", linewidth=1
+            budget,
+            ymax=(0.45 if self.narrow else 0.66) if crosses else 1,
+            color=DENSE,
+            linestyle="--",
+            linewidth=1,
         )
         caption(self.frontier, f"Dashed: the budget, {budget:.2f} {name}")
         for strategy, chosen in result.chosen.items():
             ring = {"markersize": 11, "markeredgewidth": 2.5 if strategy == result.strategy else 1}
             place = result.measured[strategy] / self.unit, chosen.work
             self.frontier.plot(*place, "o", color=MARKS[strategy][0], fillstyle="none", **ring)  # type: ignore[arg-type]
+
+    def regions(self, result: ScheduleResult) -> Iterator[Region]:
+        name, percents = bytes_unit(self.unit)[0], list(result.budgets)
+        points = [(key, point) for key, points in result.frontiers.items() for point in points]
+
+        def choose(index: int) -> Choice:
+            strategy, point = points[index]
+            fits = (p for p in percents if result.budgets[p] >= point.peak_bytes)
+            return {"budget": next(fits, percents[-1]), "strategy": strategy}
+
+        x, y = [p.peak_bytes / self.unit for _, p in points], [p.work for _, p in points]
+        texts = [
+            f"{strategy}\nwork {point.work:.2f}, in {point.schedule.forward_calls} calls\n"
+            f"peak {point.peak_bytes / self.unit:.2f} {name}"
+            for strategy, point in points
+        ]
+        yield Region("plans", self.frontier, x, y, texts, dots=True, click=choose)
+        x = [budget / self.unit for budget in result.budgets.values()]
+        texts = [
+            f"a budget of {p}%\n{size:.2f} {name}" for p, size in zip(percents, x, strict=True)
+        ]
+        yield columns("budgets", self.frontier, x, texts, click=lambda i: {"budget": percents[i]})
+        yield schedule_region(self.time, result.chosen[result.strategy].schedule)

@@ -1,6 +1,8 @@
 """One layer's speed against the share kept."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from sparsegrad_lab.labs._shared.calls import Call, Each, call
 from sparsegrad_lab.labs._shared.speeds import break_even
@@ -43,6 +45,10 @@ class SpeedResult:
     @property
     def break_even(self) -> float | None:
         return break_even([p.share for p in self.points], [p.speed for p in self.points])
+
+    def table(self) -> Iterator[tuple[Any, ...]]:
+        yield SpeedPoint._fields
+        yield from self.points
 
     def __str__(self) -> str:
         settings = self.settings

@@ -18,13 +18,14 @@ class SpeedLab(RunningLab):
     result: SpeedResult
 
     def __init__(self, **settings: Any) -> None:
+        widths, batches = [128, 256, 512, 1024, 2048], [1, 8, 32, 64, 128, 256]
         widgets = {
-            "kind": controls.menu("layer", KINDS[0], KINDS),
-            "width": controls.ladder("width", 2048, [128, 256, 512, 1024, 2048]),
-            "batch_size": controls.ladder("batch", 128, [1, 8, 32, 64, 128, 256]),
-            "pick": controls.menu("pick", "top", PICKS),
+            "kind": controls.menu("layer", KINDS[0], KINDS, "The kind of layer to time"),
+            "width": controls.ladder("width", 2048, widths, "Units, or 16 times the channels"),
+            "batch_size": controls.ladder("batch", 128, batches, controls.BATCH),
+            "pick": controls.menu("pick", "top", PICKS, controls.PICK),
         }
-        super().__init__(widgets, SpeedView(), **settings)
+        super().__init__(widgets, SpeedView, **settings)
 
     def _job(self, values: SimpleNamespace) -> Call[recipe.SpeedPoint]:
         return experiment.job(SpeedSettings(**vars(values)))

@@ -1,0 +1,192 @@
+// The browser's half of picture.py: show a frame, and tell what is under the pointer.
+
+const REACH = 10; // pixels around a dot that count as on it
+const REST = 150; // milliseconds without a draft, before asking for the full frame
+const REST_WHILE_HELD = 800;
+
+function add(parent, tag, className = "") {
+  return parent.appendChild(Object.assign(document.createElement(tag), { className }));
+}
+
+// A spot is { region, row, column }. Its text is the region's template, filled in (see regions.py).
+function textOf({ region, row, column }) {
+  const fields = region.fields.map(({ shape, numbers, texts }) => {
+    const number = numbers.getFloat32(4 * ((row % shape[0]) * shape[1] + (column % shape[1])), true);
+    if (texts) return texts[number];
+    return Number.isInteger(number) ? (number + 0).toLocaleString("en") : number.toPrecision(3);
+  });
+  return fields.includes(undefined) ? "" : region.text.replace(/\{(\d+)\}/g, (_, index) => fields[index]);
+}
+
+function between(edges, value) {
+  return edges.findIndex((edge, i) => edge !== edges[i + 1] && (edge - value) * (edges[i + 1] - value) <= 0);
+}
+
+// x and y are shares of the picture's size.
+function spotAt(regions, x, y, { width, height }) {
+  for (const region of regions) {
+    let row = 0, column;
+    if (region.dots) {
+      const gaps = region.x.map((left, i) => Math.hypot((left - x) * width, (region.y[i] - y) * height));
+      column = gaps.indexOf(Math.min(REACH, ...gaps));
+    } else {
+      [row, column] = [between(region.y, y), between(region.x, x)];
+    }
+    if (row >= 0 && column >= 0 && textOf({ region, row, column })) return { region, row, column };
+  }
+}
+
+// An arrow moves within a region, and from its edge to the next one. A page key moves a region.
+function spotAfter(regions, spot, key) {
+  const step = ["ArrowLeft", "ArrowUp", "PageUp"].includes(key) ? -1 : 1;
+  if (spot && key.startsWith("Arrow")) {
+    const { region } = spot, [rows, columns] = region.shape;
+    const down = region.dots || region.y[0] < region.y[1] ? step : -step;
+    const vertical = rows > 1 && (key === "ArrowUp" || key === "ArrowDown");
+    const row = spot.row + (vertical ? down : 0), column = spot.column + (vertical ? 0 : step);
+    if (row >= 0 && row < rows && column >= 0 && column < columns) return { region, row, column };
+  }
+  const next = spot ? regions.indexOf(spot.region) + step : 0;
+  return { region: regions.at(next % regions.length), row: 0, column: 0 };
+}
+
+function isDark(element) {
+  const [r, g, b] = getComputedStyle(element).color.match(/[\d.]+/g).map(Number);
+  return r + g + b > 384; // light text means dark paper, in any theme
+}
+
+function render({ model, el }) {
+  const scroller = add(el, "div", "sg-scroller"), stage = add(scroller, "div", "sg-stage");
+  const image = add(stage, "img"), mark = add(stage, "div", "sg-mark"), tip = add(stage, "table", "sg-tip");
+  const notes = add(el, "div", "sg-notes mathjax_ignore tex2jax_ignore"), hint = add(el, "div", "sg-hint");
+  const ended = new AbortController(), until = { signal: ended.signal };
+  let frame, regions = [], spot, pointer, dragging, held, timer, reported, lab;
+  Object.assign(stage, { tabIndex: 0, role: "application", ariaLabel: "Arrows and page keys move in the picture, and Enter chooses" });
+  Object.assign(tip, { role: "tooltip", ariaLive: "polite" });
+  image.draggable = false;
+
+  function point(at) {
+    spot = at;
+    tip.hidden = mark.hidden = !spot || !textOf(spot);
+    stage.style.cursor = { click: "pointer", drag: "ns-resize" }[spot?.region.action] ?? "";
+    if (!spot) return;
+    tip.replaceChildren();
+    for (const line of textOf(spot).split("\n")) {
+      const cells = line.split("\t"), row = tip.insertRow();
+      for (const textContent of cells) Object.assign(row.insertCell(), { textContent, colSpan: cells.length > 1 ? 1 : 9 });
+    }
+    const { region: { x, y, dots }, row, column } = spot, { width, height } = image.getBoundingClientRect();
+    const span = (edges, i, size) => dots
+      ? [edges[column] * size - 7, edges[column] * size + 7]
+      : [edges[i] * size, edges[i + 1] * size].sort((a, b) => a - b);
+    const [left, right] = span(x, column, width), [top, bottom] = span(y, row, height);
+    mark.style.cssText = `left:${left}px; top:${top}px; width:${right - left}px; height:${bottom - top}px; border-radius:${dots ? 7 : 0}px`;
+    // The tip keeps off its spot: below it if there is room, or else above it, or else at the foot.
+    const lowest = height - tip.offsetHeight, above = top - 8 - tip.offsetHeight;
+    tip.style.left = `${Math.max(0, Math.min((left + right) / 2 + 12, width - tip.offsetWidth))}px`;
+    tip.style.top = `${bottom + 8 > lowest && above >= 0 ? above : Math.min(bottom + 8, lowest)}px`;
+  }
+
+  function follow(event) {
+    const box = image.getBoundingClientRect();
+    if (event) pointer = [(event.clientX - box.x) / box.width, (event.clientY - box.y) / box.height];
+    point(dragging ? undefined : spotAt(regions, ...pointer, box));
+  }
+
+  function choose() {
+    if (spot?.region.action !== "click") return;
+    model.send({ click: spot.region.name, place: spot.row * spot.region.shape[1] + spot.column });
+  }
+
+  function set(name, value) {
+    model.set(name, value);
+    model.save_changes();
+  }
+
+  function awaitRest() {
+    clearTimeout(timer);
+    if (frame.draft) timer = setTimeout(() => model.send({ rest: true }), held ? REST_WHILE_HELD : REST);
+  }
+
+  function show() {
+    frame = model.get("frame");
+    regions = frame.regions.filter(({ shape }) => shape[0] * shape[1]);
+    const old = image.src;
+    image.src = URL.createObjectURL(new Blob([frame.png], { type: "image/png" }));
+    URL.revokeObjectURL(old);
+    image.alt = frame.alt;
+    stage.style.width = `${frame.width}px`;
+    notes.innerHTML = frame.notes;
+    hint.textContent = frame.hint;
+    const region = regions.find(({ name }) => name === spot?.region.name);
+    if (pointer) follow();
+    else point(region && spot.row < region.shape[0] && spot.column < region.shape[1] ? { ...spot, region } : undefined);
+    awaitRest();
+    if (frame.draft) stage.ariaBusy = true;
+    else fit();
+  }
+
+  function fit() {
+    if (!el.clientWidth) return; // not on the page, for now
+    const screen = [el.clientWidth, devicePixelRatio, isDark(hint.parentElement)];
+    image.classList.toggle("sg-inverted", frame.dark !== screen[2]); // until the kernel has time
+    stage.ariaBusy = frame.draft || `${screen}` !== `${frame.screen}`;
+    if (`${screen}` !== reported) set("screen", screen);
+    reported = `${screen}`;
+    if (!lab && (lab = el.closest(".sg-lab"))) adopt();
+  }
+
+  // The controls are ipywidgets' own, so what they lack is added from here.
+  function adopt() {
+    lab.dataset.lmSuppressShortcuts = true;
+    lab.addEventListener("keydown", (event) => {
+      event.stopPropagation();
+      if (event.key === "Escape") lab.closest(".jp-Cell")?.focus();
+    }, until);
+    lab.addEventListener("pointerdown", () => (held = true), { ...until, capture: true });
+    addEventListener("pointerup", () => held && ((held = false), awaitRest()), { ...until, capture: true });
+    for (const control of lab.querySelectorAll(".sg-controls > *")) {
+      control.title ||= control.querySelector("[title]:not([title=''])")?.title ?? "";
+      for (const input of control.querySelectorAll("[role=slider]")) input.ariaLabel = control.firstChild.textContent;
+    }
+    // Run All ends on the last cell before it has any output.
+    if (lab.closest(".jp-mod-active")) image.decode().then(() => lab.scrollIntoView({ block: "nearest" }), () => {});
+  }
+
+  stage.onpointermove = (event) => {
+    follow(event);
+    if (dragging) set("dragged", [dragging, ...pointer]);
+  };
+  stage.onpointerdown = (event) => {
+    follow(event);
+    dragging = spot?.region.action === "drag" && !event.button && spot.region.name;
+    if (dragging) stage.setPointerCapture(event.pointerId);
+  };
+  stage.onlostpointercapture = () => (dragging = undefined);
+  stage.onclick = choose;
+  stage.onpointerleave = stage.onblur = () => point((pointer = undefined));
+  stage.onkeydown = (event) => {
+    if (event.key === "Enter" || event.key === " ") choose();
+    else if (/^(Arrow|Page)/.test(event.key) && regions.length) {
+      pointer = undefined;
+      point(spotAfter(regions, spot, event.key));
+    } else return;
+    event.preventDefault();
+  };
+
+  // A theme, a zoom and a sidebar all announce themselves differently, and looking costs nothing.
+  const sizes = new ResizeObserver(() => reported || fit()), watch = setInterval(fit, 300);
+  sizes.observe(el);
+  model.on("change:frame", show);
+  show();
+  return () => {
+    model.off("change:frame", show);
+    ended.abort();
+    sizes.disconnect();
+    clearInterval(watch);
+    clearTimeout(timer);
+    URL.revokeObjectURL(image.src);
+  };
+}
+
+export default { render };

@@ -1,0 +1,115 @@
+"""The one widget that shows every lab's picture. Its other half is `picture.js`.
+
+The browser reports its `screen`, and gets a `frame` drawn for it. While a control moves, frames are
+drafts: single density, and no regions. The browser asks for the full frame once they stop coming.
+
+A widget sends a trait only when the kernel has dealt with its last value, and then sends the
+newest. So drags travel as traits and never queue, while clicks, which all count, are messages.
+"""
+
+import math
+from collections.abc import Callable
+from importlib.resources import files
+from typing import Any, ClassVar
+
+import anywidget
+import traitlets
+
+from sparsegrad_lab.labs._shared.regions import Choice, Region
+from sparsegrad_lab.labs._shared.view import STANDARD, Screen, View, drawing
+
+
+class Picture(anywidget.AnyWidget):
+    _esm = files(__package__).joinpath("picture.js").read_text(encoding="utf-8")
+    _css = files(__package__).joinpath("picture.css").read_text(encoding="utf-8")
+
+    frame = traitlets.Dict().tag(sync=True)
+    screen: Any = traitlets.List().tag(sync=True)  # the arguments of Screen.fitting
+    dragged: Any = traitlets.List().tag(sync=True)  # a region's name, and where the pointer is
+
+    # A report waits behind running cells. Until its own arrives, a picture goes by the last one.
+    _last_screen: ClassVar[Screen] = STANDARD
+
+    def __init__(
+        self,
+        view: type[View[Any]],
+        shown: Callable[[], Any],
+        choose: Callable[[Choice, bool], None],
+    ) -> None:
+        """`shown` gives the result on show. `choose` takes a choice, and whether it is a drag's."""
+        super().__init__()
+        self._view, self._shown, self._choose = view, shown, choose
+        self._screen = Picture._last_screen
+        self._views: dict[Screen, View[Any]] = {}
+        self._pngs: dict[Screen, bytes] = {}  # of the result on show
+        self.regions: dict[str, Region] = {}
+        self.on_msg(lambda _, message, buffers: self._hear(message))
+
+    def show(self, result: Any, draft: bool = False) -> None:
+        # Only a browser would ask for the full frame after a draft.
+        self._publish(result, {}, draft and bool(self.screen))
+
+    def png(self) -> bytes:
+        """Light and 900 pixels wide, whatever the screen."""
+        with drawing:
+            return self._png(self._shown(), self._pngs, STANDARD)
+
+    def export(self, format: str) -> bytes:
+        return self._view().export(self._shown(), format)
+
+    def _view_for(self, screen: Screen) -> View[Any]:
+        if screen not in self._views:
+            self._views[screen] = self._view(screen)
+        return self._views[screen]
+
+    def _png(self, result: Any, pngs: dict[Screen, bytes], screen: Screen) -> bytes:
+        if screen not in pngs:
+            pngs[screen] = self._view_for(screen).render(result)
+        return pngs[screen]
+
+    def _publish(self, result: Any, pngs: dict[Screen, bytes], draft: bool) -> None:
+        screen = self._screen._replace(density=1) if draft else self._screen
+        png, view = self._png(result, pngs, screen), self._view_for(screen)
+        if not draft:
+            self.regions = {region.name: region for region in view.regions(result)}
+        self._pngs = pngs
+        self.frame = {
+            "png": png,
+            "width": screen.width,
+            "screen": self.screen,
+            "dark": screen.dark,
+            "draft": draft,
+            "alt": f"{view.about} {result}",
+            "hint": view.hint,
+            "notes": view.notes(result),
+            "regions": [] if draft else [region.packed() for region in self.regions.values()],
+        }
+
+    @traitlets.observe("screen")
+    def _fit(self, _: Any) -> None:
+        with drawing:
+            self._screen = Picture._last_screen = Screen.fitting(*self.screen)
+            self._views, self._pngs = _standard(self._views), _standard(self._pngs)
+            self._rest()
+
+    def _rest(self) -> None:
+        with drawing:
+            self._publish(self._shown(), self._pngs, draft=False)
+            self._view_for(self._screen._replace(density=1)).prepare(self._shown())  # for a drag
+
+    @traitlets.observe("dragged")
+    def _drag(self, _: Any) -> None:
+        if self.dragged and (region := self.regions.get(self.dragged[0])) and region.drag:
+            self._choose(region.drag(*region.at(*self.dragged[1:])), True)
+
+    def _hear(self, message: dict[str, Any]) -> None:
+        if "rest" in message and self.frame["draft"]:
+            self._rest()
+        # The click may have been on an older frame, which had other regions.
+        region = self.regions.get(message.get("click", ""))
+        if region and region.click and message["place"] < math.prod(region.shape):
+            self._choose(region.click(message["place"]), False)
+
+
+def _standard(by_screen: dict[Screen, Any]) -> dict[Screen, Any]:
+    return {screen: value for screen, value in by_screen.items() if screen == STANDARD}

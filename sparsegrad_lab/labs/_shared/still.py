@@ -1,0 +1,75 @@
+"""Showing a lab in a notebook, so that its picture outlives the kernel.
+
+A saved notebook keeps a widget's id but not the widget, and JupyterLab then prints an error in
+place of the whole output, picture and all. So a second output holds the picture as HTML, with
+rules that show it in place of the first whenever that has no live lab in it. GitHub and an
+untrusted notebook drop those rules, and show the first output's picture above the second's note.
+"""
+
+import base64
+import html
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ipywidgets as widgets
+from IPython.core.getipython import get_ipython
+from IPython.display import DisplayHandle
+
+from sparsegrad_lab.labs._shared.picture import Picture
+
+OUTPUT = ".jp-OutputArea-child"
+RULES = (
+    ".sg-still { display: none }"
+    f"{OUTPUT}:not(:has(.sg-lab)):has(+ * .sg-still) {{ display: none }}"
+    f"{OUTPUT}:not(:has(.sg-lab)) + * .sg-still {{ display: block }}"
+    ".sg-still img { width: 100%; height: auto }"
+)
+NOTE = "This is a still picture. Choose <b>Run → Run All Cells</b> to bring the lab to life."
+
+
+def in_notebook() -> bool:
+    return hasattr(get_ipython(), "kernel")
+
+
+def bundle_of(widget: widgets.Widget) -> dict[str, Any]:
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    return {"application/vnd.jupyter.widget-view+json": view}
+
+
+@contextmanager
+def meanwhile(widget: widgets.Widget) -> Iterator[None]:
+    """Show the widget in the running cell, for as long as the block takes."""
+    handle, nothing = DisplayHandle(), {"text/plain": ""}
+    handle.display(bundle_of(widget) | nothing, raw=True)
+    try:
+        yield
+    finally:
+        handle.update(nothing, raw=True)
+
+
+class Still:
+    """Follows a picture's full frames, so a notebook is saved with what was last on show."""
+
+    def __init__(self, picture: Picture) -> None:
+        self._picture, self._handle, self.is_shown = picture, DisplayHandle(), False
+        picture.observe(self._update, "frame")
+
+    def display(self) -> None:
+        self._handle.display(self._bundle(), raw=True)
+        self.is_shown = True
+
+    def _update(self, _: Any) -> None:
+        if self.is_shown and not self._picture.frame["draft"]:
+            self._handle.update(self._bundle(), raw=True)
+
+    def _bundle(self) -> dict[str, str]:
+        frame = self._picture.frame
+        image = (
+            f'<img width="0" height="0" alt="{html.escape(frame["alt"])}" '
+            f'src="data:image/png;base64,{base64.b64encode(frame["png"]).decode()}">'
+        )
+        return {
+            "text/html": f'<div class="sg-still" style="max-width: {frame["width"]}px">'
+            f"<style>{RULES}</style><p>{NOTE}</p>{image}{frame['notes']}</div>"
+        }

@@ -1,0 +1,65 @@
+"""Why a technique did not pay, from measurements of the model at hand."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+
+import torch
+
+from sparsegrad_lab._torch_private import Op
+from sparsegrad_lab.meters.ledger import Ledger
+from sparsegrad_lab.meters.memory import Memory
+from sparsegrad_lab.meters.tracing import trace
+
+WORTH_IT = 0.9  # of the plain step's memory or time
+
+
+def for_memory(report: Memory) -> str:
+    """What the peak is made of, with the technique applied."""
+    kinds, ops = Counter[str](), Counter[tuple[str, str]]()
+    for tensor in report.live():
+        if tensor.op:  # the others were there before the step
+            kinds[tensor.kind] += tensor.bytes
+            ops[tensor.kind, tensor.op] += tensor.bytes
+    kind, size = kinds.most_common(1)[0]
+    share = size / kinds.total()
+    if kind == "gradients":
+        return f"gradients are {'most' if share > 0.5 else f'{share:.0%}'} of the peak, and stay"
+    what = {"activations": "stays stored", "recomputed": "is replayed at once"}.get(
+        kind, "is scratch"
+    )
+    makers = [op for (each, op), part in ops.most_common() if each == kind and part >= size / 5]
+    return f"{share:.0%} of the peak {what}" + f", from {' and '.join(makers[:2])}" * bool(makers)
+
+
+class _Clock(Ledger):
+    """Adds up the time of each layer's ops, by phase."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"))
+        self.times = Counter[tuple[str, bool]]()
+
+    def run(self, op: Op, parents: tuple[Op, ...]) -> None:
+        super().run(op, parents)
+        if not parents:
+            layer = self.layer_of_node.get(op.sequence, "") if op.is_backward else self.place.layer
+            self.times[layer, op.is_backward] += op.end - op.start
+
+
+def for_time(
+    plain_step: Callable[[], object],
+    layers: Collection[str],
+    forward_too: bool,
+    seconds: tuple[float, float],
+) -> str:
+    """`seconds` are the plain step's and the changed one's. They differ only in those layers."""
+    clock = _Clock()
+    clock.read(trace(plain_step)[0])
+    times, (plain, changed) = clock.times, seconds
+    theirs = sum(times[layer, True] + forward_too * times[layer, False] for layer in layers)
+    share, work = theirs / times.total(), "those layers" if forward_too else "their backward passes"
+    if not theirs:
+        return "backward never reaches those layers"
+    if share <= 1 - WORTH_IT:
+        return f"{work} are only {share:.0%} of the plain step's time"
+    before, after = 1e3 * share * plain, 1e3 * (share * plain + changed - plain)
+    return f"{work} take about {before:.1f} ms in the plain step, and {after:.1f} ms this way"

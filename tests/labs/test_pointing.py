@@ -1,0 +1,230 @@
+"""What the pictures say under the pointer, and what a click does, without a browser."""
+
+import html
+import io
+import re
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import nn
+
+import sparsegrad_lab as sg
+from sparsegrad_lab import labs
+
+SCREENS = [(1200, 1, False), (592, 2, True)]
+
+
+def numbers(text):
+    return [float(x.replace(",", "")) for x in re.findall(r"-?\d[\d,]*\.?\d*(?:e-?\d+)?", text)]
+
+
+@pytest.mark.parametrize("lab_class", labs.ALL)
+def test_every_place_lies_in_the_picture_and_can_be_clicked(lab_class, pointer):
+    lab, chooser = lab_class(), np.random.default_rng(0)
+    mouse, light = pointer(lab), lab.png
+    mouse.picture.screen = [592, 2, True]
+    frame = Image.open(io.BytesIO(mouse.picture.frame["png"]))
+    assert (frame.width, frame.getpixel((0, 0)), lab.png) == (1184, (17, 17, 17, 255), light)
+    assert lab.summary in mouse.picture.frame["alt"]
+    for region in mouse.picture.frame["regions"]:
+        assert all(-0.01 <= share <= 1.01 for share in region["x"] + region["y"])
+        for _ in range(3 * (region["action"] == "click")):
+            mouse.click(region["name"], *chooser.integers(mouse.region(region["name"])["shape"]))
+    assert lab._message.value == ""
+
+
+@pytest.mark.parametrize("screen", SCREENS)
+def test_an_entry_tells_plain_autograd_s_value_and_has_the_colour_of_its_fate(screen, pointer):
+    model = nn.Sequential(nn.Linear(7, 40), nn.Tanh(), nn.Linear(40, 3))
+    x, y = torch.randn(9, 7), torch.randint(3, (9,))
+    mouse = pointer(labs.MaskLab(model, (x, y), S_min=0.25, S_max=0.25, zeta=1))
+    mouse.picture.screen = list(screen)
+    hidden = model[0](x)
+    (g,) = torch.autograd.grad(F.cross_entropy(model[1:](hidden), y), hidden)
+    for (sample, unit), value in np.ndenumerate(g):
+        text, rank = mouse.text("entries", sample, unit), int((g[sample].abs() >= abs(value)).sum())
+        assert numbers(text) == pytest.approx([sample, unit, value, rank, 40], rel=1e-4)
+        assert text.endswith("kept" if rank <= 10 else "dropped")
+        red, _, blue = mouse.colour("entries", sample, unit)
+        assert (blue > red + 20) == (rank <= 10)
+
+
+@pytest.mark.parametrize(("model", "rank"), [("1-D CNN", 2), ("2-D CNN", 3)])
+def test_a_feature_map_s_entry_is_named_by_channel_and_place(model, rank, pointer):
+    lab = labs.MaskLab(model, sample=5)
+    mouse, found = pointer(lab), 0
+    for place in np.random.default_rng(0).integers(mouse.region("entries")["shape"], size=(99, 2)):
+        if text := mouse.text("entries", *place):
+            sample, *index, value, _, _ = numbers(text.rpartition("\n")[0].replace(", ", " "))
+            assert (sample, len(index)) == (5, rank)
+            assert value == pytest.approx(lab.result.signed[5, *map(int, index)], rel=1e-4)
+            assert ("kept" in text) == lab.result.mask[5, *map(int, index)]
+            found += 1
+    assert found > 50
+
+
+def test_a_row_a_dot_and_a_bar_select_and_the_formula_follows(pointer):
+    lab = labs.MaskLab(show=["zeta"])
+    mouse = pointer(lab)
+    mouse.click("entries", 17, 100)
+    assert lab.controls["sample"].value == 17
+    mouse.click("samples", 0, 32 + 4)
+    assert (lab.result.settings.layer, lab.result.settings.sample) == ("fc2", 4)
+    formula = html.unescape(mouse.picture.frame["notes"])
+    arithmetic, K = re.search(r"  = (.*) = (\d+)", formula).groups()
+    python = arithmetic.translate(str.maketrans({"×": "*", "−": "-", "^": "**"}))
+    assert eval(python) == int(K) == lab.result.mask[4].sum()
+    mouse.click("layers", 2, 0)
+    assert "K = N = 10" in mouse.picture.frame["notes"]
+
+
+def test_the_line_s_ends_follow_the_pointer(pointer):
+    lab = labs.MaskLab(S_min=0.2, S_max=0.6, zeta=0.5)
+    mouse = pointer(lab)
+    mouse.picture.screen = [900, 2, False]
+    (x, high), (_, low) = mouse.centre("S_max", 0, 0), mouse.centre("S_min", 0, 0)
+    for y, expected in [((low + high) / 2, (0.2, 0.4)), (-5, (0.2, 1)), (5, (0, 0))]:
+        mouse.picture.dragged = ["S_max", x, y]
+        assert (lab.controls["S_min"].value, lab.controls["S_max"].value) == expected
+
+
+def test_a_drag_gets_drafts_and_its_rest_a_sharp_frame(pointer):
+    lab = labs.MaskLab()
+    mouse = pointer(lab)
+
+    def width():
+        return Image.open(io.BytesIO(mouse.picture.frame["png"])).width
+
+    mouse.picture.screen = [840, 2, False]
+    lab.controls["S_max"].value = 0.3
+    assert (width(), mouse.picture.frame["regions"]) == (840, [])
+    mouse.send(rest=True)
+    assert (width(), mouse.text("S_max", 0, 0)[:11]) == (1680, "S_max = 0.3")
+    assert lab.png == labs.MaskLab(S_max=0.3).png
+
+
+def test_a_moment_lists_its_tensors_and_a_click_pins_it(pointer):
+    lab = labs.MemoryLab(depth=2, width=64, batch_size=512, optimizer="SGD")
+    mouse, timeline = pointer(lab), lab.result.timeline
+    assert timeline.total[lab.result.pinned] == timeline.total.max()
+    row = "128.0 KiB\t(512, 64)\tfloat32\tfc1\tlinear\tGeluBackward0 of act1"
+    texts = mouse.texts("moments")
+    first = next(i for i, text in enumerate(texts) if row in text)
+    assert "during forward" in texts[first]
+    assert row not in texts[-1]
+    mouse.click("moments", 0, first)
+    assert lab.controls["moment"].value < 0
+    assert texts[first].splitlines()[0] in mouse.picture.frame["notes"]
+    assert lab.png == labs.MemoryLab(**vars(lab._values)).png
+
+
+def test_a_tile_shows_its_gradient_beside_the_true_one(pointer):
+    lab = labs.GridLab(in_segment=4, out_segment=4)
+    mouse, true = pointer(lab), 0
+    for row, column in np.ndindex(2, 3):
+        mouse.click("tiles", row, column)
+        assert f"x[{4 * column}:{4 * column + 4}] to y[{4 * row}:" in mouse.text(
+            "tiles", row, column
+        )
+        assert lab.controls["tile"].value == 2 * column + row
+        true += numbers(mouse.text("gradient", 1, 2))[-1]
+    assert numbers(mouse.text("gradient", 1, 2))[0] == pytest.approx(true, abs=1e-3)  # their sum
+
+
+def test_a_node_switches_and_a_moment_moves_the_step(pointer):
+    lab = labs.RecomputeLab(function="three parents")
+    mouse, before = pointer(lab), lab.png
+    mouse.click("nodes", 0, 6)
+    assert lab.png == labs.RecomputeLab(function="three parents", replay_6=False).png
+    mouse.click("nodes", 0, 6)
+    mouse.click("nodes", 0, 0)  # the input is no op
+    assert lab.png == before
+    mouse.click("steps", 0, 11)
+    assert lab.controls["step"].value == 11
+
+
+def test_a_plan_on_the_frontier_gets_a_budget_that_it_fits(pointer):
+    lab = labs.ScheduleLab()
+    mouse = pointer(lab)
+    for column, text in list(enumerate(mouse.texts("plans")))[::5]:
+        mouse.click("plans", 0, column)
+        point = lab.result.chosen[lab.result.strategy]
+        assert text.startswith(lab.result.strategy)
+        assert point.work <= numbers(text)[0] + 0.005
+        assert point.peak_bytes <= lab.result.budget_bytes
+    mouse.click("budgets", 0, 3)
+    assert f"of {lab.controls['budget'].value}%" in mouse.text("budgets", 0, 3)
+
+
+def test_revolve_s_game_can_be_played_on_the_board(pointer):
+    game = labs.PebbleLab(steps=6, slots=3)
+    mouse, rows = pointer(game), {"store": "values"}
+    assert ["Then" in text for text in mouse.texts("forward")] == [True] + 5 * [False]
+    for kind, stage in sg.revolve(6, 3).actions:
+        if kind not in ("record", "free"):  # a player records in backward, and frees after it
+            assert re.match(rf"{kind} x?{stage}\nThen", mouse.text(rows.get(kind, kind), 0, stage))
+            mouse.click(rows.get(kind, kind), 0, stage)
+            if kind == "backward" and stage and stage in game.result.machine.stored:
+                mouse.click("values", 0, stage)
+    assert game.summary.endswith("That is optimal.")
+
+
+def test_an_image_or_a_bar_selects_a_sample(pointer):
+    lab = labs.PerSampleLab()
+    mouse = pointer(lab)
+    mouse.click("images", 1, 2)
+    assert lab.controls["rank"].value == 13
+    assert sum(numbers(text)[2] for text in mouse.texts("bars") if text) == 1000
+    for column in (0, 7, 39):
+        mouse.click("bars", 0, column)
+        low, high = numbers(mouse.text("bars", 0, column))[:2]
+        assert low <= lab.result.norms[lab.result.rank - 1] <= high * 1.005
+
+
+@pytest.mark.parametrize("screen", SCREENS)
+@pytest.mark.usefixtures("short_sweeps")
+def test_a_block_switches_and_the_script_has_it(screen, pointer):
+    lab = labs.BlockSparseLab(pattern="banded", block_size=128, density=0.12)
+    mouse, before = pointer(lab), lab.png
+    mouse.picture.screen = list(screen)
+    mouse.click("blocks", 1, 6)
+    mouse.click("blocks", 4, 4)
+    expected = np.eye(8, dtype=bool)
+    expected[1, 6], expected[4, 4] = True, False
+    exec(lab.code(), names := {})
+    assert np.array_equal(names["layout"], expected)
+    assert ["present" in text for text in mouse.texts("blocks")] == expected.ravel().tolist()
+    assert (lab.controls["row"].value, lab.result.entries) == (4, [])
+    lab._bar.children[0].click()
+    lab.set(row=3)
+    assert lab.png == before
+
+
+def test_a_layout_can_be_emptied(pointer):
+    lab = labs.BlockSparseLab(block_size=128, density=0.01)
+    for block in np.argwhere(lab.result.blocks.layout).tolist():
+        pointer(lab).click("blocks", *block)
+    assert "0 of 64 blocks" in lab.summary
+
+
+def test_measured_labs_show_their_figures(pointer, few_images):
+    race = labs.RaceLab(data=few_images, seeds=1, top=False, sampled=False).run()
+    seconds = race.result.runs["dense"][0].seconds[-1]
+    assert f"{seconds:.2f} seconds" in "".join(pointer(race).texts("time"))
+    speed = labs.SpeedLab(width=128, batch_size=1).run()
+    assert f"sparse\t{speed.result.points[4].speed:.2f}×" in pointer(speed).text("points", 0, 4)
+    survey = labs.ModelLab("MLP", batch_size=8).run()
+    assert f"{survey.result.rows['recompute'].cost.time:.2f}×" in pointer(survey).text("rows", 2)
+    pointer(survey).click("rows", 2, 0)
+    assert survey.controls["technique"].value == "recompute"
+
+
+def test_a_click_on_an_older_frame_is_ignored(pointer):
+    lab = labs.GridLab(in_segment=12, out_segment=8)
+    before = lab.png
+    pointer(lab).send(click="tiles", place=5)
+    pointer(lab).send(click="gone", place=0)
+    assert lab.png == before
