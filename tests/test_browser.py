@@ -1,106 +1,254 @@
-"""The whole product as a learner meets it: the command, JupyterLab, a lesson and its sliders."""
+"""The product as a learner meets it: the command, JupyterLab, a mouse and a keyboard."""
 
-import json
-import os
+import base64
+import io
 import re
-import shutil
-import subprocess
-import sys
-import time
 import urllib.error
 import urllib.request
 from pathlib import Path
 
+import driver
+import nbformat
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from driver import HANDLE, TRACK, Notebook, slider
+from PIL import Image
+from playwright.sync_api import expect
 
 pytestmark = pytest.mark.slow
-PATIENCE = 120  # seconds
+IMPORTS = "from sparsegrad_lab.labs import *\n"
+LAPTOP = {"size": (1024, 768), "density": 2}
+NOTE = "bring the lab to life"
 
 
-@pytest.fixture
-def page(unavailable):
-    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
-    chromium = next(filter(None, map(shutil.which, names)), None)
-    if chromium is None:
+@pytest.fixture(scope="module")
+def browser(unavailable):
+    if driver.CHROMIUM is None:
         unavailable("needs chromium on PATH, or its path in $CHROMIUM")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": 1280, "height": 1100})
-        page.set_default_timeout(PATIENCE * 1000)
-        yield page
-        browser.close()
+    with driver.chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with driver.server(tmp_path_factory.mktemp("home")) as server:
+        yield server
 
 
 @pytest.fixture
-def server(tmp_path):
-    folders = ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR")
-    environment = {**os.environ, **{name: str(tmp_path / name) for name in folders}}
-    offline = ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
-    command = [
-        Path(sys.executable).with_name("sparsegrad-lab"),
-        tmp_path / "lessons",
-        "--no-browser",
-        *offline,
-    ]
-    process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
-    try:
-        deadline = time.monotonic() + PATIENCE
-        # Jupyter writes this page after the file that describes the server.
-        while not list(tmp_path.glob("*/jpserver-*-open.html")):
-            assert process.poll() is None, "JupyterLab exited"
-            assert time.monotonic() < deadline, "JupyterLab did not start"
-            time.sleep(0.2)
-        yield json.loads(next(tmp_path.glob("*/jpserver-*.json")).read_text())
-    finally:
-        process.terminate()
-        process.wait(PATIENCE)
+def notebook(browser, server, request):
+    """Opens a lesson by its name, or a new notebook of these cells. The kernel ends afterwards."""
+    opened = []
+
+    def open_it(*cells, name=f"{request.node.name}.ipynb", **window):
+        opened.append(Notebook(browser, server, name, cells, **window))
+        return opened[-1]
+
+    yield open_it
+    for each in opened:
+        each.close()
 
 
-def run_all(page, notebook):
-    """Until its kernel has started, JupyterLab answers Run All by clearing the prompts."""
-    last = notebook.locator(".jp-CodeCell .jp-InputPrompt").last
-    deadline = time.monotonic() + PATIENCE
-    while last.text_content() != "[*]:":
-        assert time.monotonic() < deadline, "the kernel did not start"
-        page.get_by_role("menuitem", name="Run", exact=True).click()
-        page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
-        page.wait_for_timeout(1000)  # the lesson's imports alone take longer
-    # Cells run in order, so the last one's number tells that the lesson is through.
-    expect(last).to_have_text(re.compile(r"\[\d+\]:"), timeout=PATIENCE * 1000)
+def place(lab, x, y):
+    """In the window, a point given in pixels of the wide layout."""
+    lab.locator(".sg-stage").scroll_into_view_if_needed()
+    box = lab.locator(".sg-stage").bounding_box()
+    return box["x"] + x * box["width"] / 900, box["y"] + y * box["width"] / 900
 
 
-def test_sliders_change_the_picture_in_lesson_02(page, server):
+def readout(lab, label):
+    return slider(lab, label).locator(".widget-readout")
+
+
+def alt_has(lab, text):
+    expect(lab.locator(".sg-stage img")).to_have_attribute("alt", re.compile(re.escape(text)))
+
+
+def frame(lab):
+    read = """image => image.decode().then(() => {
+        const size = { width: image.naturalWidth, height: image.naturalHeight };
+        const canvas = Object.assign(document.createElement("canvas"), size);
+        canvas.getContext("2d").drawImage(image, 0, 0);
+        return canvas.toDataURL().split(",")[1];
+    })"""
+    return Image.open(io.BytesIO(base64.b64decode(lab.locator(".sg-stage img").evaluate(read))))
+
+
+def errors(notebook):
+    stderr = notebook.panel.locator("[data-mime-type='application/vnd.jupyter.stderr']")
+    return stderr.all_inner_texts() + notebook.labs.get_by_role("alert").all_inner_texts()
+
+
+def test_the_command_opens_lesson_00_and_running_it_ends_at_a_slider(notebook, server):
     assert server["hostname"] == "localhost"
     with pytest.raises(urllib.error.HTTPError, match="403"):
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
             server["url"] + "api/contents"
         )
+    lesson = notebook(name="00_start_here.ipynb", **LAPTOP)
+    lesson.page.goto(server["url"])
+    lesson.wait_until_idle()
+    lesson.page.get_by_role("heading", name="Start here").wait_for()
+    lesson.panel.locator(".jp-RenderedImage img").first.wait_for()  # the still, before any run
+    lesson.run_all()
+    expect(slider(lesson.labs.last, "zeta")).to_be_in_viewport(ratio=1)
+    assert errors(lesson) == []
 
-    page.goto(f"{server['url']}?token={server['token']}")
-    page.get_by_role("heading", name="Start here").wait_for()
-    page.goto(f"{server['url']}lab/tree/02_gradient_masks.ipynb?reset")
-    notebook = page.locator(".jp-NotebookPanel:visible")
-    notebook.locator(".jp-RenderedImage img").first.wait_for()  # the stored still, before any run
-    notebook.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]").wait_for()
-    run_all(page, notebook)
-    assert notebook.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
 
-    notebook.locator(".jp-WindowedPanel-outer").evaluate("panel => panel.scrollTo(0, 0)")
-    lab = notebook.locator(".widget-vbox").first
-    picture = lab.locator("img.widget-image")
-    picture.scroll_into_view_if_needed()
+def test_pointing_clicking_and_dragging(notebook):
+    book = notebook(IMPORTS + "MaskLab(S_min=0.2, S_max=0.5, zeta=1.0)", "PebbleLab(steps=2)")
+    book.run_all()
+    lab, game, mouse = book.labs.first, book.labs.last, book.page.mouse
+    book.settle(lab)
+    entry = place(lab, 195 + 690 * 100.5 / 256, 48 + 200 * 17.5 / 32)
+    mouse.move(*entry)
+    expect(lab.get_by_role("tooltip")).to_contain_text(
+        re.compile(r"sample 17, unit 100g = -?[\d.e-]+, rank \d+ of 256(kept|dropped)")
+    )
+    mouse.click(*entry)
+    expect(readout(lab, "sample")).to_have_text("17")
+    expect(lab.locator(".sg-notes")).to_contain_text("Sample 17 at fc1")
+
+    def on_the_line(share):
+        return place(lab, 72 + 220 * 1.02 / 1.04, 345 + 165 * (1 - share / 1.04))
+
+    mouse.move(*on_the_line(0.5))
+    mouse.down()
+    mouse.move(*on_the_line(0.9), steps=8)
+    mouse.up()
+    expect(readout(lab, "S_max")).to_have_text(re.compile(r"0\.(89|90|91)"))
+
+    # However fast the moves come, few of them are drawn, and the last one is.
+    lab.evaluate(
+        "lab => lab.querySelector('img').onload = () => lab.frames = (lab.frames ?? 0) + 1"
+    )
+    zeta = slider(lab, "zeta")
+    zeta.locator(HANDLE).hover()
+    track = zeta.locator(TRACK).bounding_box()
+    mouse.down()
+    mouse.move(track["x"] - 5, track["y"], steps=90)
+    mouse.up()
+    alt_has(lab, "zeta 0 at")
+    assert lab.evaluate("lab => lab.frames") < 80
+
+    book.settle(game)
+    for x, y in [(305, 90), (595, 190), (305, 190)]:  # with no wait: every click counts
+        mouse.click(*place(game, x, y))
+    alt_has(game, "Done in 3 forward calls")
+    assert errors(book) == []
+
+
+def test_keys_work_the_lab_and_never_jupyterlab(notebook):
+    book = notebook(IMPORTS + "MaskLab()")
+    book.run_all()
+    lab, keys = book.labs.first, book.page.keyboard
+    book.settle(lab)
+    lab.locator("select").nth(1).focus()
+    keys.press("ArrowDown")
+    expect(lab.locator(".sg-notes")).to_contain_text("at fc2")
+    keys.press("Tab")
+    keys.press("r")
+    alt_has(lab, "pick random")
+    book.settle(lab)
+    lab.locator(".sg-stage").focus()
+    for key in ["b", "m", "d", "d", "ArrowDown", "ArrowDown", "ArrowDown", "ArrowRight"]:
+        keys.press(key)
+    expect(lab.get_by_role("tooltip")).to_contain_text("sample 2, unit 1")
+    keys.press("Enter")
+    expect(readout(lab, "sample")).to_have_text("2")
+    expect(lab.locator(".sg-stage")).to_be_focused()
+    expect(book.panel.locator(".jp-Cell")).to_have_count(1)
+    expect(book.panel.locator(".jp-CodeCell")).to_have_count(1)
+    keys.press("Escape")
+    keys.press("b")
+    expect(book.panel.locator(".jp-Cell")).to_have_count(2)
+
+
+def test_a_run_shows_from_its_start_and_a_stop_keeps_what_is_finished(notebook):
+    book = notebook(IMPORTS + "race = RaceLab(epochs=3).run()\nrace", "print(race.summary)")
+    book.start_all()
+    lab, stop = book.labs.first, book.panel.get_by_title("Interrupt the kernel").first
+
+    def done():
+        alt = lab.locator(".sg-stage img").get_attribute("alt")
+        return int(re.search(r"(\d+) of 12 runs", alt)[1])
+
+    def stop_after(runs):
+        expect(lab).to_contain_text("Running")
+        while done() < runs:
+            book.page.wait_for_timeout(100)
+        stop.click()
+        expect(lab).to_contain_text("Stopped")
+        book.wait_until_idle()
+
+    stop_after(1)
+    expect(book.panel.locator(".jp-Cell").last).to_contain_text("of 12 runs done")
+    expect(book.labs).to_have_count(1)
+    first = done()
+    lab.get_by_role("button", name="Run").click()
+    stop_after(first + 1)
+    assert 0 < first < done() < 12
+    assert errors(book) == []
+
+
+def test_a_laptop_s_window_in_both_themes(notebook):
+    book = notebook(IMPORTS + "MaskLab()", "GridLab()", **LAPTOP)
+    book.run_all()
+    for theme, paper in [("Dark", 17), ("Light", 255)]:
+        book.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+        book.page.locator(f"body[data-jp-theme-name$={theme}]").wait_for(state="attached")
+        book.page.wait_for_timeout(500)  # for the lab to notice
+        book.settle(lab := book.labs.first)
+        picture, width = frame(lab), lab.locator(".sg-stage").bounding_box()["width"]
+        assert (picture.width, picture.getpixel((0, 0))[:3]) == (2 * width, (paper,) * 3)
+        assert 500 < width <= lab.bounding_box()["width"] < 680
     for name in ("S_min", "S_max", "zeta"):
-        before, address = picture.screenshot(), picture.get_attribute("src")
-        slider = lab.locator(".widget-slider", has=page.get_by_text(name, exact=True))
-        # The second of each pair of classes is ipywidgets 7's.
-        box = slider.locator(".noUi-base, .ui-slider").bounding_box()
-        along = {"S_min": 0.2, "S_max": 0.7, "zeta": 0.5}[name]
-        slider.locator(".noUi-handle, .ui-slider-handle").hover()
-        page.mouse.down()
-        page.mouse.move(box["x"] + along * box["width"], box["y"], steps=4)
-        page.mouse.up()
-        expect(picture).not_to_have_attribute("src", address, timeout=30_000)
-        notebook.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]").wait_for()
-        assert picture.screenshot() != before, f"{name} did not change the picture"
-    assert lab.get_by_role("alert").count() == 0
+        assert slider(lab, name).locator(TRACK).bounding_box()["width"] >= 160
+    book.settle(book.labs.last)
+    for control in book.labs.locator(".sg-controls > *").all():
+        assert control.get_attribute("title")
+    clipped = """all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.innerText)"""
+    assert book.labs.locator("button, .widget-label, .sg-scroller").evaluate_all(clipped) == []
+
+
+def test_no_equation_is_cut_off_in_a_laptop_s_window(notebook, server):
+    lessons = (nbformat.read(path, 4) for path in Path(server["root_dir"]).glob("0*.ipynb"))
+    prose = "".join(c.source for each in lessons for c in each.cells if c.cell_type == "markdown")
+    equations = re.findall(r"\$\$.*?\$\$", prose, re.DOTALL)
+    cell = nbformat.v4.new_markdown_cell("\n\n".join(equations))
+    book = notebook(cell, **LAPTOP)
+    expect(book.panel.locator("mjx-math")).to_have_count(len(equations))
+    room = book.panel.locator("mjx-container").first.bounding_box()["width"]
+    widths = [math.bounding_box()["width"] for math in book.panel.locator("mjx-math").all()]
+    assert len(widths) > 10
+    assert [text for text, width in zip(equations, widths, strict=True) if width > room] == []
+
+
+def test_a_reload_gives_live_labs_and_a_new_server_their_pictures(browser, tmp_path):
+    cells = IMPORTS + "GridLab()", "PebbleLab()"
+    with driver.server(tmp_path) as server:
+        book = Notebook(browser, server, "mine.ipynb", cells)
+        book.run_all()
+        book.settle(book.labs.last)
+        expect(book.panel.get_by_text(NOTE).first).to_be_hidden()
+        book.labs.first.get_by_role("button", name="fix").click()
+        alt_has(book.labs.first, "fix on a")
+        book.settle(book.labs.first)
+        book.save()
+        book.page.reload()
+        book.settle(book.labs.first)
+        book.labs.first.get_by_role("button", name="silent bug").click()
+        alt_has(book.labs.first, "silent bug on a")
+        expect(book.panel.get_by_text(NOTE).first).to_be_hidden()
+        book.close()
+    with driver.server(tmp_path) as server:
+        book = Notebook(browser, server, "mine.ipynb")
+        book.page.get_by_text("Error displaying widget").last.wait_for(state="attached")
+        assert "widget" not in book.panel.inner_text()
+        assert book.panel.inner_text().count(NOTE) == 2
+        pictures = book.panel.locator(".jp-OutputArea img:visible")
+        assert [each.bounding_box()["width"] > 800 for each in pictures.all()] == [True, True]
+        assert "fix on a" in pictures.first.get_attribute("alt")
+        book.run_all()
+        book.settle(book.labs.first)
+        assert NOTE not in book.panel.inner_text()
+        book.close()

@@ -1,0 +1,121 @@
+"""Real JupyterLab in headless Chromium, for the browser's benchmark and tests."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import nbformat
+from playwright.sync_api import expect, sync_playwright
+
+PATIENCE = 180  # seconds
+NAMES = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+CHROMIUM = next(filter(None, map(shutil.which, NAMES)), None)
+# The second of each pair of classes is ipywidgets 7's.
+TRACK, HANDLE = ".noUi-base, .ui-slider", ".noUi-handle, .ui-slider-handle"
+expect.set_options(timeout=PATIENCE * 1000)
+
+
+@contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def server(home: Path) -> Iterator[dict]:
+    """`sparsegrad-lab` on home/lessons. All of Jupyter's own files stay in `home` too."""
+    folders = ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR")
+    environment = {**os.environ, **{name: str(home / name) for name in folders}}
+    settings = home / "JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/apputils-extension"
+    settings.mkdir(parents=True, exist_ok=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+    options = [
+        "--no-browser",
+        "--LabApp.news_url=None",
+        "--LabApp.extension_manager=readonly",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.expose_app_in_browser=True",
+    ]
+    command = [Path(sys.executable).with_name("sparsegrad-lab"), home / "lessons", *options]
+    process = subprocess.Popen(
+        command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+    )
+    described = home / "JUPYTER_RUNTIME_DIR" / f"jpserver-{process.pid}.json"
+    try:
+        deadline = time.monotonic() + PATIENCE
+        # Jupyter writes this page after the file that describes the server.
+        while not described.with_name(f"{described.stem}-open.html").exists():
+            assert process.poll() is None, "JupyterLab exited"
+            assert time.monotonic() < deadline, "JupyterLab did not start"
+            time.sleep(0.2)
+        yield json.loads(described.read_text())
+    finally:
+        process.terminate()
+        process.wait(PATIENCE)
+
+
+class Notebook:
+    """A notebook in a window of its own. With `cells`, it is written first."""
+
+    def __init__(self, browser, server, name, cells=(), size=(1400, 1100), density=1) -> None:
+        if cells:
+            kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+            code = [nbformat.v4.new_code_cell(c) if isinstance(c, str) else c for c in cells]
+            notebook = nbformat.v4.new_notebook(cells=code, metadata=kernel)
+            nbformat.write(notebook, Path(server["root_dir"], name))
+        self._server = server
+        viewport = {"width": size[0], "height": size[1]}
+        self.page = browser.new_page(viewport=viewport, device_scale_factor=density)
+        self.page.set_default_timeout(PATIENCE * 1000)
+        self.page.goto(f"{server['url']}lab/tree/{name}?reset&token={server['token']}")
+        self.panel = self.page.locator(".jp-NotebookPanel:visible")
+        self.labs = self.panel.locator(".sg-lab")
+        self.wait_until_idle()
+
+    def command(self, name: str, **arguments) -> None:
+        """One of JupyterLab's commands, as its menus call them. It is started, and not awaited."""
+        start = "([name, given]) => { jupyterapp.commands.execute(name, given) }"
+        self.page.evaluate(start, [name, arguments])
+
+    def wait_until_idle(self) -> None:
+        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+        self.page.wait_for_function(f"{kernel}?.status == 'idle'")
+
+    def start_all(self) -> None:
+        self.page.get_by_role("menuitem", name="Run", exact=True).click()
+        self.page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
+        self.panel.locator(".jp-InputPrompt", has_text="*").first.wait_for(state="attached")
+
+    def run_all(self) -> None:
+        self.start_all()
+        # Cells run in order, so the last one's number tells that all are through.
+        last = self.panel.locator(".jp-CodeCell .jp-InputPrompt").last
+        expect(last).to_have_text(re.compile(r"\[\d+\]:"))
+
+    def settle(self, lab) -> None:
+        """Wait for the full frame that fits this screen."""
+        lab.scroll_into_view_if_needed()
+        expect(lab.locator(".sg-stage")).to_have_attribute("aria-busy", "false")
+
+    def save(self) -> None:
+        self.page.evaluate("jupyterapp.commands.execute('docmanager:save').then(() => {})")
+
+    def close(self) -> None:
+        base, token = self._server["url"] + "api/sessions", {"token": self._server["token"]}
+        requests = self.page.context.request
+        for session in requests.get(base, params=token).json():
+            requests.delete(f"{base}/{session['id']}", params=token)
+        self.page.close()
+
+
+def slider(lab, label: str):
+    return lab.locator(".widget-slider").filter(has=lab.page.get_by_text(label, exact=True))
