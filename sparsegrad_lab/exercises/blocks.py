@@ -41,8 +41,21 @@ def _column_by_column(x: Tensor, weight: Tensor, layout: Tensor) -> Tensor:
     return block_product(x, weight[place[layout]], layout)
 
 
+def _skips_missing_blocks(function: Function) -> None:
+    """No block meets the first slice, and NaN there spoils a product even with zeros."""
+    layout, x = torch.eye(8, 9, dtype=torch.bool).roll(1, 1), numbers(2, 9 * 32)
+    x[:, :32] = torch.nan
+    result, work = watch(partial(function, x, numbers(8, 32, 32), layout))
+    if torch.as_tensor(result).isnan().any() or work.written >= layout.numel() * 32 * 32:
+        raise Wrong(
+            "it fills in the missing blocks, as a dense product does, so it saves nothing. "
+            "Multiply each stored block by its own slice of x."
+        )
+
+
 BLOCK_PRODUCT = Exercise(
     solution=block_product,
+    rule=_skips_missing_blocks,
     cases=_layers,
     hints=(
         "`layout.nonzero()` lists each block's row k and column c, in the order of `weight`.",

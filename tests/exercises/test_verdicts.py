@@ -284,6 +284,39 @@ def test_reading_all_the_rows_fails(answer):
     assert "rows of weight that were not kept" in broken_rule(answer, "sum_of_rows")
 
 
+# block_product
+
+
+def all_blocks_at_once(x, weight, layout):
+    rows, columns = layout.nonzero().T
+    parts = torch.einsum("snc,noc->sno", x.view(len(x), -1, weight.shape[1])[:, columns], weight)
+    return torch.zeros(len(x), len(layout), weight.shape[1]).index_add(1, rows, parts).flatten(1)
+
+
+def padded_blocks(x, weight, layout):
+    b = weight.shape[1]
+    return sum(
+        F.pad(F.linear(x.split(b, 1)[c], W.clone()), (k * b, (len(layout) - k - 1) * b))
+        for W, (k, c) in zip(weight, layout.nonzero().tolist(), strict=True)
+    )
+
+
+def filled_in(weight, layout):
+    blocks = torch.zeros(*layout.shape, *weight.shape[1:]).index_put((layout,), weight)
+    return blocks.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+@pytest.mark.parametrize("answer", [all_blocks_at_once, padded_blocks])
+def test_a_product_of_the_stored_blocks_passes(answer):
+    passes(answer, "block_product")
+
+
+@pytest.mark.parametrize("multiply", [F.linear, lambda x, W: x.numpy() @ W.numpy().T])
+def test_a_dense_weight_with_zero_blocks_fails(multiply):
+    message = broken_rule(lambda x, w, layout: multiply(x, filled_in(w, layout)), "block_product")
+    assert "fills in the missing blocks" in message
+
+
 # sample_norms and clipped_sum
 
 
