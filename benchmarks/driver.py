@@ -119,3 +119,10 @@ class Notebook:
 
 def slider(lab, label: str):
     return lab.locator(".widget-slider").filter(has=lab.page.get_by_text(label, exact=True))
+
+
+def place(lab, x, y):
+    """In the window, a point given in pixels of the wide layout."""
+    lab.locator(".sg-stage").scroll_into_view_if_needed()
+    box = lab.locator(".sg-stage").bounding_box()
+    return box["x"] + x * box["width"] / 900, box["y"] + y * box["width"] / 900

@@ -10,7 +10,7 @@ from pathlib import Path
 import driver
 import nbformat
 import pytest
-from driver import HANDLE, TRACK, Notebook, slider
+from driver import HANDLE, TRACK, Notebook, place, slider
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -46,13 +46,6 @@ def notebook(browser, server, request):
     yield open_it
     for each in opened:
         each.close()
-
-
-def place(lab, x, y):
-    """In the window, a point given in pixels of the wide layout."""
-    lab.locator(".sg-stage").scroll_into_view_if_needed()
-    box = lab.locator(".sg-stage").bounding_box()
-    return box["x"] + x * box["width"] / 900, box["y"] + y * box["width"] / 900
 
 
 def readout(lab, label):
@@ -191,7 +184,7 @@ def test_a_run_shows_from_its_start_and_a_stop_keeps_what_is_finished(notebook):
 
 
 def test_a_laptop_s_window_in_both_themes(notebook):
-    book = notebook(IMPORTS + "MaskLab()", "GridLab()", **LAPTOP)
+    book = notebook(IMPORTS + "MaskLab()", "GridLab()", "RecomputeLab()", **LAPTOP)
     book.run_all()
     for theme, paper in [("Dark", 17), ("Light", 255)]:
         book.command("apputils:change-theme", theme=f"JupyterLab {theme}")
@@ -203,9 +196,11 @@ def test_a_laptop_s_window_in_both_themes(notebook):
         assert 500 < width <= lab.bounding_box()["width"] < 680
     for name in ("S_min", "S_max", "zeta"):
         assert slider(lab, name).locator(TRACK).bounding_box()["width"] >= 160
-    book.settle(book.labs.last)
+    for each in book.labs.all():
+        book.settle(each)
     for control in book.labs.locator(".sg-controls > *").all():
-        assert control.get_attribute("title")
+        tooltips = control.evaluate("e => [e, ...e.querySelectorAll('[title]')].map(e => e.title)")
+        assert all(len(text) > 10 for text in tooltips), control.inner_text()  # more than a name
     clipped = """all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.innerText)"""
     assert book.labs.locator("button, .widget-label, .sg-scroller").evaluate_all(clipped) == []
 

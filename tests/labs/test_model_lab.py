@@ -74,7 +74,8 @@ def test_resnet_18_on_an_image_folder(folder):
     model = models.resnet18(num_classes=2)
     lab = ModelLab(model, data=data, batch_size=4, technique="fit_budget").run()
     assert costs(lab)["fit_budget"].exact  # through a chain that the lab found
-    assert "gradients are most of the peak" in lab.result.rows["checkpoint"].note
+    either = "gradients are most of the peak|scratch, from convolution"  # by processor
+    assert re.search(either, lab.result.rows["checkpoint"].note)
     assert "batch norm" in lab.result.rows["clipped_grads"].note
     assert model.bn1.num_batches_tracked == 0
 
@@ -194,17 +195,21 @@ def test_why_a_technique_does_not_pay_is_measured():
         r"Does not pay: \d+% of the peak stays stored, from layer_norm", rows["recompute"].note
     )
     assert not any("ReLU" in row.note for row in rows.values())
+    wide = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4)))
+    rows = ModelLab(wide, (torch.randn(2, 256), torch.randn(2, 256))).run().result.rows
+    assert "gradients are most of the peak" in rows["checkpoint"].note
 
 
 def test_the_reason_for_no_gain_in_time_is_where_the_time_goes():
     model = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 2))
 
-    def reason(layers, forward_too):
+    def reason(layers, forward_too, seconds=0.015):
         def step():
             model(torch.ones(4, 8)).sum().backward()
 
-        return reasons.for_time(step, layers, forward_too, (0.010, 0.015))
+        return reasons.for_time(step, layers, forward_too, (0.010, seconds))
 
     assert reason(["0"], False) == "backward never reaches those layers"
     before, after = map(float, re.findall(r"([\d.]+) ms", reason(["0", "1"], True)))
     assert (before < 10, after - before) == (True, pytest.approx(5, abs=0.11))
+    assert "gain only 0.4 ms" in reason(["0", "1"], True, 0.0096)

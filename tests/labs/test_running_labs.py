@@ -2,13 +2,15 @@ import copy
 import re
 from types import SimpleNamespace
 
+import ipykernel
 import pytest
 import torch
+from jupyter_client.manager import start_new_kernel
 from torch.testing import assert_close
 from torch.utils.data import Subset
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.labs import RaceLab, SpeedLab
+from sparsegrad_lab.labs import BlockSparseLab, RaceLab, SpeedLab
 from sparsegrad_lab.labs._shared import running
 from sparsegrad_lab.labs._shared.calls import Call
 from sparsegrad_lab.labs._shared.speeds import break_even
@@ -137,6 +139,42 @@ def test_a_stopped_curve_goes_on_and_a_finished_one_stays(monkeypatch):
             lab.run()
     assert lab.result.points == finished
     assert not {*lab.run().result.points} & {*finished}
+
+
+def test_a_slider_s_rounding_in_the_browser_is_no_move(short_sweeps):
+    lab = BlockSparseLab(density=0.15).run()
+    result = lab.result
+    lab.controls["density"].value = 0.15000000000000002
+    assert (lab.result is result, lab._progress.value) == (True, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ipykernel.version_info < (7,), reason="older kernels have no subshells")
+def test_a_stop_reaches_a_run_that_was_pressed_in_a_subshell():
+    """JupyterLab can send widgets' messages to a subshell, which is a thread of the kernel."""
+    manager, client = start_new_kernel()
+
+    def press_in(subshell):
+        request = client.session.msg("execute_request", {"code": "lab.button.click()", "silent": 1})
+        request["header"]["subshell_id"] = subshell
+        client.shell_channel.send(request)
+
+    def wait_for(status):
+        while status not in str(client.get_iopub_msg(timeout=180)["content"].get("data")):
+            pass
+
+    try:
+        cell = "from sparsegrad_lab.labs import RaceLab; lab = RaceLab(epochs=3)"
+        client.execute(cell, reply=True, timeout=180)
+        client.control_channel.send(client.session.msg("create_subshell_request", {}))
+        press_in(client.get_control_msg(timeout=180)["content"]["subshell_id"])
+        wait_for("Running.")
+        wait_for("runs done")  # its first frame
+        manager.interrupt_kernel()
+        wait_for("Stopped.")
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
 
 
 def test_a_race_s_title_counts_the_seeds_that_were_run(data):

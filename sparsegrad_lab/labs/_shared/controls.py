@@ -56,6 +56,17 @@ def button(label: str, about: str, action: Callable[[], object], **looks: Any) -
     return made
 
 
+def player(slider: widgets.IntSlider) -> widgets.Play:
+    made = widgets.Play(interval=900, **_common("", "Play the steps, one after another"))
+    for trait in ("value", "max"):
+        widgets.link((slider, trait), (made, trait))
+    return made
+
+
+def tooltips_of(controls: Sequence[widgets.Widget]) -> list[str]:
+    return [getattr(control, TOOLTIP) for control in controls]
+
+
 def set_options(control: widgets.Widget, options: Sequence[Any]) -> None:
     """Change what a menu offers, and keep its value if that is still on offer."""
     if tuple(control.options) != tuple(options):

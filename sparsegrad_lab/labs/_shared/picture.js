@@ -141,14 +141,14 @@ function render({ model, el }) {
     lab.dataset.lmSuppressShortcuts = true;
     lab.addEventListener("keydown", (event) => {
       event.stopPropagation();
-      if (event.key === "Escape") lab.closest(".jp-Cell")?.focus();
+      if (event.key === "Escape") lab.closest(":is(.jp-Cell, .jp-Notebook)[tabindex='0']")?.focus();
     }, until);
     lab.addEventListener("pointerdown", () => (held = true), { ...until, capture: true });
     addEventListener("pointerup", () => held && ((held = false), awaitRest()), { ...until, capture: true });
-    for (const control of lab.querySelectorAll(".sg-controls > *")) {
-      control.title ||= control.querySelector("[title]:not([title=''])")?.title ?? "";
+    lab.querySelectorAll(".sg-controls > *").forEach((control, i) => {
+      for (const part of [control, ...control.querySelectorAll("[title]:not(button)")]) part.title = model.get("tooltips")[i];
       for (const input of control.querySelectorAll("[role=slider]")) input.ariaLabel = control.firstChild.textContent;
-    }
+    });
     // Run All ends on the last cell before it has any output.
     if (lab.closest(".jp-mod-active")) image.decode().then(() => lab.scrollIntoView({ block: "nearest" }), () => {});
   }

@@ -26,6 +26,7 @@ class Picture(anywidget.AnyWidget):
     frame = traitlets.Dict().tag(sync=True)
     screen: Any = traitlets.List().tag(sync=True)  # the arguments of Screen.fitting
     dragged: Any = traitlets.List().tag(sync=True)  # a region's name, and where the pointer is
+    tooltips: Any = traitlets.List().tag(sync=True)  # ipywidgets shows none on menus and ticks
 
     # A report waits behind running cells. Until its own arrives, a picture goes by the last one.
     _last_screen: ClassVar[Screen] = STANDARD

@@ -1,10 +1,12 @@
 """The shell that every lab shares: controls in, one picture out."""
 
 import base64
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +16,7 @@ from IPython.display import display
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab.labs._shared import saving
-from sparsegrad_lab.labs._shared.controls import approach, assign
+from sparsegrad_lab.labs._shared.controls import approach, assign, tooltips_of
 from sparsegrad_lab.labs._shared.picture import Picture
 from sparsegrad_lab.labs._shared.regions import Choice
 from sparsegrad_lab.labs._shared.still import Still, bundle_of, in_notebook
@@ -57,10 +59,11 @@ class Lab(ABC):
             [self._panel, self._bar, self._message, self._picture],
             layout={"max_width": f"{WIDE + 4}px"},  # with the picture's margins
         )
+        widgets.dlink((self._panel, "children"), (self._picture, "tooltips"), tooltips_of)
         self._panel.add_class("sg-controls")
         self.widget.add_class("sg-lab")
         for name, control in controls.items():
-            control.observe(lambda _, name=name: self._moved(name), "value")
+            control.observe(partial(self._moved, name), "value")
         self.set(**settings)
 
     @abstractmethod
@@ -137,8 +140,10 @@ class Lab(ABC):
             for name in self._shown:
                 self._carry(name)
 
-    def _moved(self, name: str) -> None:
-        if not self._held:
+    def _moved(self, name: str, change: Any) -> None:
+        # A slider that appears in the browser sends its 0.15 back as 0.15000000000000002.
+        same = isinstance(change.new, float) and math.isclose(change.new, change.old)
+        if not self._held and not same:
             with self._reporting(), self._holding():
                 self._follow(name)
             self._refresh(draft=True)

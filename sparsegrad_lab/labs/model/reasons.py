@@ -62,4 +62,6 @@ def for_time(
     if share <= 1 - WORTH_IT:
         return f"{work} are only {share:.0%} of the plain step's time"
     before, after = 1e3 * share * plain, 1e3 * (share * plain + changed - plain)
+    if after < before:
+        return f"{work} gain only {before - after:.1f} ms, under a tenth of the step"
     return f"{work} take about {before:.1f} ms in the plain step, and {after:.1f} ms this way"

@@ -74,6 +74,9 @@ class PebbleView(View[Game]):
         draw_schedule(self.time, *_drawn(result))
         best = f"Revolve's way, in {result.optimum.forward_calls} calls"
         caption(self.time, best if result.show_best else "Your moves", weight="bold")
+        if not (result.moves or result.show_best):
+            start = 'None yet. Click the green "forward" arrow to start.'
+            self.time.text(0.5, 0.5, start, color=MUTED, transform=self.time.transAxes, **CENTRED)
 
     def _draw_value(self, game: Game, i: int) -> None:
         stored, in_hand = i in game.machine.stored, i == game.machine.in_hand

@@ -3,8 +3,6 @@
 from types import SimpleNamespace
 from typing import Any
 
-import ipywidgets
-
 from sparsegrad_lab.checkpointing.recompute.trace import RECOMPUTE
 from sparsegrad_lab.checkpointing.recompute.tracer import CLASSES, STRATEGIES
 from sparsegrad_lab.labs._shared import controls
@@ -30,9 +28,7 @@ class RecomputeLab(Lab):
             "step": controls.count("step", 0, 0, 1, "The moment of forward or backward to draw"),
         }
         self._function = ""  # whose ops the switches stand for
-        self.player = ipywidgets.Play(interval=900)
-        for trait in ("value", "max"):
-            ipywidgets.link((widgets["step"], trait), (self.player, trait))
+        self.player = controls.player(widgets["step"])
         # The nodes of the picture are the switches, so by default their ticks are not shown.
         settings.setdefault("show", ["function", "strategy", "step"])
         super().__init__(widgets, RecomputeView, **settings)

@@ -41,17 +41,17 @@ class SpeedView(View[SpeedResult]):
             axes.text(0.5, 0.62, "Press Run", ha="center", transform=axes.transAxes)
             return
         caption(axes, title)
-        dense = f"Dense takes {1e3 * points[-1].dense_seconds:.2f} ms"
+        dense = f"Dense takes {1e3 * min(point.dense_seconds for point in points):.2f} ms at best"
         axes.text(1, 0.93, dense, ha="right", transform=axes.transAxes)
         shares = [point.share for point in points]
         masked = np.clip([point.masked_speed for point in points], 1.05 * SLOWEST, None)
         axes.plot(shares, masked, color=DROPPED, linewidth=2.5)
         axes.plot(shares, [point.speed for point in points], color=KEPT)
         for point in points:
-            place = point.share, point.speed
-            axes.plot(*place, MARKERS[point.path], color=KEPT)
+            axes.plot(point.share, point.speed, MARKERS[point.path], color=KEPT)
+            above = point.share, max(point.speed, 1)  # the other curves crowd the space below 1
             axes.annotate(
-                f"{point.speed:.1f}", place, (0, -15), textcoords="offset points", ha="center"
+                f"{point.speed:.1f}", above, (3, 7), textcoords="offset points", ha="center"
             )
         if even := result.break_even:
             axes.plot([even, even], [SLOWEST, 1], "--", color=WRONG)
