@@ -141,7 +141,7 @@ function render({ model, el }) {
     lab.dataset.lmSuppressShortcuts = true;
     lab.addEventListener("keydown", (event) => {
       event.stopPropagation();
-      if (event.key === "Escape") lab.closest(":is(.jp-Cell, .jp-Notebook)[tabindex='0']")?.focus();
+      if (event.key === "Escape") lab.closest(":is(.jp-Cell, .jp-Notebook)[tabindex]")?.focus();
     }, until);
     lab.addEventListener("pointerdown", () => (held = true), { ...until, capture: true });
     addEventListener("pointerup", () => held && ((held = false), awaitRest()), { ...until, capture: true });
