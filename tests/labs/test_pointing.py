@@ -115,6 +115,7 @@ def test_a_moment_lists_its_tensors_and_a_click_pins_it(pointer):
     first = next(i for i, text in enumerate(texts) if row in text)
     assert "during forward" in texts[first]
     assert row not in texts[-1]
+    assert "(64, 784)\tfloat32\tfc1\t(parameters)" in texts[first]
     mouse.click("moments", 0, first)
     assert lab.controls["moment"].value < 0
     assert texts[first].splitlines()[0] in mouse.picture.frame["notes"]
@@ -154,7 +155,13 @@ def test_a_plan_on_the_frontier_gets_a_budget_that_it_fits(pointer):
         point = lab.result.chosen[lab.result.strategy]
         assert text.startswith(lab.result.strategy)
         assert point.work <= numbers(text)[0] + 0.005
+        assert (point.work < numbers(text)[0] - 0.005) == ("cheaper plan" in text)
         assert point.peak_bytes <= lab.result.budget_bytes
+    # Of dots in one place the browser takes the first, and these two lie on `optimal`.
+    assert [text.split("\n")[0] for text in mouse.texts("plans")[:2]] == [
+        "store all",
+        "square root",
+    ]
     mouse.click("budgets", 0, 3)
     assert f"of {lab.controls['budget'].value}%" in mouse.text("budgets", 0, 3)
 
@@ -228,3 +235,69 @@ def test_a_click_on_an_older_frame_is_ignored(pointer):
     pointer(lab).send(click="tiles", place=5)
     pointer(lab).send(click="gone", place=0)
     assert lab.png == before
+
+
+class Sequences(nn.Module):
+    """Its head is defined first, and sees every position."""
+
+    def __init__(self, order):
+        super().__init__()
+        self.head, self.body, self.order = nn.Linear(16, 3), nn.Linear(6, 16), order
+
+    def forward(self, x):
+        self.hidden = self.body(x.permute(self.order))
+        return self.head(self.hidden.tanh()).permute(self.order).mean(1)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2)], ids=["batch first", "positions first"])
+def test_a_sequence_s_entry_is_named_by_sample_and_position(order, pointer):
+    model, x, y = Sequences(order), torch.randn(4, 5, 6), torch.randint(3, (4,))
+    lab = labs.MaskLab(model, (x, y), layer="body")
+    g = torch.autograd.grad(F.cross_entropy(model(x), y), model.hidden)[0].permute(order).numpy()
+    mouse = pointer(lab)
+    for row in range(20):
+        sample, position, unit, value, _, _ = numbers(mouse.text("entries", row, 9))
+        assert value == pytest.approx(g[int(sample), int(position), int(unit)], rel=1e-4)
+    mouse.click("entries", 19, 0)
+    assert lab.result.formula.startswith("Sample 3, position 0 at body")
+    assert lab.result.chosen.Y[lab.result.row] == pytest.approx(abs(g[3, 0]).sum(), rel=1e-4)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2)], ids=["batch first", "positions first"])
+def test_a_head_s_product_is_the_largest_term_of_the_sample_s_gradient(order):
+    model, x, y = Sequences(order), torch.randn(4, 5, 6), torch.randint(3, (4,))
+    result = labs.PerSampleLab(model, (x, y), rank=2).result
+    i = result.order[1]
+    g = (model(x)[i].softmax(0) - F.one_hot(y[i], 3)) / 5
+    term = max((torch.outer(g, h) for h in model.body(x[i]).tanh()), key=torch.norm)
+    assert result.terms == 5
+    assert np.outer(result.gradient, result.activation) == pytest.approx(
+        term.detach().numpy(), abs=1e-6
+    )
+
+
+def test_a_head_s_gradient_is_taken_before_an_op_overwrites_its_output():
+    model = nn.Sequential(nn.Linear(6, 9), nn.ReLU(inplace=True)).bfloat16()
+    x, y = torch.randn(1, 6).bfloat16(), torch.tensor([2])
+    (bias,) = torch.autograd.grad(F.cross_entropy(model(x), y), model[0].bias)
+    assert (bias == 0).any()
+    assert labs.PerSampleLab(model, (x, y)).result.gradient == pytest.approx(
+        bias.tolist(), abs=0.01
+    )
+
+
+def test_a_gradient_that_is_not_a_number_is_called_so(pointer):
+    model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 3))
+    batch = torch.randn(8, 6), torch.randint(3, (8,))
+    batch[0][2, 1] = torch.nan
+    text = pointer(labs.MaskLab(model, batch)).text("entries", 2, 0)
+    assert ("g = nan" in text, text.endswith("kept")) == (True, True)
+    with pytest.raises(ValueError, match=r"finite gradients.*samples \[2\]"):
+        labs.PerSampleLab(model, batch)
+
+
+def test_every_plan_of_a_tiny_chain_is_on_the_chart(pointer):
+    model = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 3))
+    lab = labs.ScheduleLab(model, (torch.randn(8, 6), torch.randint(3, (8,))))
+    assert max(pointer(lab).region("plans")["x"]) < 1
+    assert " 0.0 " not in lab.summary

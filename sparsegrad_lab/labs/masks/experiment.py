@@ -1,12 +1,15 @@
 """The masks of one backward pass, at a chosen step of a dense training run."""
 
+import copy
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs._shared.workload import Workload, fashion
@@ -35,8 +38,10 @@ class LayerResult:
     depth: int
     dense: bool
     N: int
-    K: np.ndarray  # (samples,)
-    Y: np.ndarray  # (samples,)
+    K: np.ndarray  # (rows,), like the next three; a sequence has a row for each position
+    Y: np.ndarray
+    sample: np.ndarray
+    position: np.ndarray
     Y_max: float
     line: tuple[float, float]  # the policy's share at Y = 0 and at Y = Y_max
     cosine: float  # between this weight gradient and the dense one
@@ -48,6 +53,13 @@ class LayerResult:
     @property
     def work(self) -> float:
         return float(self.K.mean() / self.N)
+
+    def whose(self, row: int) -> str:
+        return f"sample {self.sample[row]}" + f", position {self.position[row]}" * self.is_sequence
+
+    @cached_property
+    def is_sequence(self) -> bool:
+        return bool(self.position.any())
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,17 +76,13 @@ class MaskResult:
     @cached_property
     def gradient(self) -> np.ndarray:
         """The magnitudes of `signed`."""
-        return np.abs(self.signed)
-
-    def sample_of(self, row: Any, rows: int) -> Any:
-        """In a sequence, each position of a sample has a row of its own."""
-        return row * self.samples // rows
+        return np.abs(np.nan_to_num(self.signed))
 
     @property
     def formula(self) -> str:
         """The rule for K, and then again with the chosen sample's numbers."""
         layer, policy = self.chosen, self.settings.policy
-        whose, K = f"Sample {self.settings.sample} at {layer.name}", layer.K[self.row]
+        whose, K = f"{layer.whose(self.row).capitalize()} at {layer.name}", layer.K[self.row]
         if layer.dense:
             return f"{whose}:\nthe head is dense, so\nK = N = {layer.N:,}"
         exact = layer.N * policy.share(layer.Y[self.row], layer.Y_max, layer.depth)
@@ -97,11 +105,11 @@ class MaskResult:
         return self.layers[max(first, 0) :][:count]
 
     def table(self) -> Iterator[tuple[Any, ...]]:
-        yield "layer", "depth", "sample", "Y", "Y_max", "K", "N", "layer's work", "layer's cosine"
+        of_layer = "Y_max", "N", "layer's work", "layer's cosine"
+        yield "layer", "depth", "sample", "position", "Y", "K", *of_layer
         for x in self.layers:
-            for row, (Y, K) in enumerate(zip(x.Y, x.K, strict=True)):
-                sample = self.sample_of(row, len(x.K))
-                yield x.name, x.depth, sample, Y, x.Y_max, K, x.N, x.work, x.cosine
+            for row in zip(x.sample, x.position, x.Y, x.K, strict=True):
+                yield x.name, x.depth, *row, x.Y_max, x.N, x.work, x.cosine
 
     def __str__(self) -> str:
         policy, width = self.settings.policy, max(len(layer.name) for layer in self.layers)
@@ -163,19 +171,53 @@ class MaskExperiment:
         self._train(settings.step)
         masked, dense = self._masked(settings).run(), self._dense(settings.step).run()
         inputs, chosen = self.batch.run()[0], masked[settings.layer].seen
+        strides = call(_strides, self.model, self.batch).kept().run()
+        layers = {
+            name: _layer(name, ours, dense[name], len(inputs), strides.get(name))
+            for name, ours in masked.items()
+        }
         return MaskResult(
             settings,
-            tuple(_layer(name, ours, dense[name]) for name, ours in masked.items()),
+            tuple(layers.values()),
             image=_array(inputs[settings.sample]),
             samples=len(inputs),
-            row=settings.sample * len(chosen.K) // len(inputs),
-            signed=_array(chosen.gradient),
+            row=int(np.argmax(layers[settings.layer].sample == settings.sample)),
+            signed=chosen.gradient.float().cpu().numpy(),
             mask=chosen.mask.cpu().numpy(),
             dense_gradient=_array(dense[settings.layer].seen.gradient.abs()),
         )
 
 
-def _layer(name: str, ours: recipe.Backward, dense: recipe.Backward) -> LayerResult:
+def _strides(model: nn.Module, batch: Any) -> dict[str, int]:
+    """By linear layer, the rows from one sample to the next: 1 if positions come first.
+
+    The samples lie along the axis that grows with the batch.
+    """
+    model, shapes = copy.deepcopy(model), dict[str, dict[int, torch.Size]]()
+
+    def note(name: str, layer: nn.Module, x: Any, y: Tensor) -> None:
+        shapes.setdefault(name, {})[len(inputs)] = y.shape[:-1]
+
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_hook(partial(note, name))
+    for count in (2, 3):
+        inputs = batch[0].detach()[torch.arange(count) % len(batch[0])]
+        with suppress(Exception):  # a model that takes one size of batch tells nothing
+            model(inputs)
+    return {
+        name: shape[2][axis:].numel() // 2
+        for name, shape in shapes.items()
+        for axis, (two, three) in enumerate(zip(shape.get(2, ()), shape.get(3, ()), strict=False))
+        if 3 * two == 2 * three
+    }
+
+
+def _layer(
+    name: str, ours: recipe.Backward, dense: recipe.Backward, samples: int, stride: int | None
+) -> LayerResult:
+    stride = stride or max(len(ours.seen.K) // samples, 1)
+    stretch, offset = np.divmod(np.arange(len(ours.seen.K)), stride)
     seen, (low, high) = ours.seen, ours.policy.share(np.array([0.0, 1.0]), 1.0, ours.depth)
     return LayerResult(
         name,
@@ -184,6 +226,8 @@ def _layer(name: str, ours: recipe.Backward, dense: recipe.Backward) -> LayerRes
         N=seen.mask[0].numel(),
         K=seen.K.numpy(),
         Y=seen.Y.numpy(),
+        sample=stretch % samples,
+        position=stretch // samples * stride + offset,
         Y_max=seen.Y_max,
         line=(low, high),
         cosine=recipe.cosine(ours, dense),

@@ -60,7 +60,8 @@ class GradientMap:
         most = MOST_UNITS if len(shape) == 2 else MOST_CHANNELS
         part = f" (first {most} of {shape[1]})" if shape[1] > most else ""
         if len(shape) == 2:
-            axes.set(xlabel=f"output unit{part}", ylabel="sample")
+            row = "row (a position)" if result.chosen.is_sequence else "sample"
+            axes.set(xlabel=f"output unit{part}", ylabel=row)
         elif len(shape) == 3:
             axes.set(xlabel="position", ylabel=f"channel{part}")
         else:
@@ -105,13 +106,13 @@ class GradientMap:
         order = np.argsort(-gradient.reshape(len(gradient), -1), 1, kind="stable")
         rank = 1 + np.argsort(order, 1).reshape(gradient.shape)
         row, *index = np.indices(gradient.shape)
-        sample = result.sample_of(rows.start + row, len(result.gradient))
-        values: Any = mask + 2 * (gradient == 0), result.signed[rows], rank, sample, *index
+        layer, signed, row = result.chosen, result.signed[rows], rows.start + row
+        owner = layer.sample[row], layer.position[row]
+        values: Any = mask + 2 * (signed == 0), signed, rank, *owner, *index
         fate, *numbers = (_flat(each[:, units], -1) for each in values)
-        where = ("unit {4}", "channel {4}, position {5}", "channel {4}, at ({5}, {6})")
-        text = (
-            f"sample {{3}}, {where[len(index) - 1]}\ng = {{1}}, rank {{2}} of {result.chosen.N:,}"
-        )
+        where = ("unit {5}", "channel {5}, position {6}", "channel {5}, at ({6}, {7})")
+        whose = "sample {3}" + ", position {4}" * layer.is_sequence
+        text = f"{whose}, {where[len(index) - 1]}\ng = {{1}}, rank {{2}} of {layer.N:,}"
         fields: list[Field] = [(fate, FATES), *numbers]
         yield Region(
             "entries",

@@ -158,11 +158,11 @@ class MaskView(View[MaskResult]):
 
         layers = _layers(result)
         rows = [(layer, row) for layer in layers for row in range(min(len(layer.K), MOST_DOTS))]
-        choices = [{"layer": x.name, "sample": int(result.sample_of(i, len(x.K)))} for x, i in rows]
+        choices = [{"layer": x.name, "sample": int(x.sample[i])} for x, i in rows]
         texts = [
-            f"sample {choice['sample']} at {layer.name}\nY / Y_max = {layer.error[row]:.2f}\n"
+            f"{layer.whose(row)} at {layer.name}\nY / Y_max = {layer.error[row]:.2f}\n"
             f"keeps {layer.K[row]:,} of {layer.N:,}"
-            for (layer, row), choice in zip(rows, choices, strict=True)
+            for layer, row in rows
         ]
         errors, shares = zip(*((x.error[i], x.K[i] / x.N) for x, i in rows), strict=True)
         yield Region(
@@ -185,4 +185,4 @@ class MaskView(View[MaskResult]):
 
 
 def _end(name: str, damping: float, x: float, y: float) -> Choice:
-    return {name: round(y / damping, 2)}
+    return {name: max(0.0, round(y / damping, 2))}

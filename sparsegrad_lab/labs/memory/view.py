@@ -129,7 +129,10 @@ class MemoryView(View[MemoryResult]):
         texts = []
         for moment in timeline.moments[shown].tolist():
             live = timeline.memory.live(moment)[:TIP_ROWS]
-            rows = ("\t".join(row[:3] + row[4:]) for row in (live.COLUMNS, *live.rows()))
+            rows = (  # the kind stands in for the op of a tensor that is older than the step
+                "\t".join([*looks, layer, op or f"({kind})", waiting])
+                for *looks, kind, layer, op, waiting in (live.COLUMNS, *live.rows())
+            )
             texts.append("\n".join([self._heading(timeline, moment), *rows]))
         edges = np.append(x[shown] - 0.5 / MOST_MOMENTS, 1), self.timeline.get_ylim()
         offsets = timeline.offsets[shown].tolist()

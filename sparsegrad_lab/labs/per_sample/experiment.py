@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs._shared.workload import Workload
 from sparsegrad_lab.labs.per_sample import recipe
@@ -22,6 +23,7 @@ class PerSampleResult:
     reduction: str
     activation: np.ndarray  # the last linear layer's input for that sample
     gradient: np.ndarray  # and its output gradient, under that reduction
+    terms: int  # such pairs in its weight gradient, as in a sequence; these are the largest
     norms: np.ndarray  # of every sample, largest first, as are the next four
     order: np.ndarray  # where each was in the batch
     images: np.ndarray
@@ -55,7 +57,14 @@ def ranked(work: Workload, planted: int | None) -> Call[recipe.Ranked]:
             "model and batch must be a classifier with an nn.Linear and one integer label a "
             f"sample, got {len(layers)} such layers and targets of shape {tuple(labels.shape)}"
         )
-    return call(recipe.rank, model, batch).named("ranked").kept()
+    samples = call(recipe.rank, model, batch).named("ranked").kept()
+    found = samples.run()
+    if spoilt := sorted(found.order[~found.norms.isfinite()].tolist()):
+        raise ValueError(
+            f"batch must give finite gradients, got NaN or infinity for samples {spoilt[:10]}; "
+            "leave those out, or mend their inputs"
+        )
+    return samples
 
 
 def figures(samples: Call[recipe.Ranked], share: float) -> Call[str]:
@@ -66,14 +75,28 @@ def _linears(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, nn.Linear)]
 
 
-def _factors(samples: recipe.Ranked, reduction: str) -> list[np.ndarray]:
-    """The last linear layer's input and output gradient, at each sample's last position."""
-    inputs, seen = samples.inputs, list[Tensor]()
-    with _linears(samples.model)[-1].register_forward_hook(lambda _, x, y: seen.extend([x[0], y])):
-        outputs = samples.model(inputs.clone().requires_grad_(inputs.is_floating_point()) * 1)
-    loss = F.cross_entropy(outputs, samples.labels, reduction=reduction)
-    factors = seen[-2].detach(), torch.autograd.grad(loss, seen[-1])[0]
-    return [t.reshape(len(t), -1, t.shape[-1])[:, -1].cpu().numpy() for t in factors]
+def _factors(samples: recipe.Ranked, index: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """Of the last linear layer to be called: a sample's input, output gradient, and `terms`."""
+    calls = list[tuple[nn.Module, Tensor, Tensor]]()
+
+    def tap(layer: nn.Module, x: Any, y: Tensor) -> Tensor:
+        probe = torch.zeros_like(y, requires_grad=True)  # its gradient is y's, whatever edits y
+        calls.append((layer, x[0].detach().clone(), probe))
+        return y + probe
+
+    # Copies of the sample fill the batch, whose size a model may count on. One gets a gradient.
+    model, size = samples.model, len(samples.inputs)
+    with Undo() as undo, undo:
+        for layer in _linears(model):
+            undo.add(layer.register_forward_hook(tap).remove)
+        loss = F.cross_entropy(model(samples.inputs[[index] * size])[0], samples.labels[index])
+    if not calls:
+        raise ValueError("model must call an nn.Linear in its forward pass, got no such call")
+    inputs, probes = zip(*(each[1:] for each in calls if each[0] is calls[-1][0]), strict=True)
+    gradients = torch.autograd.grad(loss, probes, materialize_grads=True)
+    x, g = (torch.cat([t.flatten(0, -2) for t in ts]).cpu().float() for ts in (inputs, gradients))
+    row = (x.norm(dim=1) * g.norm(dim=1)).argmax()
+    return x[row].numpy(), g[row].numpy(), max(len(x) // size, 1)
 
 
 def _images(samples: recipe.Ranked) -> np.ndarray:
@@ -84,14 +107,15 @@ def _images(samples: recipe.Ranked) -> np.ndarray:
 
 def run(samples: Call[recipe.Ranked], rank: int, share: float, reduction: str) -> PerSampleResult:
     found, summary = samples.run(), figures(samples, share)
-    x, g = call(_factors, samples, reduction).kept(8).run()
+    x, g, terms = call(_factors, samples, rank - 1).kept(8).run()
     names = CLASSES.split() if samples.function is recipe.with_wrong_labels else None
     max_norm, cosine = summary.args[1].run()
     return PerSampleResult(
         rank,
         reduction,
-        x[rank - 1],
-        g[rank - 1],
+        x,
+        g / len(found.norms) if reduction == "mean" else g,
+        terms,
         found.norms.cpu().numpy(),
         found.order.cpu().numpy(),
         call(_images, samples).kept(4).run(),

@@ -33,7 +33,10 @@ class PerSampleView(View[PerSampleResult]):
     def background(self, result: PerSampleResult) -> None:
         self.image = self.axes((15, 85, 100, 100), frame_on=False, **BARE)
         self.x = self.axes((185, 60, 290, 16), (185, 50, 360, 16), **BARE)
-        self.x.set_title("Head's gradient = g ⊗ activation", pad=22)
+        several = f"Head's largest g ⊗ activation, of {result.terms}"
+        self.x.set_title(
+            several if result.terms > 1 else "Head's gradient = g ⊗ activation", pad=22
+        )
         self.g = self.axes((160, 85, 16, 150), (160, 75, 16, 110), ylabel="g, by class", **BARE)
         self.outer = self.axes((185, 85, 290, 150), (185, 75, 360, 110), **BARE)
         self.outer.set_xlabel("orange is positive, blue negative")

@@ -4,7 +4,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
+from torch.utils.data import DataLoader
 
+from sparsegrad_lab._state import private_rng
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.calls import Call, Source
 from sparsegrad_lab.labs._shared.running import Report, RunningLab
@@ -23,6 +25,20 @@ RIVALS = (  # in the order of PICKS
 )
 
 
+def _check(data: Any) -> None:
+    wanted = "data must be a pair of data sets (train, test)"
+    if not (isinstance(data, tuple | list) and len(data) == 2):
+        raise TypeError(f"{wanted}, got {data!r:.80}")
+    if isinstance(data[0], DataLoader):
+        raise TypeError(f"{wanted}, got a DataLoader; pass its .dataset")
+    with private_rng(0):
+        _, labels = next(iter(DataLoader(data[0])))
+    if labels.is_floating_point():
+        raise ValueError(
+            f"data must have integer labels, since the race compares accuracies, got {labels.dtype}"
+        )
+
+
 class RaceLab(RunningLab):
     """Trains a classifier densely and under the ticked policies, over several seeds.
 
@@ -34,8 +50,8 @@ class RaceLab(RunningLab):
 
     def __init__(self, model: nn.Module | str = "MLP", data: Any = None, **settings: Any) -> None:
         self._models = models = Models(model)
-        if data is not None and not (isinstance(data, tuple | list) and len(data) == 2):
-            raise TypeError(f"data must be a pair of data sets (train, test), got {data!r:.80}")
+        if data is not None:
+            _check(data)
         self._data: Source = FASHION if data is None else models.yours("data", data)
         shares, decays = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5], [0.9, 0.99, 1.0]
         widgets = {

@@ -171,7 +171,7 @@ class RaceView(View[RaceResult]):
         for label in labels:
             for name, kept in _kept(result, label).items():
                 for i, share in enumerate(kept):
-                    texts[i] += f"\n{label}\t{name}\t{share:.1%}"
+                    texts[i] += f"\n{label}\tlayer {name}\t{share:.1%}"
         texts = [text * ("\n" in text) for text in texts]
         yield Region("shares", self.share, np.linspace(0, 1, READINGS + 1), (0, 0.75), texts)
 

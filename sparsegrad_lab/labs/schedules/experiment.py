@@ -49,13 +49,14 @@ class ScheduleResult:
                 yield name, point.peak_bytes, point.work, point.schedule.forward_calls, measured
 
     def __str__(self) -> str:
+        unit, size = ("MiB", 2**20) if self.budgets[100] >= 2**20 else ("KiB", 2**10)
         rows = (
             f"  {name:11} {point.schedule.forward_calls:3} calls, work {point.work:.2f}, "
-            f"peak {self.measured[name] / 2**20:.1f} MiB"
+            f"peak {self.measured[name] / size:.1f} {unit}"
             + (" (over)" if point.peak_bytes > self.budget_bytes else "")
             for name, point in self.chosen.items()
         )
-        return "\n".join([f"budget {self.budget_bytes / 2**20:.1f} MiB", *rows])
+        return "\n".join([f"budget {self.budget_bytes / size:.1f} {unit}", *rows])
 
 
 class Frontiers:

@@ -41,7 +41,8 @@ class ScheduleView(View[ScheduleResult]):
         name, self.unit = bytes_unit(plain.peak_bytes)
         most = 1.15 * max(2, *(points[0].work for points in result.frontiers.values()))
         self.frontier = self.axes((605, 50, 280, 310), (56, 375, 490, 195), yscale="log")
-        self.frontier.set(xlim=(0, 1.08 * plain.peak_bytes / self.unit), ylim=(0.93, most))
+        widest = max(points[-1].peak_bytes for points in result.frontiers.values())
+        self.frontier.set(xlim=(0, 1.08 * widest / self.unit), ylim=(0.93, most))
         self.frontier.set(xlabel=f"peak memory ({name})", ylabel="forward work, in passes")
         ticks = [tick for tick in (1, 1.5, 2, 3, 5, 8, 12, 20, 50, 100) if tick < most]
         self.frontier.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
@@ -87,20 +88,24 @@ class ScheduleView(View[ScheduleResult]):
 
     def regions(self, result: ScheduleResult) -> Iterator[Region]:
         name, percents = bytes_unit(self.unit)[0], list(result.budgets)
-        points = [(key, point) for key, points in result.frontiers.items() for point in points]
-
-        def choose(index: int) -> Choice:
-            strategy, point = points[index]
-            fits = (p for p in percents if result.budgets[p] >= point.peak_bytes)
-            return {"budget": next(fits, percents[-1]), "strategy": strategy}
-
-        x, y = [p.peak_bytes / self.unit for _, p in points], [p.work for _, p in points]
-        texts = [
-            f"{strategy}\nwork {point.work:.2f}, in {point.schedule.forward_calls} calls\n"
-            f"peak {point.peak_bytes / self.unit:.2f} {name}"
-            for strategy, point in points
-        ]
-        yield Region("plans", self.frontier, x, y, texts, dots=True, click=choose)
+        points, choices, texts = [], list[Choice](), []
+        for strategy, frontier in reversed(result.frontiers.items()):  # the marks on top first
+            for point in frontier:
+                fits = (p for p in percents if result.budgets[p] >= point.peak_bytes)
+                percent = next(fits, percents[-1])
+                budget = result.budgets[percent]
+                cheaper = any(point.peak_bytes < p.peak_bytes <= budget for p in frontier)
+                points.append((point.peak_bytes / self.unit, point.work))
+                choices.append({"budget": percent, "strategy": strategy})
+                texts.append(
+                    f"{strategy}\nwork {point.work:.2f}, in {point.schedule.forward_calls} calls\n"
+                    f"peak {point.peak_bytes / self.unit:.2f} {name}\n"
+                    f"Click for a budget of {percent}%{', which fits a cheaper plan' * cheaper}"
+                )
+        peaks, works = zip(*points, strict=True)
+        yield Region(
+            "plans", self.frontier, peaks, works, texts, dots=True, click=choices.__getitem__
+        )
         x = [budget / self.unit for budget in result.budgets.values()]
         texts = [
             f"a budget of {p}%\n{size:.2f} {name}" for p, size in zip(percents, x, strict=True)
