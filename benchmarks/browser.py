@@ -18,7 +18,7 @@ from common import describe_machine, table
 from driver import HANDLE, TRACK, Notebook, slider
 
 WINDOWS = [((1400, 1100), 1), ((1400, 1100), 2), ((1024, 768), 2)]
-ROUNDS, MOVES = 5, 12
+ROUNDS, MOVES = 8, 12
 WATCH = """lab => {
     let moved;
     const stop = (times) => requestAnimationFrame(() => times.push(performance.now() - moved));
