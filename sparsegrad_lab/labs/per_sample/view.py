@@ -51,9 +51,8 @@ class PerSampleView(View[PerSampleResult]):
         self.norms.set_yticks(np.sqrt(ticks), list(map(str, ticks)))
         self.norms.set(xlabel="norm of a sample's gradient", ylabel="samples (√ scale)")
         kinds = {"whole": KEPT, "scaled down": DROPPED, "planted": WRONG}
-        self.norms.legend(
-            handles=[Patch(color=c, label=k) for k, c in kinds.items()], loc="upper right"
-        )
+        corner: Any = "upper left" if np.median(result.norms) > edges[-1] / 2 else "upper right"
+        self.norms.legend(handles=[Patch(color=c, label=k) for k, c in kinds.items()], loc=corner)
 
         self.gallery = self.axes(
             (15, 335, 870, 175), (5, 500, 550, 150), xlim=(0, GALLERY / 2), ylim=(2, 0)

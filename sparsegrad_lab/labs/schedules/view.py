@@ -1,6 +1,7 @@
 """A schedule as a picture of time by stage, and the frontier of memory against work."""
 
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 from matplotlib.ticker import NullLocator
 
@@ -55,7 +56,9 @@ class ScheduleView(View[ScheduleResult]):
         self.frontier.plot(
             [], [], "o", color=DENSE, fillstyle="none", markersize=10, label="measured"
         )
-        self.frontier.legend(loc="upper right", frameon=True, edgecolor="none", framealpha=1)
+        # On a tiny chain, replays need more memory than they save, and lie at the upper right.
+        corner: Any = "upper center" if widest > 2 * plain.peak_bytes else "upper right"
+        self.frontier.legend(loc=corner, frameon=True, edgecolor="none", framealpha=1)
 
     def foreground(self, result: ScheduleResult) -> None:
         point = result.chosen[result.strategy]
