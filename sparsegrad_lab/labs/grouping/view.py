@@ -63,7 +63,7 @@ class GroupingView(View[GroupingResult]):
         for group in groups:
             place = STEPS - 0.5 - group.steps[-1], len(group.steps) + 0.3
             axes.text(*place, str(group.samples), ha="center", color=KEPT, size=9)
-        products = f"{len(groups)} products, not {STEPS}, with their rows"
+        products = f"{len(groups)} products for {STEPS} steps, with their rows"
         caption(axes, f"{products}. At most {result.waiting_bytes // 1024:,} KiB wait")
 
         grouped, plain = result.grouped, result.plain
