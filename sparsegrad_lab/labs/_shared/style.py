@@ -85,7 +85,3 @@ def verbatim(text: str, style: str, attributes: str = "") -> str:
 def shorten(name: str, length: int = 14) -> str:
     """Keep the end of a long layer name, where it differs from its neighbours."""
     return name if len(name) <= length else "…" + name[1 - length :]
-
-
-def bytes_unit(largest: float) -> tuple[str, int]:
-    return ("MiB", 2**20) if largest >= 2**20 else ("KiB", 2**10)

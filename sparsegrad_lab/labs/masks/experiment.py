@@ -67,7 +67,6 @@ class MaskResult:
     settings: MaskSettings
     layers: tuple[LayerResult, ...]  # from the input to the output
     image: np.ndarray  # the chosen sample's input
-    samples: int
     row: int  # the chosen sample's (first) row in the arrays below
     signed: np.ndarray  # the gradient at the chosen layer, before masking
     mask: np.ndarray
@@ -180,7 +179,6 @@ class MaskExperiment:
             settings,
             tuple(layers.values()),
             image=_array(inputs[settings.sample]),
-            samples=len(inputs),
             row=int(np.argmax(layers[settings.layer].sample == settings.sample)),
             signed=chosen.gradient.float().cpu().numpy(),
             mask=chosen.mask.cpu().numpy(),

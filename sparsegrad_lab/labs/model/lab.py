@@ -69,10 +69,8 @@ class ModelLab(RunningLab):
         settings["batch_size"] = start = most if whole else min(asked, most)
         sizes = sorted({start, most, *(most >> i for i in range(5) if most >> i > 1)})
         self._code = widgets.HTML()
-        shares, percent = (
-            [0.02, 0.05, 0.1, 0.2, 0.5],
-            "For fit_budget, in percent of the plain peak",
-        )
+        shares = [0.02, 0.05, 0.1, 0.2, 0.5]
+        percent = "For fit_budget, in percent of the plain peak"
         panel = {
             "model": controls.menu("model", work.name, list(work.models), "The network"),
             "batch_size": controls.ladder("batch", start, sizes, controls.BATCH),

@@ -41,7 +41,7 @@ class Game:
 
     @property
     def optimum(self) -> Schedule:
-        return sg.revolve(self.steps, self.slots)
+        return self.best.run()
 
     @cached_property
     def machine(self) -> Machine:

@@ -145,23 +145,16 @@ class RaceView(View[RaceResult]):
 
     def regions(self, result: RaceResult) -> Iterator[Region]:
         labels = [label for label, runs in result.runs.items() if runs]
-        readings = [
-            (
-                flops / 1e9,
-                seconds,
-                accuracy,
-                f"{label}, after {i / READINGS:.0%} of training\ntest accuracy {accuracy:.1%}\n"
-                f"{flops / 1e9:.2f} GFLOP of backward work, {seconds:.2f} seconds",
-            )
-            for label in labels
-            for i, (flops, seconds, accuracy) in enumerate(
-                zip(
-                    *(_mean(result, label, f) for f in ("flops", "seconds", "accuracy")),
-                    strict=True,
+        readings, floor = [], _floor(result)
+        for label in labels:
+            means = (_mean(result, label, field) for field in ("flops", "seconds", "accuracy"))
+            for i, (flops, seconds, accuracy) in enumerate(zip(*means, strict=True)):
+                text = (
+                    f"{label}, after {i / READINGS:.0%} of training\ntest accuracy {accuracy:.1%}\n"
+                    f"{flops / 1e9:.2f} GFLOP of backward work, {seconds:.2f} seconds"
                 )
-            )
-            if accuracy >= _floor(result)
-        ]
+                if accuracy >= floor:
+                    readings.append((flops / 1e9, seconds, accuracy, text))
         if readings:
             work, time, y, texts = map(list, zip(*readings, strict=True))
             yield Region("work", self.work, work, y, texts, dots=True)

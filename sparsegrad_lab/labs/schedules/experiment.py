@@ -14,6 +14,7 @@ from sparsegrad_lab.checkpointing.rotor import frontier, leanest
 from sparsegrad_lab.checkpointing.schedule import Schedule, simulate
 from sparsegrad_lab.checkpointing.stages import profile
 from sparsegrad_lab.labs._shared.calls import Call, call
+from sparsegrad_lab.labs._shared.units import bytes_unit
 from sparsegrad_lab.labs._shared.workload import Workload
 from sparsegrad_lab.labs.schedules import recipe
 
@@ -49,7 +50,7 @@ class ScheduleResult:
                 yield name, point.peak_bytes, point.work, point.schedule.forward_calls, measured
 
     def __str__(self) -> str:
-        unit, size = ("MiB", 2**20) if self.budgets[100] >= 2**20 else ("KiB", 2**10)
+        unit, size = bytes_unit(self.budgets[100])
         rows = (
             f"  {name:11} {point.schedule.forward_calls:3} calls, work {point.work:.2f}, "
             f"peak {self.measured[name] / size:.1f} {unit}"
