@@ -17,6 +17,7 @@ from sparsegrad_lab._torch_private import (
     unseen,
 )
 from sparsegrad_lab._undo import Undo
+from sparsegrad_lab.batches import each_tensor, forward
 
 RandomState = dict[torch.Generator, bytearray]
 
@@ -105,9 +106,9 @@ def set_gradients_aside(undo: Undo, leaves: Iterable[Tensor]) -> None:
             undo.put(hooks, key, lambda _: None)
 
 
-def give_shapes(model: nn.Module, *inputs: Any) -> None:
+def give_shapes(model: nn.Module, inputs: Any) -> None:
     """Lazy layers make their weights in their first call, and that must not be forgotten."""
     own = (getattr(m, kind).values() for m in model.modules() for kind in (PARAMETERS, BUFFERS))
     if any(nn.parameter.is_lazy(tensor) for tensors in own for tensor in tensors):
         with mode(model, training=False), torch.no_grad():
-            model(*(x.clone() for x in inputs))
+            forward(model, each_tensor(Tensor.clone, inputs))

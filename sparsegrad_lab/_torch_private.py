@@ -252,6 +252,18 @@ def saves_are_hooked() -> bool:
     return top is None or top(False) is not None
 
 
+def who_hooks_saves() -> Any:
+    """The innermost saved-tensor hook, if there is one. Torch tells from 2.8 on."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top and (top(False) or [None])[0]
+
+
+def hollow_subclass(cls: type, like: torch.Tensor, device: torch.device) -> Any:
+    """A tensor of this class with the shape, strides and dtype of `like`, and no memory."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    return make(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
 def leaf_subclass(cls: type, values: torch.Tensor) -> Any:
     """A leaf of this class that shares `values` and requires a gradient, as nn.Parameter does."""
     return torch.Tensor._make_subclass(cls, values, True)

@@ -89,7 +89,7 @@ def pose(model: nn.Module, loss_fn: LossFn, inputs: Any, targets: Any, batch_dim
             f"inputs must all have the batch along dimension {dim}, got shapes {shapes}"
         )
     tensors, target_dim = tuple(map(_detached, tensors)), 0
-    give_shapes(model, *tensors)
+    give_shapes(model, tensors)
     if targets is not None:
         targets = _detached(targets)
         fits = [d for d in {0, dim} if targets.dim() > d and targets.shape[d] in sizes]

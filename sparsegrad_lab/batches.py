@@ -1,0 +1,85 @@
+"""The one form of batch and loss, for every function and lab that takes a model.
+
+A model's *inputs* are a tensor, a tuple or list of arguments, or a mapping of keywords, such as a
+tokenizer returns. A *batch* is a pair (inputs, targets), or else inputs alone, for a model that
+computes its own loss.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+LossFn = Callable[[Any, Any], Tensor]  # of the model's output and the targets
+
+
+def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
+
+
+def forward(model: Callable[..., Any], inputs: Any) -> Any:
+    args, kwargs = arguments(inputs)
+    return model(*args, **kwargs)
+
+
+def split(batch: Any) -> tuple[Any, Any]:
+    """The inputs, and the targets or None."""
+    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+    return (batch[0], batch[1]) if is_pair else (batch, None)
+
+
+def each_tensor(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` with each tensor changed. A mapping comes back as a dict, and other values as is."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: each_tensor(change, item) for key, item in value.items()}
+    if not isinstance(value, tuple | list):
+        return value
+    items = [each_tensor(change, item) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+
+
+def tensors(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    each_tensor(found.append, value)
+    return found
+
+
+def _field(output: Any, name: str) -> Any:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def own_loss(output: Any) -> Tensor | None:
+    """The output's `loss`, as a key or an attribute. Or a bare number, alone or ahead of others."""
+    if isinstance(loss := _field(output, "loss"), Tensor):
+        return loss
+    first = output[0] if isinstance(output, tuple | list) and output else output
+    is_a_number = isinstance(first, Tensor) and first.dim() == 0 and first.is_floating_point()
+    return first if is_a_number else None
+
+
+def scores(output: Any) -> Tensor | None:
+    """The output's `logits`, or else its first tensor that is more than a number."""
+    if isinstance(logits := _field(output, "logits"), Tensor):
+        return logits
+    return next((tensor for tensor in tensors(output) if tensor.dim()), None)
+
+
+def loss_of(
+    output: Any, targets: Any, loss_fn: LossFn | None, usual: LossFn = F.cross_entropy
+) -> Tensor:
+    """By `loss_fn`. With none, the model's own, or else the `usual` one of its scores."""
+    if loss_fn is not None:
+        return loss_fn(output, targets)
+    if (loss := own_loss(output)) is not None:
+        return loss
+    if targets is None or (found := scores(output)) is None:
+        raise ValueError(
+            f"loss_fn is None, and the model returned a {type(output).__name__} with no loss; put "
+            "the labels among its inputs, or give (inputs, targets), or pass a loss_fn"
+        )
+    return usual(found, targets)
