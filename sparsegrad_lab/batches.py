@@ -5,6 +5,7 @@ tokenizer returns. A *batch* is a pair (inputs, targets), or else inputs alone, 
 computes its own loss.
 """
 
+import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -49,6 +50,17 @@ def tensors(value: Any) -> list[Tensor]:
     return found
 
 
+def count(value: Any) -> int:
+    """The number of samples: the length that most of its tensors have, or 0 if none has one."""
+    return statistics.mode([len(tensor) for tensor in tensors(value) if tensor.dim()] or [0])
+
+
+def take(value: Any, index: Any) -> Any:
+    """These samples. A tensor of another length, such as a causal mask, belongs to them all."""
+    samples = count(value)
+    return each_tensor(lambda x: x[index] if x.shape[:1] == (samples,) else x, value)
+
+
 def _field(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
@@ -69,8 +81,21 @@ def scores(output: Any) -> Tensor | None:
     return next((tensor for tensor in tensors(output) if tensor.dim()), None)
 
 
+def class_axes(scores: Tensor, labels: Tensor) -> list[int]:
+    """Where the classes may lie, going by the shapes: second, as torch has them, or last."""
+    shape, axes = scores.shape, {1, scores.dim() - 1} if scores.dim() > 1 else set()
+    return [axis for axis in sorted(axes) if shape[:axis] + shape[axis + 1 :] == labels.shape]
+
+
+def cross_entropy(scores: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
+    """torch's, which also takes the classes last where they cannot be second."""
+    axes = class_axes(scores, targets)
+    scores = scores.movedim(-1, 1) if axes and axes[0] > 1 else scores
+    return F.cross_entropy(scores, targets, reduction=reduction)
+
+
 def loss_of(
-    output: Any, targets: Any, loss_fn: LossFn | None, usual: LossFn = F.cross_entropy
+    output: Any, targets: Any, loss_fn: LossFn | None, usual: LossFn = cross_entropy
 ) -> Tensor:
     """By `loss_fn`. With none, the model's own, or else the `usual` one of its scores."""
     if loss_fn is not None:

@@ -94,6 +94,6 @@ def test_a_model_and_batch_that_do_not_fit_are_explained(lab_class):
     with pytest.raises(ValueError, match=r"batch.*\(\d+, 1, 28, 28\)"):
         lab_class(model=nn.Linear(3, 2))
     with pytest.raises(TypeError, match=r"batch must be a pair"):
-        lab_class(batch=torch.ones(3))
+        lab_class(batch={"input_ids": [[1, 2]]})
     with pytest.raises(ValueError, match="3 inputs and 2 targets"):
         lab_class(batch=(torch.ones(3, 784), torch.ones(2)))

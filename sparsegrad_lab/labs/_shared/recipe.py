@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import sparsegrad_lab as sg
+from sparsegrad_lab.batches import cross_entropy, each_tensor, forward, loss_of, scores, split, take
 
 
 def seed(number: int = 0) -> None:
@@ -21,13 +23,23 @@ def built_in(make: Callable[[], nn.Module], number: int = 0) -> nn.Module:
 
 
 def first(batch: Any, samples: int | None = None) -> Any:
-    """A copy of the first samples of every tensor in a batch."""
-    if isinstance(batch, Tensor):
-        return batch[:samples].detach().clone()
-    if isinstance(batch, dict):
-        return {name: first(part, samples) for name, part in batch.items()}
-    parts = [first(part, samples) for part in batch]
-    return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    """A copy of the first samples of a batch, or of its inputs."""
+    return each_tensor(lambda tensor: tensor.detach().clone(), take(batch, slice(samples)))
+
+
+def with_no_targets(inputs: Any) -> tuple[Any, None]:
+    return inputs, None
+
+
+def models_own_loss(output: Any, targets: Any) -> Tensor:
+    """The loss that the model computed itself."""
+    return loss_of(output, None, None)
+
+
+def loss_of_scores(output: Any, targets: Tensor, reduction: str = "mean") -> Tensor:
+    """Mean squared error for real targets, and cross-entropy for labels."""
+    usual: Any = F.mse_loss if targets.is_floating_point() else cross_entropy
+    return usual(scores(output), targets, reduction=reduction)
 
 
 def fashion(samples: int, test: bool = False) -> Any:
@@ -40,13 +52,7 @@ def batch_from(data: Any, samples: int) -> Any:
     seed()
     if isinstance(data, Dataset):
         data = DataLoader(data, samples, shuffle=not isinstance(data, IterableDataset))
-    return next(iter(data))
-
-
-def forward(model: nn.Module, inputs: Any) -> Any:
-    if isinstance(inputs, Tensor):
-        return model(inputs)
-    return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+    return split(next(iter(data)))
 
 
 def with_shapes(model: nn.Module, batch: Any) -> nn.Module:

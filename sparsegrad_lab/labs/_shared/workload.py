@@ -7,7 +7,7 @@ recipe. Of the user's model and batch it holds a checked copy, which recipes cop
 import copy
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,14 +16,13 @@ from torch.utils.data import DataLoader, Dataset
 
 import sparsegrad_lab as sg
 from sparsegrad_lab import _checks
-from sparsegrad_lab._torch_private import tensors_in, tree_flatten, tree_map, version
+from sparsegrad_lab._torch_private import version
+from sparsegrad_lab.batches import LossFn, count, each_tensor, forward, own_loss, split, tensors
 from sparsegrad_lab.labs._shared import recipe
 from sparsegrad_lab.labs._shared.calls import Cache, Call, Source, Yours, call
 from sparsegrad_lab.labs._shared.limits import SLIDERS, Limits
 from sparsegrad_lab.meters.tracing import UNMETERED
-from sparsegrad_lab.training import LossFn
 
-Batch = tuple[Tensor, Tensor]
 YOURS = "your model"
 CLASSIFIERS = {
     "MLP": call(recipe.built_in, sg.models.mlp),
@@ -63,7 +62,11 @@ class Models:
 
 
 class Workload(Models):
-    """Also a batch and a loss. With no `batch` or `data` from the user, it takes `otherwise`."""
+    """Also a batch and a loss. With no `batch` or `data` from the user, it takes `otherwise`.
+
+    Whatever form they came in, a recipe gets a pair (inputs, targets), whose targets may be None,
+    and a `loss_fn(output, targets)`. It calls the model through `batches.forward`.
+    """
 
     def __init__(
         self,
@@ -74,28 +77,26 @@ class Workload(Models):
         *,
         built_in: Mapping[str, Call[Any]] = CLASSIFIERS,
         limits: Limits = SLIDERS,
-        several_inputs: bool = False,
         data: Any = None,
         samples: int = 0,  # to draw from `data`
     ) -> None:
         model, batch = _measurable(model, batch)
         super().__init__(model, built_in, limits)
         self._limits, self.own_batch = limits, batch is not None or data is not None
-        self.batch: Source = otherwise if batch is None else self.yours("batch", batch)
+        self.batch: Source = otherwise
+        given = self.yours("batch", batch)
         if data is not None:
             self.batch = _drawn(self.yours("data", data), samples)
-        targets = _checked(self.batch.run(), several_inputs)
-        self.samples = len(targets)
+        elif batch is not None:
+            is_alone = split(batch)[0] is batch
+            self.batch = call(recipe.with_no_targets, given).named("pair") if is_alone else given
+        self.samples = _checked(*self.batch.run())
 
-        self.loss_fn: Any = loss_fn or (
-            F.mse_loss if targets.is_floating_point() else F.cross_entropy
-        )
         ours = str(getattr(loss_fn, "__module__", "")).startswith("sparsegrad_lab.labs.")
-        if not (ours or self.loss_fn in (F.mse_loss, F.cross_entropy)):
-            self.loss_fn = self.yours("loss_fn", loss_fn)
-        self.overwrites_inputs(self.name)
-        if isinstance(self.batch, Yours):  # only now is it known to be small enough to copy
-            self.batch.value = recipe.first(batch)
+        is_known = ours or loss_fn in (None, F.mse_loss, F.cross_entropy)
+        self._given_loss = loss_fn if is_known else self.yours("loss_fn", loss_fn)
+        self.loss_fn: Any = self._tried(self.name).usual_loss or self._given_loss
+        given.value = recipe.first(batch)  # only now is it known to be small enough to copy
         if isinstance(model, nn.Module) and any(map(nn.parameter.is_lazy, model.parameters())):
             shaped = call(recipe.with_shapes, self.models[YOURS], self.batch)
             self.models[YOURS] = shaped.named("shaped").kept()
@@ -104,20 +105,24 @@ class Workload(Models):
     def is_built_in(self) -> bool:
         return not (self.name == YOURS or self.own_batch or isinstance(self.loss_fn, Yours))
 
+    def _tried(self, name: str) -> "_Trial":
+        """This also refuses a batch that does not fit the model or the lab."""
+        trial = call(_trial, self.models[name], self.batch, self._given_loss, self._limits)
+        return trial.kept().run()
+
     def overwrites_inputs(self, name: str) -> bool:
-        """Found by a trial, which also refuses a batch that does not fit the model or the lab."""
-        return call(_trial, self.models[name], self.batch, self.loss_fn, self._limits).kept().run()
+        return self._tried(name).overwrites_inputs
 
     def __getitem__(self, name: str) -> tuple[Source, Source, Any]:
         """The model of this name, the batch and the loss: the first arguments of most recipes."""
-        self.overwrites_inputs(name)
+        self._tried(name)
         return self.models[name], self.batch, self.loss_fn
 
 
 def _measurable(model: Any, batch: Any) -> tuple[Any, Any]:
     """On the CPU, if they are on an Apple GPU: it has no count of memory, and no float64."""
     parameters = model.parameters() if isinstance(model, nn.Module) else ()
-    devices = UNMETERED & {t.device.type for t in tensors_in([*parameters, batch])}
+    devices = UNMETERED & {t.device.type for t in tensors([*parameters, batch])}
     if not devices:
         return model, batch
     warnings.warn(
@@ -126,7 +131,7 @@ def _measurable(model: Any, batch: Any) -> tuple[Any, Any]:
         stacklevel=4,
     )
     model = copy.deepcopy(model).cpu() if isinstance(model, nn.Module) else model
-    return model, tree_map(lambda x: x.cpu() if isinstance(x, Tensor) else x, batch)
+    return model, each_tensor(Tensor.cpu, batch)
 
 
 def _drawn(data: Yours, samples: int) -> Call[Any]:
@@ -137,50 +142,70 @@ def _drawn(data: Yours, samples: int) -> Call[Any]:
         batch.run()
     except (TypeError, ValueError, RuntimeError, StopIteration) as error:
         raise ValueError(
-            "data must give (input, target) pairs of tensors, all of one size. For images, give it "
-            f"transform=Compose([Resize((128, 128)), ToTensor()]). Got: {error!r:.200}"
+            "data must give (input, target) pairs or mappings of tensors, all of one size. For "
+            "images, give it transform=Compose([Resize((128, 128)), ToTensor()]), and for text "
+            f"pass a DataLoader whose collate_fn pads. Got: {error!r:.200}"
         ) from error
     return batch
 
 
-def _checked(batch: Any, several_inputs: bool) -> Tensor:
-    """The batch's targets."""
-    pair: Any = batch if isinstance(batch, tuple | list) and len(batch) == 2 else (None, None)
-    inputs, targets = pair
-    tensors, _ = tree_flatten(inputs)
-    if not (
-        (several_inputs or isinstance(inputs, Tensor))
-        and all(isinstance(part, Tensor) and part.dim() for part in (*tensors, targets))
-    ):
-        raise TypeError(f"batch must be a pair of tensors (inputs, targets), got {batch!r:.80}")
-    for x in tensors:
-        if not 0 < len(x) == len(targets):
-            raise ValueError(
-                "batch must hold as many targets as inputs, and at least one, "
-                f"got {len(x)} inputs and {len(targets)} targets"
-            )
-    return targets
+def _checked(inputs: Any, targets: Any) -> int:
+    """The number of samples."""
+    if not any(tensor.dim() for tensor in tensors(inputs)):
+        raise TypeError(
+            "batch must be a pair (inputs, targets) or inputs alone, with inputs that are a tensor "
+            'of samples, or a tuple or mapping of those (a tokenizer needs return_tensors="pt"), '
+            f"got the inputs {inputs!r:.80}"
+        )
+    samples = count(inputs if targets is None else targets)
+    if not samples or all(x.shape[:1] != (samples,) for x in tensors(inputs)):
+        raise ValueError(
+            "batch must hold tensors with as many targets as inputs, and at least one, "
+            f"got {count(inputs)} inputs and {samples} targets"
+        )
+    return samples
 
 
-def _trial(model: nn.Module, batch: Any, loss_fn: LossFn, limits: Limits) -> bool:
+def _usual_loss(output: Any, targets: Any) -> LossFn:
+    """The model's own if it has one. A bare tensor gets torch's, which keeps scripts short."""
+    if own_loss(output) is not None or targets is None:
+        return recipe.models_own_loss
+    if isinstance(output, Tensor) and targets.is_floating_point():
+        return F.mse_loss
+    is_bare = isinstance(output, Tensor) and output.dim() == 2
+    return F.cross_entropy if is_bare else recipe.loss_of_scores
+
+
+class _Trial(NamedTuple):
+    usual_loss: LossFn | None  # where none was given
+    overwrites_inputs: bool
+
+
+def _trial(model: nn.Module, batch: Any, loss_fn: LossFn | None, limits: Limits) -> _Trial:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("model must have a parameter that requires a gradient, got none")
     model = copy.deepcopy(model)
 
-    def loss(inputs: Any, targets: Tensor) -> Tensor:
-        return loss_fn(recipe.forward(model, inputs), targets)
+    def run(inputs: Any, targets: Any) -> tuple[LossFn | None, Tensor]:
+        output = forward(model, inputs)
+        if loss_fn is not None:
+            return None, loss_fn(output, targets)
+        usual = _usual_loss(output, targets)
+        return usual, usual(output, targets)
 
-    limits.check_batch(model, lambda samples: loss(*recipe.first(batch, samples)), len(batch[1]))
+    limits.check_batch(model, lambda samples: run(*recipe.first(batch, samples)), count(batch))
     inputs, targets = recipe.first(batch)
     try:
         with torch.no_grad():
-            value = loss(inputs, targets)
+            usual, value = run(inputs, targets)
     except Exception as error:
-        shapes = ", ".join(str(tuple(x.shape)) for x in tree_flatten(inputs)[0])
+        shapes = [", ".join(str(tuple(x.shape)) for x in tensors(part)) for part in batch]
         raise ValueError(
-            f"model and loss_fn must run on batch, whose inputs have shape {shapes} and "
-            f"targets {tuple(targets.shape)}; pass a batch= and loss_fn= that fit ({error})"
+            f"model and loss_fn(output, targets) must run on batch, whose inputs have shape "
+            f"{shapes[0]} and targets {shapes[1] or None}; pass a batch= and loss_fn= that fit "
+            f"({error})"
         ) from error
-    if value.numel() != 1:
-        raise ValueError(f"loss_fn must return one number, got shape {tuple(value.shape)}")
-    return any(map(version, tree_flatten(inputs)[0]))
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.80}"
+        raise ValueError(f"loss_fn must return one number, as a tensor, got {got}")
+    return _Trial(usual, any(map(version, tensors(inputs))))

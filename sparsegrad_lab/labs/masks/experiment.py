@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sparsegrad_lab.batches import count, forward, take, tensors
 from sparsegrad_lab.labs._shared.calls import Call, call
+from sparsegrad_lab.labs._shared.recipe import first
 from sparsegrad_lab.labs._shared.workload import Workload, fashion
 from sparsegrad_lab.labs.masks import recipe
 from sparsegrad_lab.sparse.paths import force_path
@@ -172,13 +174,13 @@ class MaskExperiment:
         inputs, chosen = self.batch.run()[0], masked[settings.layer].seen
         strides = call(_strides, self.model, self.batch).kept().run()
         layers = {
-            name: _layer(name, ours, dense[name], len(inputs), strides.get(name))
+            name: _layer(name, ours, dense[name], count(inputs), strides.get(name))
             for name, ours in masked.items()
         }
         return MaskResult(
             settings,
             tuple(layers.values()),
-            image=_array(inputs[settings.sample]),
+            image=_array(next(x for x in tensors(inputs) if x.dim())[settings.sample]),
             row=int(np.argmax(layers[settings.layer].sample == settings.sample)),
             signed=chosen.gradient.float().cpu().numpy(),
             mask=chosen.mask.cpu().numpy(),
@@ -194,15 +196,15 @@ def _strides(model: nn.Module, batch: Any) -> dict[str, int]:
     model, shapes = copy.deepcopy(model), dict[str, dict[int, torch.Size]]()
 
     def note(name: str, layer: nn.Module, x: Any, y: Tensor) -> None:
-        shapes.setdefault(name, {})[len(inputs)] = y.shape[:-1]
+        shapes.setdefault(name, {})[samples] = y.shape[:-1]
 
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Linear):
             layer.register_forward_hook(partial(note, name))
-    for count in (2, 3):
-        inputs = batch[0].detach()[torch.arange(count) % len(batch[0])]
+    for samples in (2, 3):
+        inputs, _ = first(take(batch, torch.arange(samples) % count(batch)))
         with suppress(Exception):  # a model that takes one size of batch tells nothing
-            model(inputs)
+            forward(model, inputs)
     return {
         name: shape[2][axis:].numel() // 2
         for name, shape in shapes.items()

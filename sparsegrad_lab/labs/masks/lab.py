@@ -6,11 +6,12 @@ from typing import Any
 from torch import nn
 
 import sparsegrad_lab as sg
+from sparsegrad_lab.batches import LossFn
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.controls import DENSE_HEAD, PICK
 from sparsegrad_lab.labs._shared.script import script
 from sparsegrad_lab.labs._shared.shell import Lab
-from sparsegrad_lab.labs._shared.workload import Batch, Workload, fashion
+from sparsegrad_lab.labs._shared.workload import Workload, fashion
 from sparsegrad_lab.labs.masks.experiment import (
     BATCH_SIZE,
     MaskExperiment,
@@ -19,7 +20,6 @@ from sparsegrad_lab.labs.masks.experiment import (
 )
 from sparsegrad_lab.labs.masks.view import MaskView
 from sparsegrad_lab.sparse.policies import PICKS
-from sparsegrad_lab.training import LossFn
 
 
 class MaskLab(Lab):
@@ -34,7 +34,7 @@ class MaskLab(Lab):
     def __init__(
         self,
         model: nn.Module | str | None = None,
-        batch: Batch | None = None,
+        batch: Any = None,
         loss_fn: LossFn | None = None,
         **settings: Any,
     ) -> None:

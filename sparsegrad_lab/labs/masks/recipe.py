@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import sparsegrad_lab as sg
+from sparsegrad_lab.batches import count, forward, take
 from sparsegrad_lab.labs._shared.recipe import first, seed
 
 DENSE = sg.Fixed(1.0)  # a sparse layer that keeps everything still tracks Y_max
@@ -45,10 +46,10 @@ def train_densely(
         optimizer.load_state_dict(copy.deepcopy(resume.optimizer_state))
     for step in range(resume.steps if resume else 0, steps):
         seed(step)
-        start = step * batch_size % len(data[0])
-        inputs, targets = (part[start : start + batch_size].detach().clone() for part in data)
+        start = step * batch_size % count(data)
+        inputs, targets = first(take(data, slice(start, start + batch_size)))
         optimizer.zero_grad()
-        loss_fn(model(inputs.double() if in_float64 else inputs), targets).backward()
+        loss_fn(forward(model, inputs.double() if in_float64 else inputs), targets).backward()
         optimizer.step()
     return Trained(untrained, model.state_dict(), optimizer.state_dict(), steps)
 
@@ -73,7 +74,7 @@ def backward_under(
         for layer in layers.values():
             layer.policy = DENSE if dense_head and layer.depth == 0 else policy
         seed()
-        loss = loss_fn(model(inputs), targets)
+        loss = loss_fn(forward(model, inputs), targets)
         seed()
         loss.backward()
     found = {}

@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import nn
 
+from sparsegrad_lab.batches import LossFn
 from sparsegrad_lab.checkpointing.budget import is_chain
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.script import script
 from sparsegrad_lab.labs._shared.shell import Lab
-from sparsegrad_lab.labs._shared.workload import Batch, Workload, fashion
+from sparsegrad_lab.labs._shared.workload import Workload, fashion
 from sparsegrad_lab.labs.memory import experiment, recipe
 from sparsegrad_lab.labs.memory.experiment import MemoryResult, MemorySettings, Timeline
 from sparsegrad_lab.labs.memory.view import MemoryView
-from sparsegrad_lab.training import LossFn
 
 MOST_DEPTH, MOST_WIDTH, MOST_BATCH, MOST_SEGMENTS = 16, 256, 1024, 8
 
@@ -32,7 +32,7 @@ class MemoryLab(Lab):
     def __init__(
         self,
         model: nn.Module | None = None,
-        batch: Batch | None = None,
+        batch: Any = None,
         loss_fn: LossFn | None = None,
         **settings: Any,
     ) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 import sparsegrad_lab as sg
+from sparsegrad_lab.batches import forward
 from sparsegrad_lab.labs._shared.recipe import first, seed
 
 OPTIMIZERS: dict[str, Any] = {
@@ -38,7 +39,7 @@ def measure_step(
 
     def step() -> None:
         updater.zero_grad()
-        loss_fn(model(inputs), targets).backward()
+        loss_fn(forward(model, inputs), targets).backward()
         updater.step()
 
     step()  # creates the optimizer's state

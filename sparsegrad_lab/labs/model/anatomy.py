@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from sparsegrad_lab._state import mode, private_rng, untouched
 from sparsegrad_lab._torch_private import members
+from sparsegrad_lab.batches import forward
 from sparsegrad_lab.checkpointing.budget import MOST_MODULES, is_chain
 from sparsegrad_lab.checkpointing.grid_mlp import GridMLP
-from sparsegrad_lab.labs._shared.recipe import first, forward
+from sparsegrad_lab.labs._shared.recipe import first
 
 
 class Anatomy:

@@ -61,7 +61,6 @@ class ModelLab(RunningLab):
             fashion(max(asked, 128)),
             built_in=MODELS,
             limits=BUTTON,
-            several_inputs=True,
             data=data,
             samples=asked,
         )

@@ -13,7 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.labs._shared.recipe import first, forward, seed
+from sparsegrad_lab.batches import forward
+from sparsegrad_lab.labs._shared.recipe import first, seed
 
 
 def backward(model: nn.Module, inputs: Any, targets: Tensor, loss_fn: Any) -> None:

@@ -9,7 +9,7 @@ from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs._shared.script import script
 from sparsegrad_lab.labs._shared.shell import Lab
-from sparsegrad_lab.labs._shared.workload import Batch, Workload, fashion
+from sparsegrad_lab.labs._shared.workload import Workload, fashion
 from sparsegrad_lab.labs.per_sample import experiment, recipe
 from sparsegrad_lab.labs.per_sample.experiment import PerSampleResult
 from sparsegrad_lab.labs.per_sample.view import PerSampleView
@@ -23,9 +23,7 @@ class PerSampleLab(Lab):
 
     result: PerSampleResult
 
-    def __init__(
-        self, model: nn.Module | None = None, batch: Batch | None = None, **settings: Any
-    ) -> None:
+    def __init__(self, model: nn.Module | None = None, batch: Any = None, **settings: Any) -> None:
         self._workload = Workload(model, batch, None, fashion(recipe.SAMPLES))
         samples, losses = self._workload.samples, ["sum", "mean"]
         widgets = {

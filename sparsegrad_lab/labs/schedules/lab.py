@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from sparsegrad_lab.batches import LossFn, tensors
 from sparsegrad_lab.checkpointing.budget import check_chain
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.script import script
 from sparsegrad_lab.labs._shared.shell import Lab
-from sparsegrad_lab.labs._shared.workload import Batch, Workload, fashion
+from sparsegrad_lab.labs._shared.workload import Workload, fashion
 from sparsegrad_lab.labs.pebbles.lab import PebbleLab
 from sparsegrad_lab.labs.schedules import experiment, recipe
 from sparsegrad_lab.labs.schedules.experiment import (
@@ -21,7 +22,6 @@ from sparsegrad_lab.labs.schedules.experiment import (
     ScheduleResult,
 )
 from sparsegrad_lab.labs.schedules.view import ScheduleView
-from sparsegrad_lab.training import LossFn
 
 
 class ScheduleLab(Lab):
@@ -32,13 +32,17 @@ class ScheduleLab(Lab):
     def __init__(
         self,
         model: nn.Sequential | None = None,
-        batch: Batch | None = None,
+        batch: Any = None,
         loss_fn: LossFn | None = None,
         **settings: Any,
     ) -> None:
         if model is not None:
             check_chain("model", model)
             self._workload = Workload(model, batch, loss_fn, fashion(256))
+            if (found := len(tensors(self._workload.batch.run()[0]))) != 1:
+                raise ValueError(
+                    f"batch must give a chain one input tensor, got {found}; ModelLab takes more"
+                )
         elif batch is None and loss_fn is None:
             self._workload = Workload(None, None, recipe.mean, NOISE, built_in=CHAINS)
         else:

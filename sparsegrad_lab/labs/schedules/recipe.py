@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import sparsegrad_lab as sg
+from sparsegrad_lab.batches import tensors
 from sparsegrad_lab.labs._shared.recipe import first, seed
 from sparsegrad_lab.meters.memory import trace_memory
 
@@ -29,7 +30,8 @@ def mean(outputs: Tensor, targets: Tensor) -> Tensor:
 def prepared(model: nn.Module, batch: Any, loss_fn: Any) -> tuple[Any, Tensor, Any]:
     """A copy of the model and of its input, and the loss as a function of the output alone."""
     inputs, targets = first(batch)
-    return copy.deepcopy(model).train(), inputs, lambda outputs: loss_fn(outputs, targets)
+    (x,) = tensors(inputs)
+    return copy.deepcopy(model).train(), x, lambda outputs: loss_fn(outputs, targets)
 
 
 class Fitted(NamedTuple):
