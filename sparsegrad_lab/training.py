@@ -1,31 +1,31 @@
-"""A small training loop for classifiers, which also keeps each sparse layer's statistics."""
+"""A small training loop, which also keeps each sparse layer's statistics."""
 
 import copy
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from tqdm import tqdm
 
 from sparsegrad_lab import _checks
+from sparsegrad_lab._accuracy import hits
 from sparsegrad_lab._state import mode, private_rng
+from sparsegrad_lab.batches import LossFn, count, each_tensor, forward, loss_of, split
 from sparsegrad_lab.sparse.observers import Tally, tally
 
-LossFn = Callable[[Tensor, Tensor], Tensor]
-Batches = Iterable[Any]  # of (inputs, targets)
+Batches = Iterable[Any]  # each a pair (inputs, targets), or inputs alone
 
 
 class Score(NamedTuple):
     loss: float  # the mean over samples
-    accuracy: float  # from 0 to 1; NaN if the targets are not class labels
+    accuracy: float  # from 0 to 1; NaN unless it is clear which label belongs to which scores
 
 
 class Progress(NamedTuple):
@@ -61,7 +61,7 @@ class History:
 def run_epoch(
     model: nn.Module,
     batches: Batches,
-    loss_fn: LossFn,
+    loss_fn: LossFn | None,
     device: Any,
     optimizer: torch.optim.Optimizer | None = None,
     after_batch: Callable[[int, float, float], object] = lambda samples, loss, seconds: None,
@@ -70,24 +70,30 @@ def run_epoch(
     summed = getattr(loss_fn, "reduction", "mean") == "sum"
     samples = labels = 0
     total_loss = correct = 0.0
-    for inputs, targets in batches:
-        inputs, targets = inputs.to(device), targets.to(device)
+    for batch in batches:
+        inputs, targets = split(batch)
+        if hasattr(inputs, "to") and not isinstance(inputs, Mapping):
+            inputs = (inputs.to(device),)  # one argument, even if it is a PackedSequence
+        else:
+            inputs = each_tensor(lambda x: x.to(device), inputs)
+        targets = each_tensor(lambda x: x.to(device), targets)
         start = time.perf_counter()
         with torch.set_grad_enabled(optimizer is not None):
-            outputs = model(inputs)
-            loss = loss_fn(outputs, targets)
+            outputs = forward(model, inputs)
+            loss = loss_of(outputs, targets, loss_fn)
         if optimizer is not None:
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
         value, seconds = loss.item(), time.perf_counter() - start
         # Count what was seen: the last batch may be short, or dropped.
-        samples += len(targets)
-        total_loss += value * (1 if summed else len(targets))
-        if outputs.dim() == targets.dim() + 1 and not targets.is_floating_point():
-            labels += targets.numel()
-            correct += (outputs.argmax(1) == targets).sum().item()
-        after_batch(len(targets), value, seconds)
+        size = count(targets) or count(inputs)
+        samples += size
+        total_loss += value * (1 if summed else size)
+        right, counted = hits(outputs, inputs, targets, loss_fn)
+        correct, labels = correct + right, labels + counted
+        del outputs  # a language model's logits would otherwise last through the next forward
+        after_batch(size, value, seconds)
     if not samples:
         raise ValueError("the data gave no samples; it needs at least one full batch")
     return Score(total_loss / samples, correct / labels if labels else math.nan)
@@ -97,7 +103,7 @@ def evaluate(
     model: nn.Module,
     data: Dataset[Any] | Batches,
     *,
-    loss_fn: LossFn = F.cross_entropy,
+    loss_fn: LossFn | None = None,
     batch_size: int = 256,
 ) -> Score:
     """(mean loss, accuracy from 0 to 1) on a data set or a loader, in evaluation mode."""
@@ -115,15 +121,16 @@ def fit(
     batch_size: int = 32,
     lr: float = 3e-3,
     optimizer: torch.optim.Optimizer | None = None,
-    loss_fn: LossFn = F.cross_entropy,
+    loss_fn: LossFn | None = None,
     seed: int | None = None,
     progress: bool = True,
     callback: Callable[[Progress], object] | None = None,
 ) -> History:
     """Train the model in place, on a data set (shuffled) or a loader (as it comes).
 
-    By default with Adam, whose rate falls from `lr` to 0 along a cosine. An `optimizer` of your
-    own is used as it is. `seed` fixes shuffling and dropout without touching the global state.
+    With no `loss_fn(output, targets)`, the loss is the model's own, or else cross-entropy.
+    It trains by default with Adam, whose rate falls from `lr` to 0 along a cosine. Your own
+    `optimizer` is used as it is. `seed` fixes shuffling and dropout, and not the global state.
     `callback` is given a `Progress` after each step, while the step's gradients are still there.
 
     An error or an interrupt puts the model and the optimizer back as they were. The weights
@@ -225,12 +232,13 @@ def _batches(name: str, data: Any, batch_size: int, shuffle: bool = False) -> An
     if isinstance(data, Dataset):
         return DataLoader(data, batch_size, shuffle and not isinstance(data, IterableDataset))
     if isinstance(data, DataLoader) or (
-        isinstance(data, list | tuple) and all(isinstance(pair, list | tuple) for pair in data)
+        isinstance(data, list | tuple) and all(isinstance(b, list | tuple | Mapping) for b in data)
     ):
         return data
     raise TypeError(
-        f"{name} must be a Dataset, a DataLoader or a list of (inputs, targets) batches, "
-        f"got a {type(data).__name__}; wrap two tensors in TensorDataset(inputs, targets)"
+        f"{name} must be a Dataset, a DataLoader or a list of batches, got a "
+        f"{type(data).__name__}; wrap two tensors in TensorDataset(inputs, targets), and one batch "
+        "in a list"
     )
 
 
