@@ -5,7 +5,6 @@ ties and place in an optimizer all survive, and a bare layer converts like a who
 """
 
 import warnings
-from collections.abc import Mapping
 from functools import cache
 from typing import Any, TypeVar
 
@@ -18,6 +17,8 @@ from sparsegrad_lab._layers import OwnProducts
 from sparsegrad_lab._state import private_rng, scratch_buffers
 from sparsegrad_lab._torch_private import FORWARD_HOOKS, FORWARDS
 from sparsegrad_lab._undo import Undo
+from sparsegrad_lab.batches import forward
+from sparsegrad_lab.sparse import advice
 from sparsegrad_lab.sparse.layers import (
     SparseGradConv1d,
     SparseGradConv2d,
@@ -25,6 +26,7 @@ from sparsegrad_lab.sparse.layers import (
     SparseGradLinear,
 )
 from sparsegrad_lab.sparse.policies import Policy, check_policy
+from sparsegrad_lab.sparse.projections import SparseGradProjection, factors, projections
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -48,33 +50,42 @@ def sparsify(
 ) -> Model:
     """Give the model's Linear, Conv1d and Conv2d layers a sparse backward pass, in place.
 
+    A layer that computes x @ weight + bias, as GPT-2's projections do, counts as linear.
+
     dense_head: leave the last layer dense. It still counts as depth 0.
-    example: an input (or a tuple, list or dict of arguments). Depth then follows the order in
+    example: an input (or a tuple, list or mapping of arguments). Depth then follows the order in
         which the model calls its layers, instead of the order in which it registered them.
     sparse_grad: give linear layers row-sparse weight gradients, for plain SGD.
 
-    One warning lists the layers that had to be left alone, each with its reason.
+    One warning lists the layers with a matrix that had to be left alone, and why. Another comes
+    if zeta leaves the earliest layers next to nothing.
     """
     _checks.module("model", model)
     check_policy(policy)
     names = _counted_layers(model)
     order = list(names) if example is None else _call_order(model, list(names), example)
 
-    skipped = {layer: "not called on the example" for layer in names if layer not in order}
+    left = {names[layer]: "not called on the example" for layer in names if layer not in order}
+    earliest: Any = None
     for depth, layer in enumerate(reversed(order)):
         if dense_head and depth == 0 and not isinstance(layer, nn.MultiheadAttention):
             densify(layer)
         elif reason := _obstacle(layer):
-            skipped[layer] = reason
+            left[names[layer]] = reason
         else:
-            _make_sparse(layer, policy, depth, sparse_grad)
+            _make_sparse(earliest := layer, policy, depth, sparse_grad)
 
-    if skipped:
-        reasons = "; ".join(f"{names[m]!r} ({skipped[m]})" for m in names if m in skipped)
-        warnings.warn(f"sparsify left these layers alone: {reasons}", stacklevel=2)
-    elif len(order) <= dense_head:
+    left = {name: left[name] for name in names.values() if name in left}  # from the input on
+    left.update(advice.other_matrices(model, names))
+    notes = [f"sparsify left these layers alone: {advice.listing(left)}"] if left else []
+    if earliest is not None:
+        starved = advice.starvation(policy, names[earliest], earliest.depth, _units(earliest))
+        notes += [starved] if starved else []
+    elif not left:
         why = "its only layer is the head; pass dense_head=False" if order else "it has no layers"
-        warnings.warn(f"sparsify found nothing to convert in the model: {why}", stacklevel=2)
+        notes.append(f"sparsify found nothing to convert in the model: {why}")
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
     return model
 
 
@@ -88,7 +99,7 @@ def densify(model: Model) -> Model:
             warnings.warn(f"densify left {name!r} alone ({reason})", stacklevel=2)
             continue
         _set_class(layer, layer.plain)
-        for attribute in ("_policy", "depth", "Y_max", "sparse_grad"):
+        for attribute in ("_policy", "depth", "Y_max", "sparse_grad", "_factors"):
             vars(layer).pop(attribute, None)
     return model
 
@@ -101,10 +112,11 @@ def convertible(model: nn.Module) -> list[nn.Module]:
 def _counted_layers(model: nn.Module) -> dict[nn.Module, str]:
     # Attention reads its projection's weight without calling it, so it stands in for it.
     inner = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+    transposed = projections(model, _COUNTED)
     return {
         layer: name
         for name, layer in model.named_modules()
-        if isinstance(layer, _COUNTED) and layer not in inner
+        if (isinstance(layer, _COUNTED) or layer in transposed) and layer not in inner
     }
 
 
@@ -119,10 +131,7 @@ def _call_order(model: nn.Module, layers: list[nn.Module], example: Any) -> list
         for layer in layers:
             undo.put(getattr(layer, FORWARD_HOOKS), id(calls), lambda m, *_: calls.append(m))
         try:
-            if isinstance(example, Mapping):
-                model(**example)
-            else:
-                model(*example if isinstance(example, tuple | list) else (example,))
+            forward(model, example)
         except Exception as error:
             error.add_note("sparsify could not run the model on `example`; pass one valid input")
             raise
@@ -139,7 +148,10 @@ def _obstacle(layer: nn.Module) -> str | None:
         return "attention uses in_proj_weight and out_proj without calling a layer"
     base = _sparse_base(type(layer))
     if base is None:
-        return f"there is no sparse {type(layer).__name__}"
+        if isinstance(layer, _COUNTED) and not isinstance(layer, SparseGradProjection):
+            return f"there is no sparse {type(layer).__name__}"
+        # A projection's class has passed the trial, which says nothing of a forward set on top.
+        return f"{type(layer).__name__} has its own forward" if "forward" in vars(layer) else None
     if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
         return "a lazy layer that has not run yet; pass example="
     for method in FORWARDS:
@@ -153,9 +165,17 @@ def _make_sparse(layer: Any, policy: Policy, depth: int, sparse_grad: bool) -> N
     if not isinstance(layer, SparseGradLayer):
         _set_class(layer, _sparse_class(parametrize.type_before_parametrizations(layer)))
         layer.Y_max = 0.0
+        if isinstance(layer, SparseGradProjection):
+            layer._factors = factors(layer)
     layer.policy, layer.depth = policy, depth
     if isinstance(layer, SparseGradLinear):
         layer.sparse_grad = sparse_grad
+
+
+def _units(layer: Any) -> int | None:
+    if isinstance(layer, SparseGradProjection):
+        return getattr(layer, layer._factors[0]).shape[1]
+    return getattr(layer, "out_features", None)
 
 
 def _set_class(layer: nn.Module, cls: type) -> None:
@@ -166,9 +186,9 @@ def _set_class(layer: nn.Module, cls: type) -> None:
 
 @cache
 def _sparse_class(plain: type) -> type:
-    """The sparse twin of a torch layer, or of a user's subclass of one."""
-    base = _sparse_base(plain)
-    if plain is base.plain:
+    """The sparse twin of a torch layer, of a user's subclass of one, or of a projection."""
+    base = _sparse_base(plain) or SparseGradProjection
+    if plain is getattr(base, "plain", None):
         return base
 
     def reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:

@@ -25,6 +25,7 @@ class SparseGradLayer(Rule, CustomState, OwnProducts):
     """What the sparse layers share. `policy` and `depth` are read when backward runs."""
 
     plain: ClassVar[type[nn.Module]]  # what `densify` turns the layer into
+    _factors: tuple[str, ...] = ("weight", "bias")  # a projection may have other names for them
 
     def __init__(self, *args: Any, policy: Policy, depth: int = 0) -> None:
         super().__init__(*args)
@@ -40,7 +41,7 @@ class SparseGradLayer(Rule, CustomState, OwnProducts):
         self._policy = check_policy(policy)
 
     def reset_parameters(self) -> None:
-        super().reset_parameters()  # type: ignore[misc]
+        getattr(super(), "reset_parameters", lambda: None)()  # a projection may have none
         self.Y_max = 0.0
 
     def extra_repr(self) -> str:
@@ -58,8 +59,20 @@ class SparseGradLayer(Rule, CustomState, OwnProducts):
         load()
         if saved is not None and not saved.is_meta and math.isfinite(saved):
             self.Y_max = float(saved)
-        elif prefix + "weight" in state:  # a plain layer's weights come with no history
+        elif prefix + self._factors[0] in state:  # a plain layer's weights come with no history
             self.Y_max = 0.0
+
+
+def sparse_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, rule: Rule, sparse_grad: bool = False
+) -> Tensor:
+    """x is (*, in) and weight is (out, in). Each row of features is one sample."""
+    if x.dim() == 2:
+        return SparseLinear.apply(x, weight, bias, rule, sparse_grad)
+    *leading, features = x.shape
+    x = x.reshape(math.prod(leading), features)
+    rows = SparseLinear.apply(x, weight, bias, rule, sparse_grad)
+    return rows.view(*leading, rows.shape[1])
 
 
 class SparseGradLinear(SparseGradLayer, nn.Linear):
@@ -100,12 +113,7 @@ class SparseGradLinear(SparseGradLayer, nn.Linear):
             (x, bias), weight = autocast(input, self.bias), self.weight
         else:
             x, weight, bias = autocast(input, self.weight, self.bias)
-        if x.dim() == 2:
-            return SparseLinear.apply(x, weight, bias, self, self.sparse_grad)
-        *leading, features = x.shape
-        x = x.reshape(math.prod(leading), features)
-        rows = SparseLinear.apply(x, weight, bias, self, self.sparse_grad)
-        return rows.view(*leading, rows.shape[1])
+        return sparse_linear(x, weight, bias, self, self.sparse_grad)
 
 
 class _SparseGradConv(CustomConvolution, SparseGradLayer):

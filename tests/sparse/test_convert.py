@@ -1,5 +1,6 @@
 import copy
 import pickle
+import re
 
 import pytest
 import torch
@@ -134,3 +135,26 @@ def test_bad_arguments_are_named():
         sg.sparsify(sg.models.mlp(), 0.1)
     with pytest.raises(TypeError, match=r"model.*list"):
         sg.sparsify([nn.Linear(2, 2)], POLICY)
+
+
+def test_every_layer_with_a_matrix_is_named_once_and_many_alike_as_a_pattern():
+    model = nn.ModuleDict({"words": nn.Embedding(9, 4), "stem": nn.Linear(4, 4)})
+    model.positions, model.token = nn.Parameter(torch.ones(5, 4)), nn.Parameter(torch.ones(1, 1, 4))
+    model["cells"] = nn.ModuleList(nn.GRU(4, 4) for _ in range(50))
+    model.update({"norm": nn.LayerNorm(4), "head": nn.Linear(4, 2)})
+    with pytest.warns(UserWarning, match="left these") as caught:
+        sg.sparsify(model, POLICY)
+    (text,) = (str(warning.message) for warning in caught)
+    assert re.findall(r"(?:\d+ of )?'.*?'", text) == ["'positions'", "'words'", "50 of 'cells.*'"]
+    assert depths(model) == {"stem": 1}
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(200, 200), lambda: nn.Conv1d(2, 2, 1)])
+def test_a_starving_zeta_is_told_one_that_does(make):
+    model = nn.Sequential(*(make() for _ in range(40)))
+    with pytest.warns(UserWarning, match=r"zeta=0.9 starves.*depth 39, '0'") as caught:
+        sg.sparsify(model, POLICY)
+    zeta = float(re.findall(r"zeta=([\d.]+)", str(caught[0].message))[1])
+    assert zeta**39 == pytest.approx(0.5, abs=0.02)
+    for harmless in (sg.TinyProp(0.1, 0.8, zeta), sg.TinyProp(0, 0.005, 1), sg.Fixed(0.001)):
+        sg.sparsify(model, harmless)

@@ -1,0 +1,97 @@
+"""Linear layers that keep their weight as (in, out), as GPT-2's do.
+
+They share no base class, so we find them by trying: a layer is one if it gives x @ weight + bias,
+and the gradients of that, for random weights and inputs.
+"""
+
+import copy
+import inspect
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsegrad_lab._layers import autocast
+from sparsegrad_lab._state import private_rng
+from sparsegrad_lab._torch_private import PARAMETERS, members
+from sparsegrad_lab.sparse.layers import SparseGradLayer, sparse_linear
+
+
+class SparseGradProjection(SparseGradLayer):
+    """`sparsify` mixes this into the layer's own class. It then acts as `SparseGradLinear` does."""
+
+    __repr__ = nn.Module.__repr__  # the layer's own would hide the policy
+
+    def extra_repr(self) -> str:
+        inputs, outputs = getattr(self, self._factors[0]).shape
+        return f"{inputs} to {outputs}, policy={self.policy}, depth={self.depth}"
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return super().forward(*args, **kwargs)
+        (x,) = *args, *kwargs.values()  # by whatever name the layer has for it
+        weight, bias, *_ = *(getattr(self, name) for name in self._factors), None
+        x, weight, bias = autocast(x, weight, bias)
+        return sparse_linear(x, weight.T, bias, self)
+
+
+def factors(layer: nn.Module) -> tuple[str, ...]:
+    """The names of the layer's matrix and of its vector, if any. Empty if it holds more or less."""
+    own = dict(layer.named_parameters(recurse=False))
+    if members(layer) or [*layer.buffers()] or any(map(nn.parameter.is_lazy, own.values())):
+        return ()
+    names = tuple(sorted(own, key=lambda name: -own[name].dim()))
+    return names if [own[name].dim() for name in names] in ([2], [2, 1]) else ()
+
+
+def projections(model: nn.Module, known: tuple[type, ...]) -> set[nn.Module]:
+    """Among the layers of no known class. Those that differ only in weights share a trial."""
+    alike: dict[Any, list[nn.Module]] = defaultdict(list)
+    of_any_module = vars(nn.Module())
+    for layer in model.modules():
+        if not isinstance(layer, (*known, nn.Embedding, nn.EmbeddingBag)) and factors(layer):
+            settings = (
+                (name, value if isinstance(value, int | float | str) else id(value))
+                for name, value in vars(layer).items()
+                if name not in of_any_module
+            )
+            alike[type(layer), *(p.shape for p in layer.parameters()), *settings].append(layer)
+    return {layer for layers in alike.values() if _is_projection(layers[0]) for layer in layers}
+
+
+def _is_projection(layer: nn.Module) -> bool:
+    if len(inspect.signature(type(layer).forward).parameters) != 2:  # self and x, and no options
+        return False
+    with private_rng(0), torch.inference_mode(False), torch.enable_grad():
+        try:
+            return all(_projects(layer, training) for training in (True, False))
+        except Exception:  # whatever it does take, it is not a batch of features
+            return False
+
+
+def _projects(layer: nn.Module, training: bool) -> bool:
+    """Tried on a stand-in, so that no hook runs, and a weight of zeros hides nothing."""
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, dtype=torch.float64, device="cpu")
+
+    names = factors(layer)
+    inputs, outputs = getattr(layer, names[0]).shape
+    values = [noise(inputs, 2) @ noise(2, outputs), noise(outputs)][: len(names)]
+    sizes = torch.logspace(-2, 6, 6, device="cpu").view(2, 3, 1)  # large rows bring out a clamp
+    x = noise(2, 3, inputs) * sizes
+    leaves = [tensor.requires_grad_() for tensor in (x, *values)]
+    stand_in: Any = copy.copy(layer)
+    vars(stand_in)[PARAMETERS] = vars(layer)[PARAMETERS] | dict(zip(names, values, strict=True))
+    stand_in.training = training
+
+    expected, g = x @ values[0] + sum(values[1:]), noise(2, 3, outputs)
+    ours, theirs = (
+        (y, *torch.autograd.grad(y, leaves, g))
+        for y in (expected, type(layer).forward(stand_in, x))
+    )
+    return all(
+        a.shape == b.shape and a.dist(b) <= 1e-12 * a.norm()
+        for a, b in zip(ours, theirs, strict=True)
+    )
