@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, StackDataset
@@ -120,3 +121,33 @@ def test_a_chain_takes_its_one_input_in_any_form():
     plain = labs.ScheduleLab(model, (x, y))
     assert labs.ScheduleLab(model, ({"input": x}, y)).summary == plain.summary
     assert labs.ScheduleLab(model, x, lambda output, _: output.mean()).summary
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_per_sample(form, parts):
+    model, batch = FORMS[form](*parts)
+    lab, expected = labs.PerSampleLab(model, batch, rank=2), []
+    for logits, label in zip(logits_of(model, parts[0]), parts[1], strict=True):
+        loss = F.cross_entropy(logits, label)
+        grads = torch.autograd.grad(loss, [*model.parameters()], retain_graph=True)
+        expected.append((nn.utils.parameters_to_vector(grads).norm(), grads[-1]))
+    expected.sort(key=lambda pair: -pair[0])
+    assert_close(lab.result.norms, torch.stack([norm for norm, _ in expected]).numpy())
+    assert_close(lab.result.gradient, expected[1][1].numpy())
+    assert printed(lab, {"model": model, "batch": batch}).startswith(lab.summary)
+
+
+@pytest.mark.filterwarnings("ignore:sparsify left")
+def test_a_race_on_mappings_and_transposed_projections():
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "vocab_size": 9, "pad_token_id": 0}
+    model = transformers.GPT2ForSequenceClassification(transformers.GPT2Config(**sizes))
+    ids = torch.randint(1, 9, (40, 5))
+    data = StackDataset(input_ids=ids, labels=ids[:, -1] % 2)
+    lab = labs.RaceLab(model, (data, data), seeds=1, sampled=False, tinyprop=False).run()
+    (dense,), (top,) = lab.result.runs.values()
+    right = model.eval()(ids).logits.argmax(1) == ids[:, -1] % 2
+    assert dense.accuracy[0] == top.accuracy[0] == right.sum().item() / 40
+    assert dense.flops[-1] == 2 * ids.numel() * (8 * 24 + 2 * (8 * 8 + 2 * 8 * 32 + 8 * 2))
+    assert len(top.updated) == 24
+    with pytest.raises(ValueError, match="one of `labels` a sample"):
+        labs.RaceLab(model, 2 * [StackDataset(input_ids=ids, labels=ids)])

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sparsegrad_lab._undo import Undo
+from sparsegrad_lab.batches import count, forward, loss_of, take, tensors
 from sparsegrad_lab.labs._shared.calls import Call, call
+from sparsegrad_lab.labs._shared.recipe import models_own_loss
 from sparsegrad_lab.labs._shared.workload import Workload
 from sparsegrad_lab.labs.per_sample import recipe
 
@@ -52,12 +53,16 @@ def ranked(work: Workload, planted: int | None) -> Call[recipe.Ranked]:
         return call(recipe.with_wrong_labels, planted=planted).named("ranked").kept()
     model, batch, _ = work[work.name]
     layers, labels = _linears(model.run()), batch.run()[1]
-    if not layers or labels.dim() != 1 or labels.is_floating_point():
+    own_loss = work.loss_fn is models_own_loss
+    if not layers or not (own_loss or _are_classes(labels)):
+        shapes = ", ".join(str(tuple(each.shape)) for each in tensors(labels)) or None
         raise ValueError(
             "model and batch must be a classifier with an nn.Linear and one integer label a "
-            f"sample, got {len(layers)} such layers and targets of shape {tuple(labels.shape)}"
+            f"sample, or compute their own loss, got {len(layers)} such layers and targets of "
+            f"shape {shapes}"
         )
     samples = call(recipe.rank, model, batch).named("ranked").kept()
+    samples = samples.having(own_loss=True) if own_loss else samples
     found = samples.run()
     if spoilt := sorted(found.order[~found.norms.isfinite()].tolist()):
         raise ValueError(
@@ -69,6 +74,19 @@ def ranked(work: Workload, planted: int | None) -> Call[recipe.Ranked]:
 
 def figures(samples: Call[recipe.Ranked], share: float) -> Call[str]:
     return call(recipe.describe, samples, call(recipe.clip, samples, share=share).kept(128))
+
+
+def _are_classes(labels: Any) -> bool:
+    return isinstance(labels, Tensor) and labels.dim() == 1 and not labels.is_floating_point()
+
+
+def _labels(samples: recipe.Ranked, names: list[str] | None) -> list[str]:
+    """Where a sample has no one label, its place in the batch stands in."""
+    labels = samples.inputs.get("labels") if isinstance(samples.inputs, dict) else None
+    labels = labels if samples.labels is None else samples.labels
+    if labels is None or not _are_classes(labels):
+        return [f"#{place}" for place in samples.order.tolist()]
+    return [names[label] if names else str(label) for label in labels.tolist()]
 
 
 def _linears(model: nn.Module) -> list[nn.Module]:
@@ -85,11 +103,14 @@ def _factors(samples: recipe.Ranked, index: int) -> tuple[np.ndarray, np.ndarray
         return y + probe
 
     # Copies of the sample fill the batch, whose size a model may count on. One gets a gradient.
-    model, size = samples.model, len(samples.inputs)
+    # A model's own loss would be that of all the copies, so it gets the sample alone.
+    model, size = samples.model, 1 if samples.labels is None else len(samples.norms)
+    batch, labels = take((samples.inputs, samples.labels), [index] * size)
     with Undo() as undo, undo:
         for layer in _linears(model):
             undo.add(layer.register_forward_hook(tap).remove)
-        loss = F.cross_entropy(model(samples.inputs[[index] * size])[0], samples.labels[index])
+        output = forward(model, batch)
+        loss = loss_of(output, None, None) if labels is None else recipe.losses(output, labels)[0]
     if not calls:
         raise ValueError("model must call an nn.Linear in its forward pass, got no such call")
     inputs, probes = zip(*(each[1:] for each in calls if each[0] is calls[-1][0]), strict=True)
@@ -100,7 +121,7 @@ def _factors(samples: recipe.Ranked, index: int) -> tuple[np.ndarray, np.ndarray
 
 
 def _images(samples: recipe.Ranked) -> np.ndarray:
-    inputs = samples.inputs
+    inputs = next(x for x in tensors(samples.inputs) if count(x) == len(samples.norms))
     inputs = inputs if inputs.dim() > 2 else inputs.view(len(inputs), 1, -1)
     return inputs.float().unsqueeze(1).flatten(1, -3).mean(1).cpu().numpy()
 
@@ -119,7 +140,7 @@ def run(samples: Call[recipe.Ranked], rank: int, share: float, reduction: str) -
         found.norms.cpu().numpy(),
         found.order.cpu().numpy(),
         call(_images, samples).kept(4).run(),
-        [names[label] if names else str(label) for label in found.labels.tolist()],
+        _labels(found, names),
         found.planted.cpu().numpy(),
         max_norm,
         cosine,

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,34 +11,40 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.labs._shared.recipe import fashion, seed
+from sparsegrad_lab.batches import scores, take
+from sparsegrad_lab.labs._shared.recipe import fashion, first, seed
 
 SAMPLES, GALLERY = 1000, 20
-losses = partial(F.cross_entropy, reduction="none")
+
+
+def losses(output: Any, labels: Tensor) -> Tensor:
+    logits: Any = scores(output)
+    return F.cross_entropy(logits, labels, reduction="none")
 
 
 class Ranked(NamedTuple):
     """A model in evaluation mode, and its samples from the largest gradient to the smallest."""
 
     model: nn.Module
-    inputs: Tensor
-    labels: Tensor
+    inputs: Any
+    labels: Tensor | None  # None if the model computes its own loss
     norms: Tensor
     order: Tensor  # where each sample was in the batch
     planted: Tensor  # True where the label was made wrong
     total: Tensor  # the plain sum of the gradients
 
 
-def clipped_sum(model: nn.Module, inputs: Tensor, labels: Tensor, max_norm: float) -> Tensor:
-    sums = sg.clipped_grads(model, losses, inputs, labels, max_norm)
+def clipped_sum(model: nn.Module, inputs: Any, labels: Any, max_norm: float) -> Tensor:
+    sums = sg.clipped_grads(model, None if labels is None else losses, inputs, labels, max_norm)
     return torch.cat([gradient.flatten() for gradient in sums.values()])
 
 
-def rank(model: nn.Module, batch: Any, planted: int = 0) -> Ranked:
+def rank(model: nn.Module, batch: Any, planted: int = 0, own_loss: bool = False) -> Ranked:
     seed()
     model = copy.deepcopy(model).eval()  # in training, batch norm would tie the samples together
-    norms, order = sg.per_sample_norms(model, losses, *batch).sort(descending=True, stable=True)
-    inputs, labels = (part.detach()[order] for part in batch)
+    loss_fn, batch = (None, (batch[0], None)) if own_loss else (losses, batch)
+    norms, order = sg.per_sample_norms(model, loss_fn, *batch).sort(descending=True, stable=True)
+    inputs, labels = first(take(batch, order))
     total = clipped_sum(model, inputs, labels, math.inf)
     return Ranked(model, inputs, labels, norms, order, order < planted, total)
 

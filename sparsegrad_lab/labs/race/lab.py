@@ -1,12 +1,14 @@
 """The controls of `RaceLab`."""
 
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from sparsegrad_lab._state import private_rng
+from sparsegrad_lab.batches import split
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.calls import Call, Source
 from sparsegrad_lab.labs._shared.running import Report, RunningLab
@@ -32,7 +34,14 @@ def _check(data: Any) -> None:
     if isinstance(data[0], DataLoader):
         raise TypeError(f"{wanted}, got a DataLoader; pass its .dataset")
     with private_rng(0):
-        _, labels = next(iter(DataLoader(data[0])))
+        inputs, labels = split(next(iter(DataLoader(data[0]))))
+    if labels is None:
+        labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
+        if not isinstance(labels, Tensor) or labels.dim() != 1:
+            raise ValueError(
+                "data must give (inputs, targets), or mappings with one of `labels` a sample, "
+                f"since the race compares accuracies, got {inputs!r:.80}"
+            )
     if labels.is_floating_point():
         raise ValueError(
             f"data must have integer labels, since the race compares accuracies, got {labels.dtype}"

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
 import sparsegrad_lab as sg
+from sparsegrad_lab.batches import count, forward, scores, split
 from sparsegrad_lab.labs._shared.recipe import first, seed
 
 BATCH_SIZE, READINGS = 32, 10
@@ -38,19 +39,25 @@ class Run(NamedTuple):
         )
 
 
-def layer_costs(model: nn.Module, example: Tensor) -> dict[str, float]:
+def any_backward(model: nn.Module, example: Any) -> None:
+    output: Any = scores(forward(model, first(example)))
+    output.square().sum().backward()
+
+
+def layer_costs(model: nn.Module, example: Any) -> dict[str, float]:
     """Each layer's dense backward FLOPs for one sample, from the input to the output."""
     probe: Any = sg.sparsify(
         copy.deepcopy(model), sg.Fixed(1.0), dense_head=False, example=first(example)
     )
     with sg.record(probe) as records:
-        probe(first(example)).sum().backward()
+        any_backward(probe, example)
     layers = {name: probe.get_submodule(name) for name, uses in records.items() if uses}
     costs: dict[str, float] = {}
     for name in sorted(layers, key=lambda name: -layers[name].depth):
-        entries = sum(use.mask.numel() for use in records[name]) / len(example)
+        entries = sum(use.mask.numel() for use in records[name]) / count(example)
         products = 2 if costs else 1  # nobody wants the first layer's input gradient
-        costs[name] = 2 * products * entries * layers[name].weight[0].numel()
+        weights = max(map(Tensor.numel, layers[name].parameters()))
+        costs[name] = 2 * products * entries * (weights // records[name][0].mask.shape[1])
     return costs
 
 
@@ -69,14 +76,16 @@ def train_once(
     orders = [torch.randperm(len(samples)) for _ in range(epochs)]
     batches = [batch.tolist() for order in orders for batch in order.split(BATCH_SIZE)]
     loader = DataLoader(samples, batch_sampler=batches)
-    example, _ = next(iter(loader))
+    example, _ = split(next(iter(loader)))
     costs = layer_costs(model, example)
     if sparse:
         sg.sparsify(model, **sparse, example=first(example))
-        copy.deepcopy(model)(example).square().sum().backward()  # no compiling on the clock
+        any_backward(copy.deepcopy(model), example)  # no compiling on the clock
 
-    weight = max(model.get_submodule(next(iter(costs))).parameters(), key=Tensor.dim)
-    reached, steps, runs = torch.zeros(len(weight)), list[Any](), list[Run]()
+    layer = model.get_submodule(next(iter(costs)))
+    weight = max(layer.parameters(), key=Tensor.dim)
+    units = int(weight.dim() == 2 and not isinstance(layer, nn.Linear))  # their axis; GPT-2's is 1
+    reached, steps, runs = torch.zeros(weight.shape[units]), list[Any](), list[Run]()
     accuracy = [sg.evaluate(model, test).accuracy]
     ends = [len(batches) * reading // READINGS for reading in range(READINGS + 1)]
 
@@ -96,7 +105,7 @@ def train_once(
             # An image that is mastered has a small gradient, even at 32 times the weight.
             batches[len(steps)] = [max(batches[len(steps)], key=loss_of)]
         if weight.grad is not None:
-            reached.add_(weight.grad.flatten(1).abs().amax(1).cpu() > 0)
+            reached.add_(weight.grad.movedim(units, 0).flatten(1).abs().amax(1).cpu() > 0)
         while len(accuracy) <= READINGS and ends[len(accuracy)] <= step.step:
             accuracy.append(sg.evaluate(model, test).accuracy)
             read = ends[: len(accuracy)]
