@@ -48,6 +48,11 @@ def listing(reasons: Mapping[str, str]) -> str:
     )
 
 
+def gentle_zeta(depth: int) -> float:
+    """The zeta that halves the share at this depth."""
+    return math.ceil(1000 * 0.5 ** (1 / depth)) / 1000
+
+
 def starvation(policy: Policy, name: str, depth: int, units: int | None) -> str | None:
     """About the earliest sparse layer. `units` is its N, which a convolution does not know yet."""
     if not isinstance(policy, TinyProp) or type(policy).share is not TinyProp.share:
@@ -59,8 +64,7 @@ def starvation(policy: Policy, name: str, depth: int, units: int | None) -> str 
     if units:
         counts = sorted({max(round(share * units), 1) for share in (low, high)})
         kept = f"{' to '.join(map(str, counts))} of its {units} entries"
-    enough = math.ceil(1000 * 0.5 ** (1 / depth)) / 1000
     return (
         f"zeta={policy.zeta:g} starves the early layers: at depth {depth}, {name!r} keeps {kept}. "
-        f"Try zeta={enough:g}, which only halves the share there"
+        f"Try zeta={gentle_zeta(depth):g}, which only halves the share there"
     )

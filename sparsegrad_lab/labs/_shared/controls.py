@@ -1,6 +1,6 @@
 """The controls that labs are made of. Each says what it means in a tooltip, `about`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import ipywidgets as widgets
@@ -61,6 +61,13 @@ def player(slider: widgets.IntSlider) -> widgets.Play:
     for trait in ("value", "max"):
         widgets.link((slider, trait), (made, trait))
     return made
+
+
+def on_release(controls: Iterable[widgets.Widget]) -> None:
+    """For slow experiments: the sliders send their value when they are let go, and not before."""
+    for control in controls:
+        if control.has_trait("continuous_update"):
+            control.continuous_update = False
 
 
 def tooltips_of(controls: Sequence[widgets.Widget]) -> list[str]:

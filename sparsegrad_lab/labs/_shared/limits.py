@@ -60,5 +60,6 @@ class Limits:
                 )
 
 
-SLIDERS = Limits(layers=400, parameters=30_000_000, mib=512, gflop=25)  # a step at every move
+SLIDERS = Limits(layers=400, parameters=30_000_000, mib=512, gflop=25)  # work at every move
+ONE_STEP = Limits(layers=400, parameters=130_000_000, mib=512, gflop=100)  # where that is all
 BUTTON = Limits(layers=1000, parameters=150_000_000, mib=2048, gflop=150)

@@ -24,6 +24,7 @@ from sparsegrad_lab.labs._shared.limits import SLIDERS, Limits
 from sparsegrad_lab.meters.tracing import UNMETERED
 
 YOURS = "your model"
+LARGE = SLIDERS.parameters
 CLASSIFIERS = {
     "MLP": call(recipe.built_in, sg.models.mlp),
     "1-D CNN": call(recipe.built_in, sg.models.cnn1d),
@@ -104,6 +105,11 @@ class Workload(Models):
     @property
     def is_built_in(self) -> bool:
         return not (self.name == YOURS or self.own_batch or isinstance(self.loss_fn, Yours))
+
+    @property
+    def is_large(self) -> bool:
+        """A step then takes seconds, and a copy of the model hundreds of megabytes."""
+        return sum(p.numel() for p in self.models[self.name].run().parameters()) > LARGE
 
     def _tried(self, name: str) -> "_Trial":
         """This also refuses a batch that does not fit the model or the lab."""

@@ -1,10 +1,10 @@
 """The masks of one backward pass, at a chosen step of a dense training run."""
 
 import copy
-from collections.abc import Iterator
+import warnings
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,113 +16,14 @@ from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs._shared.recipe import first
 from sparsegrad_lab.labs._shared.workload import Workload, fashion
 from sparsegrad_lab.labs.masks import recipe
+from sparsegrad_lab.labs.masks.result import LayerResult, MaskResult, MaskSettings
 from sparsegrad_lab.sparse.paths import force_path
-from sparsegrad_lab.sparse.policies import TinyProp
+from sparsegrad_lab.sparse.projections import factors
 
 BATCH_SIZE = 32
 STEPS = (0, 2, 5, 10, 20, 40, 70, 100, 150, 200, 300)
 STEPS_ON_ONE_BATCH = (0, 1, 2, 5, 10, 20)
-MOST_LINES = 12
-
-
-@dataclass(frozen=True)
-class MaskSettings:
-    policy: TinyProp
-    layer: str
-    step: int
-    sample: int
-    dense_head: bool = True
-
-
-@dataclass(frozen=True, eq=False)
-class LayerResult:
-    name: str
-    depth: int
-    dense: bool
-    N: int
-    K: np.ndarray  # (rows,), like the next three; a sequence has a row for each position
-    Y: np.ndarray
-    sample: np.ndarray
-    position: np.ndarray
-    Y_max: float
-    line: tuple[float, float]  # the policy's share at Y = 0 and at Y = Y_max
-    cosine: float  # between this weight gradient and the dense one
-
-    @property
-    def error(self) -> np.ndarray:
-        return self.Y / (self.Y_max or 1)
-
-    @property
-    def work(self) -> float:
-        return float(self.K.mean() / self.N)
-
-    def whose(self, row: int) -> str:
-        return f"sample {self.sample[row]}" + f", position {self.position[row]}" * self.is_sequence
-
-    @cached_property
-    def is_sequence(self) -> bool:
-        return bool(self.position.any())
-
-
-@dataclass(frozen=True, eq=False)
-class MaskResult:
-    settings: MaskSettings
-    layers: tuple[LayerResult, ...]  # from the input to the output
-    image: np.ndarray  # the chosen sample's input
-    row: int  # the chosen sample's (first) row in the arrays below
-    signed: np.ndarray  # the gradient at the chosen layer, before masking
-    mask: np.ndarray
-    dense_gradient: np.ndarray  # what `gradient` would be if no later layer masked
-
-    @cached_property
-    def gradient(self) -> np.ndarray:
-        """The magnitudes of `signed`."""
-        return np.abs(np.nan_to_num(self.signed))
-
-    @property
-    def formula(self) -> str:
-        """The rule for K, and then again with the chosen sample's numbers."""
-        layer, policy = self.chosen, self.settings.policy
-        whose, K = f"{layer.whose(self.row).capitalize()} at {layer.name}", layer.K[self.row]
-        if layer.dense:
-            return f"{whose}:\nthe head is dense, so\nK = N = {layer.N:,}"
-        exact = layer.N * policy.share(layer.Y[self.row], layer.Y_max, layer.depth)
-        rounded = np.clip(np.rint(exact), 1, layer.N)
-        return (
-            f"{whose}:\nK = round(N × (S_min + (S_max − S_min) × Y / Y_max) × zeta^depth)\n"
-            f"  = round({layer.N:,} × ({policy.S_min:g} + ({policy.S_max:g} − {policy.S_min:g}) × "
-            f"{layer.Y[self.row]:.4g} / {layer.Y_max:.4g}) × {policy.zeta:g}^{layer.depth}) = "
-            + (f"{rounded:,.0f}" if np.rint(exact) else "0, and K is at least 1")
-            + (f"; `{policy.pick}` kept {K:,} here" if rounded != K else "")
-        )
-
-    @property
-    def chosen(self) -> LayerResult:
-        return next(layer for layer in self.layers if layer.name == self.settings.layer)
-
-    def near(self, count: int) -> tuple[LayerResult, ...]:
-        """The chosen layer among its neighbours."""
-        first = min(self.layers.index(self.chosen) - count // 2, len(self.layers) - count)
-        return self.layers[max(first, 0) :][:count]
-
-    def table(self) -> Iterator[tuple[Any, ...]]:
-        of_layer = "Y_max", "N", "layer's work", "layer's cosine"
-        yield "layer", "depth", "sample", "position", "Y", "K", *of_layer
-        for x in self.layers:
-            for row in zip(x.sample, x.position, x.Y, x.K, strict=True):
-                yield x.name, x.depth, *row, x.Y_max, x.N, x.work, x.cosine
-
-    def __str__(self) -> str:
-        policy, width = self.settings.policy, max(len(layer.name) for layer in self.layers)
-        rows = (
-            f"  {layer.name:{width}}  depth {layer.depth}  work {layer.work:4.0%}  "
-            f"cosine {layer.cosine:.2f}{'  (dense)' if layer.dense else ''}"
-            for layer in self.near(MOST_LINES)
-        )
-        title = f"S_min {policy.S_min:g}, S_max {policy.S_max:g}, zeta {policy.zeta:g}"
-        title += "" if policy.pick == "top" else f", pick {policy.pick}"
-        more = [f"  and {len(self.layers) - MOST_LINES} more"] * (len(self.layers) > MOST_LINES)
-        return "\n".join([f"{title} at step {self.settings.step}", *rows, *more])
+STEPS_IF_LARGE, RATE_IF_LARGE = (0, 1, 2, 5), 1e-4  # the usual rate would wreck a pretrained model
 
 
 class MaskExperiment:
@@ -138,6 +39,9 @@ class MaskExperiment:
             self.training = replace(self.training, args=(self.model, images, self.loss_fn))
             self.training = self.training.having(in_float64=True).kept(3 * len(STEPS))
             self.steps = STEPS
+        elif work.is_large:  # each point that is remembered takes the room of four models
+            self.training = self.training.having(rate=RATE_IF_LARGE).kept(1)
+            self.steps = STEPS_IF_LARGE
 
     def _train(self, step: int) -> recipe.Trained:
         """By way of the slider's earlier steps, so that scrubbing trains each stretch once."""
@@ -150,11 +54,11 @@ class MaskExperiment:
         return call(recipe.backward_under, policy, trained, self.batch, self.loss_fn)
 
     def _dense(self, step: int) -> Call[dict[str, recipe.Backward]]:
-        return self._backward(recipe.DENSE, step).named("dense").kept(2)
+        return self._backward(recipe.DENSE, step).named("dense").kept(2)  # with the masked pass
 
     def _masked(self, settings: MaskSettings) -> Call[dict[str, recipe.Backward]]:
         masked = self._backward(settings.policy, settings.step)
-        return masked.having(dense_head=settings.dense_head).named("records")
+        return masked.having(dense_head=settings.dense_head).named("records").kept(2)
 
     def figures(self, settings: MaskSettings) -> Call[str]:
         return call(recipe.describe, self._masked(settings), self._dense(settings.step))
@@ -169,22 +73,25 @@ class MaskExperiment:
 
     @force_path("masked")
     def run(self, settings: MaskSettings) -> MaskResult:
-        self._train(settings.step)
-        masked, dense = self._masked(settings).run(), self._dense(settings.step).run()
-        inputs, chosen = self.batch.run()[0], masked[settings.layer].seen
-        strides = call(_strides, self.model, self.batch).kept().run()
-        layers = {
-            name: _layer(name, ours, dense[name], count(inputs), strides.get(name))
-            for name, ours in masked.items()
-        }
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "sparsify left")  # said once, when the lab opened
+            self._train(settings.step)
+        passes = self._masked(settings), self._dense(settings.step)
+        masked, dense = (each.run()[settings.layer].seen for each in passes)
+        inputs = self.batch.run()[0]
+        strides = call(_strides, self.model, self.batch).kept()
+        layers = call(_layers, *passes, count(inputs), strides).kept(1).run()
+        rows = np.flatnonzero(layers[settings.layer].sample == settings.sample)
+        image = next(x for x in tensors(inputs) if len(x.shape) and len(x) == count(inputs))
+        image = image[settings.sample]
         return MaskResult(
             settings,
             tuple(layers.values()),
-            image=_array(next(x for x in tensors(inputs) if x.dim())[settings.sample]),
-            row=int(np.argmax(layers[settings.layer].sample == settings.sample)),
-            signed=chosen.gradient.float().cpu().numpy(),
-            mask=chosen.mask.cpu().numpy(),
-            dense_gradient=_array(dense[settings.layer].seen.gradient.abs()),
+            image=_array(image) if image.is_floating_point() else image.cpu().numpy(),
+            row=next((int(i) for i in rows if dense.Y[i]), int(rows[0]) if len(rows) else 0),
+            signed=masked.gradient.float().cpu().numpy(),
+            mask=masked.mask.cpu().numpy(),
+            dense_gradient=_array(dense.gradient.abs()),
         )
 
 
@@ -199,7 +106,7 @@ def _strides(model: nn.Module, batch: Any) -> dict[str, int]:
         shapes.setdefault(name, {})[samples] = y.shape[:-1]
 
     for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear):
+        if isinstance(layer, nn.Linear) or factors(layer):
             layer.register_forward_hook(partial(note, name))
     for samples in (2, 3):
         inputs, _ = first(take(batch, torch.arange(samples) % count(batch)))
@@ -211,6 +118,12 @@ def _strides(model: nn.Module, batch: Any) -> dict[str, int]:
         for axis, (two, three) in enumerate(zip(shape.get(2, ()), shape.get(3, ()), strict=False))
         if 3 * two == 2 * three
     }
+
+
+def _layers(
+    masked: dict[str, Any], dense: dict[str, Any], samples: int, strides: dict[str, int]
+) -> dict[str, LayerResult]:
+    return {n: _layer(n, masked[n], dense[n], samples, strides.get(n)) for n in masked}
 
 
 def _layer(

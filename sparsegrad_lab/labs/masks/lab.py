@@ -9,16 +9,14 @@ import sparsegrad_lab as sg
 from sparsegrad_lab.batches import LossFn
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.controls import DENSE_HEAD, PICK
+from sparsegrad_lab.labs._shared.limits import ONE_STEP
 from sparsegrad_lab.labs._shared.script import script
 from sparsegrad_lab.labs._shared.shell import Lab
 from sparsegrad_lab.labs._shared.workload import Workload, fashion
-from sparsegrad_lab.labs.masks.experiment import (
-    BATCH_SIZE,
-    MaskExperiment,
-    MaskResult,
-    MaskSettings,
-)
+from sparsegrad_lab.labs.masks.experiment import BATCH_SIZE, MaskExperiment
+from sparsegrad_lab.labs.masks.result import MaskResult, MaskSettings
 from sparsegrad_lab.labs.masks.view import MaskView
+from sparsegrad_lab.sparse.advice import STARVING_FACTOR, gentle_zeta
 from sparsegrad_lab.sparse.policies import PICKS
 
 
@@ -38,13 +36,17 @@ class MaskLab(Lab):
         loss_fn: LossFn | None = None,
         **settings: Any,
     ) -> None:
-        self._workload = work = Workload(model, batch, loss_fn, fashion(BATCH_SIZE, test=True))
+        self._workload = work = Workload(
+            model, batch, loss_fn, fashion(BATCH_SIZE, test=True), limits=ONE_STEP
+        )
         start = MaskExperiment(work, work.name)
         layers = start.layers()
+        depth = len(layers) - 1
+        zeta = 0.9 if 0.9**depth >= STARVING_FACTOR else round(gentle_zeta(depth), 2)
         widgets = {
             "S_min": controls.share("S_min", 0.1, "The share kept of a sample with no error"),
             "S_max": controls.share("S_max", 0.8, "The share kept at the largest error so far"),
-            "zeta": controls.share("zeta", 0.9, "Multiplies the share once for each later layer"),
+            "zeta": controls.share("zeta", zeta, "Multiplies the share once for each later layer"),
             "model": controls.menu("model", work.name, list(work.models), "The network"),
             "layer": controls.menu(
                 "layer", layers[0], layers, "Whose gradient the top panel shows"
@@ -56,6 +58,8 @@ class MaskLab(Lab):
             ),
             "sample": controls.count("sample", 0, 0, work.samples - 1, "Which input to follow"),
         }
+        if work.is_large:
+            controls.on_release(widgets.values())
         super().__init__(widgets, MaskView, **settings)
 
     @property

@@ -1,6 +1,7 @@
 """The top panel of the masks' picture: a layer's gradient, entry by entry."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from sparsegrad_lab.labs._shared import style
 from sparsegrad_lab.labs._shared.regions import Field, Region, around
 from sparsegrad_lab.labs._shared.style import DENSE, DROPPED, KEPT, PAPER, shades, shorten
 from sparsegrad_lab.labs._shared.view import View, caption
-from sparsegrad_lab.labs.masks.experiment import MaskResult
+from sparsegrad_lab.labs.masks.result import MaskResult
 
 WIDE_BOX, NARROW_BOX = (195, 48, 690, 200), (52, 48, 498, 144)
 MOST_ROWS, MOST_UNITS, MOST_CHANNELS = 32, 345, 32
@@ -26,7 +27,18 @@ def window(result: MaskResult) -> tuple[slice, slice]:
         return slice(result.row, result.row + 1), slice(0, MOST_CHANNELS)
     rows = NUMBERED_ROWS if result.gradient.shape[1] <= NUMBERED_UNITS else MOST_ROWS
     first = result.row // rows * rows
-    return slice(first, min(first + rows, len(result.gradient))), slice(0, MOST_UNITS)
+    part = slice(first, min(first + rows, len(result.gradient)))
+    # Of a wide layer, the units with the most gradient: there is little to keep among the others.
+    totals = np.cumsum([0, *result.dense_gradient[part].sum(0)])
+    start = (totals[MOST_UNITS:] - totals[:-MOST_UNITS]).argmax() if len(totals) > MOST_UNITS else 0
+    return part, slice(int(start), int(start) + MOST_UNITS)
+
+
+def brief(name: str, length: int) -> str:
+    """The end of a long name, behind the number that tells its block from the others."""
+    numbers = re.findall(r"\d+", name[: 3 - length]) if len(name) > length else []
+    block = numbers[0] if numbers and len(numbers[0]) < 4 else ""
+    return block + shorten(name, length - len(block)).replace("….", "…")
 
 
 def _flat(values: np.ndarray, gap: object) -> np.ndarray:
@@ -51,14 +63,15 @@ class GradientMap:
     def __init__(self, view: View[MaskResult], result: MaskResult) -> None:
         shape = result.gradient.shape
         height, width = _flat(result.mask[window(result)], False).shape
-        first = window(result)[0].start if len(shape) == 2 else 0
-        self.edges = around(width), around(height, first)
-        self.extent = (-0.5, width - 0.5, first + height - 0.5, first - 0.5)
+        first, unit = (part.start if len(shape) == 2 else 0 for part in window(result))
+        self.edges = around(width, unit), around(height, first)
+        self.extent = (unit - 0.5, unit + width - 0.5, first + height - 0.5, first - 0.5)
         axes = self.axes = view.axes(
             WIDE_BOX, NARROW_BOX, xlim=self.extent[:2], ylim=self.extent[2:]
         )
         most = MOST_UNITS if len(shape) == 2 else MOST_CHANNELS
-        part = f" (first {most} of {shape[1]})" if shape[1] > most else ""
+        part = f" ({'first' if len(shape) > 2 else 'the busiest'} {most} of {shape[1]:,})"
+        part = part if shape[1] > most else ""
         if len(shape) == 2:
             row = "row (a position)" if result.chosen.is_sequence else "sample"
             axes.set(xlabel=f"output unit{part}", ylabel=row)
@@ -69,7 +82,7 @@ class GradientMap:
             axes.set_xlabel(f"one {shape[2]}×{shape[3]} feature map per channel{part}", loc="left")
         if len(shape) < 4:
             axes.locator_params(integer=True)
-        name = shorten(result.settings.layer or "0", 9 if view.narrow else 30)
+        name = brief(result.settings.layer or "0", 9 if view.narrow else 30)
         title = f"|g| at {name}; {'brighter' if view.dark else 'darker'} is larger"
         left = 10 if view.narrow else WIDE_BOX[0]
         view.figure.text(left / view.width, 1 - 22 / view.height, title, weight="bold", size=10)
@@ -91,7 +104,7 @@ class GradientMap:
         axes.imshow(colours, extent=self.extent, aspect=axes.get_aspect(), interpolation="nearest")
         if result.gradient.ndim > 2:
             return
-        corner, width = (-0.5, result.row - 0.5), self.extent[1] + 0.5
+        corner, width = (self.extent[0], result.row - 0.5), self.extent[1] - self.extent[0]
         axes.add_artist(Rectangle(corner, width, 1, fill=False, color=DENSE, clip_on=False))
         if result.gradient.shape[1] <= NUMBERED_UNITS:
             caption(axes, f"|g| in percent of {largest:.2g}")

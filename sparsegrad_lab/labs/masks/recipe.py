@@ -30,6 +30,7 @@ def train_densely(
     loss_fn: Any,
     batch_size: int,
     steps: int,
+    rate: float = 3e-3,
     in_float64: bool = False,  # runs in float32 drift apart between processors
     resume: Trained | None = None,  # an earlier point of the same run
 ) -> Trained:
@@ -39,9 +40,11 @@ def train_densely(
     else:
         example = first(data[0], batch_size)
         untrained = sg.sparsify(copy.deepcopy(model), DENSE, dense_head=False, example=example)
+    if not (steps or in_float64):  # a large model is worth not copying
+        return Trained(untrained, untrained.state_dict(), {}, 0)
     model = copy.deepcopy(untrained).double() if in_float64 else copy.deepcopy(untrained)
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    if resume:
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    if resume and resume.steps:
         model.load_state_dict(resume.state)
         optimizer.load_state_dict(copy.deepcopy(resume.optimizer_state))
     for step in range(resume.steps if resume else 0, steps):
@@ -87,8 +90,11 @@ def backward_under(
 
 
 def cosine(ours: Backward, dense: Backward) -> float:
-    a, b = ours.weight_grad, dense.weight_grad
-    return float(a.dot(b) / (a.norm() * b.norm()))
+    a, b = (each.weight_grad.split(2**20) for each in (ours, dense))  # longer sums lose digits
+    ab, aa, bb = (
+        sum(map(torch.dot, *pair), torch.tensor(0.0)) for pair in ((a, b), (a, a), (b, b))
+    )
+    return float(ab / (aa.sqrt() * bb.sqrt()))
 
 
 def describe(records: dict[str, Backward], dense: dict[str, Backward]) -> str:

@@ -19,15 +19,14 @@ from sparsegrad_lab.labs._shared.style import (
     STORED,
     WRONG,
     shades,
-    shorten,
     verbatim,
 )
 from sparsegrad_lab.labs._shared.view import View, caption
-from sparsegrad_lab.labs.masks.experiment import LayerResult, MaskResult
-from sparsegrad_lab.labs.masks.map import GradientMap, window
+from sparsegrad_lab.labs.masks.map import GradientMap, brief, window
+from sparsegrad_lab.labs.masks.result import LayerResult, MaskResult
 
 LAYER_STYLES = ((KEPT, "o"), (STORED, "s"), (PINK, "^"), (SKY, "D"), (WRONG, "v"))
-MOST_DOTS, MOST_STAIRS = 256, 220
+MOST_DOTS, MOST_STAIRS, MOST_IDS = 256, 220, 8
 ENDS = "S_min", "S_max"
 
 
@@ -56,8 +55,8 @@ class MaskView(View[MaskResult]):
 
     def layout(self, result: MaskResult) -> Hashable:
         layers = tuple((layer.name, layer.depth) for layer in _layers(result))
-        first_row = window(result)[0].start if result.gradient.ndim == 2 else 0
-        return layers, result.settings.layer, result.gradient.shape, first_row
+        corner = tuple(part.start for part in window(result) if result.gradient.ndim == 2)
+        return layers, result.settings.layer, result.gradient.shape, corner
 
     def background(self, result: MaskResult) -> None:
         bare = {"xticks": [], "yticks": [], "frame_on": False}
@@ -80,19 +79,32 @@ class MaskView(View[MaskResult]):
         self.bars.set(
             xticks=[0, 0.5, 1], xlabel="1 = the dense pass", ylim=(len(layers) - 0.5, -0.5)
         )
-        names = [shorten(layer.name, 8 if self.narrow else 11) for layer in layers]
+        names = [brief(layer.name, 8 if self.narrow else 11) for layer in layers]
         self.bars.set_yticks(range(len(layers)), names)
         self.bars.get_yticklabels()[layers.index(result.chosen)].set_fontweight("bold")
         handles = [Patch(color=KEPT, label="work"), Patch(color=DENSE, label="cosine")]
         self.bars.legend(handles=handles, ncols=2, loc=(-0.03, 1.01))
-        lines = [
-            self.rule.plot([], [], color=colour, marker=marker, markersize=4)[0]
-            for colour, marker in LAYER_STYLES[: len(layers)]
-        ]
-        names = [shorten(layer.name, 18 // len(layers) + 1) for layer in layers]
-        self.rule.legend(
-            lines, names, ncols=5, loc=(-0.03, 1.01), handletextpad=0.3, columnspacing=0.6
-        )
+        self._key(layers)
+
+    def _key(self, layers: tuple[LayerResult, ...]) -> None:
+        """Says which line is whose: in a legend, or beside the bars if names are too long."""
+        names = [layer.name for layer in layers]
+        if max(map(len, names)) <= 18 // len(layers) + 1:
+            lines = [
+                self.rule.plot([], [], color=colour, marker=marker, markersize=4)[0]
+                for colour, marker in LAYER_STYLES[: len(layers)]
+            ]
+            self.rule.legend(
+                lines, names, ncols=5, loc=(-0.03, 1.01), handletextpad=0.3, columnspacing=0.6
+            )
+            return
+        caption(self.rule, "Marked as at the bars")
+        self.bars.tick_params("y", length=0, pad=11)
+        place = self.bars.get_yaxis_transform()
+        for row, (colour, marker) in enumerate(LAYER_STYLES[: len(layers)]):
+            self.bars.plot(
+                -0.04, row, marker, color=colour, markersize=5, transform=place, clip_on=False
+            )
 
     def foreground(self, result: MaskResult) -> None:
         self._draw_input(result)
@@ -105,7 +117,7 @@ class MaskView(View[MaskResult]):
             self.rule.add_artist(Line2D(*dots, ls="", color=colour, marker=marker, markersize=3.5))
             for offset, value, text, fill in (
                 (-0.42, layer.work, f"{layer.work:.{int(layer.work < 0.01)}%}", KEPT),
-                (0.04, layer.cosine, f"{layer.cosine:.2f}", DENSE),
+                (0.04, layer.cosine, f"{layer.cosine:z.2f}", DENSE),
             ):
                 length = value if value > 0 else 0
                 self.bars.add_artist(
@@ -121,13 +133,20 @@ class MaskView(View[MaskResult]):
 
     def _draw_input(self, result: MaskResult) -> None:
         image = result.image
+        caption(self.image, f"Sample {result.settings.sample}")
+        if image.ndim == 1 and image.dtype.kind == "i":  # token ids, which make no picture
+            ids = [*map(str, image[:MOST_IDS]), "…" * (len(image) > MOST_IDS)]
+            lines = [" ".join(ids[i : i + 2]) for i in range(0, len(ids), 2)]
+            self.image.text(
+                0, 0.97, "\n".join(["ids:", *lines]), va="top", transform=self.image.transAxes
+            )
+            return
         image = (
             image.reshape(-1, *image.shape[-2:]).mean(0) if image.ndim > 1 else np.atleast_2d(image)
         )
         self.image.imshow(
             image, shades(PAPER, DENSE), extent=(0, 1, 0, 1), aspect="auto", interpolation="nearest"
         )
-        caption(self.image, f"Sample {result.settings.sample}")
 
     def _draw_cut(self, result: MaskResult) -> None:
         magnitudes, mask = result.gradient[result.row].ravel(), result.mask[result.row].ravel()
