@@ -23,10 +23,13 @@ ALONG = "along"  # it mixes along the dimensions in its `dim` argument
 FIRST = "first"  # it works on each slice along the first dimension of its inputs
 CONVOLUTION = "convolution"  # the same, but of its first argument only
 LAST = "last"  # it mixes the last dimension of its first argument
+MATRICES = "matrices"  # it works on each matrix in its last two dimensions
 TRAILING = "trailing"  # it mixes the last dimensions, and its second argument has one entry each
 PADDING = "padding"  # the same, with two entries each
 MASKED = "masked"  # elementwise, if it puts one number where a mask of the same shape says
 LOOKUP = "lookup"  # the result has the dimensions of its second argument, and one more
+TILED = "tiled"  # elementwise along each dimension that keeps its size
+INDEX = "index"  # as `x[rows, columns]`
 BATCH_NORM = "batch norm"
 PRODUCT = "product"  # as its subscripts say
 
@@ -92,12 +95,15 @@ TABLE = {
     "_unsafe_view": Facts(mixing=VIEW),
     "new_*": Facts(mixing=VIEW, shape_only=True),
     "*_like": Facts(mixing=ELEMENTWISE, shape_only=True),
+    "repeat": Facts(mixing=TILED),
     "copy fill zero masked_fill where bernoulli uniform normal native_dropout rrelu_with_noise "
     "_prelu_kernel log_sigmoid_forward mse_loss smooth_l1_loss huber_loss binary_cross_entropy "
     "binary_cross_entropy_with_logits": Facts(mixing=ELEMENTWISE),
     "sum mean prod amax amin max min argmax argmin any all var std var_mean logsumexp "
-    "linalg_vector_norm _softmax _safe_softmax _log_softmax cumsum sort topk gather "
+    "linalg_vector_norm _softmax _safe_softmax _log_softmax cumsum cumprod sort topk gather "
     "scatter": Facts(mixing=ALONG),
+    "tril triu": Facts(mixing=MATRICES),
+    "index index_select": Facts(mixing=INDEX),
     "mm": _product(0, "ik,kj,ij"),
     "bmm": _product(0, "bik,bkj,bij"),
     "mv": _product(0, "ik,k,i"),
@@ -124,7 +130,7 @@ TABLE = {
     "mkldnn_rnn_layer": Facts(flops=lambda a, _: _lstm(*a[:3])),
     "mkldnn_rnn_layer_backward": Facts(flops=lambda a, _: 2 * _lstm(*a[:3])),
     "*pool* *upsample* *_pad[123]d* *nll_loss* *scaled_dot_product* *native_group_norm* "
-    "*im2col*": Facts(mixing=FIRST),
+    "*im2col* _native_multi_head_attention _transformer_encoder_layer_fwd": Facts(mixing=FIRST),
     "native_layer_norm _fused_rms_norm": Facts(mixing=TRAILING),
     "index_put": Facts(mixing=MASKED),
     "embedding": Facts(mixing=LOOKUP),

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial, wraps
+from types import FunctionType
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
@@ -207,17 +208,27 @@ def _arguments_written(op: Any) -> tuple[tuple[int, str], ...]:
     )
 
 
+_NO_TENSORS = {int, float, bool, type(None)}
+
+
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     """The tensors among an op's arguments or results, in order."""
     found: list[Any] = []
     for value in values:
         if isinstance(value, torch._C.TensorBase):  # Tensor's own test is several times slower
             found.append(value)
+        elif type(value) in _NO_TENSORS:
+            continue
         elif isinstance(value, (list, tuple)):
             found += tensors_in(value)
         elif isinstance(value, dict):
             found += tensors_in(value.values())
     return found
+
+
+def runner(op: Any) -> tuple[Callable[..., Any], bool]:
+    """The op without the Python around it, and whether its schema lets it write to an argument."""
+    return op._op, op._schema.is_mutable
 
 
 def declared_writes(op: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -226,6 +237,7 @@ def declared_writes(op: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Te
     return tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in places])
 
 
+@cache
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
@@ -295,6 +307,20 @@ def leave_mode(mode: Any) -> None:
 
 def ops_are_watched() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_the_only_watcher(mode: Any) -> bool:
+    return torch._C._len_torch_dispatch_stack() == 1 and torch._C._get_dispatch_stack_at(0) is mode
+
+
+@cache
+def opened(function: Any) -> Callable[..., Any]:
+    """A Python function of torch's, without its first step of handing itself to a subclass."""
+    checks = [name for name in function.__globals__ if name.startswith("has_torch_function")]
+    scope = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    twin = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def replays_run_to_the_end() -> bool:

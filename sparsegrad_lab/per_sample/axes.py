@@ -7,75 +7,48 @@ elements, from one sample to the next, and then every view can work out its own 
 strides. An op that mixes samples, or that we do not know, leaves its name on its result.
 """
 
-from typing import Any, NamedTuple
+from collections import defaultdict
+from contextlib import nullcontext
+from functools import lru_cache
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsegrad_lab import _ops
 from sparsegrad_lab._ops import facts, storage_of, written
 from sparsegrad_lab._torch_private import (
     OpWatcher,
-    argument_names,
+    is_the_only_watcher,
+    runner,
     saves_are_hooked,
     tensors_in,
+    undispatched,
+    version,
 )
 from sparsegrad_lab._undo import WhileAlive
+from sparsegrad_lab.per_sample.moves import Axis, Where, result_axis
 
 
-class Axis(NamedTuple):
-    """Along `dim`, index i belongs to sample (i // inner) % B."""
-
-    dim: int
-    inner: int = 1
-
-
-Where = Axis | str | None  # a string says why samples may be mixed; None is "the same for all"
-BATCH_NORM = "batch norm in training mode"
-
-
-def _moved(op: Any, args: Any, kwargs: Any, x: Tensor, dim: int, out: Tensor) -> int | None:
-    """Where `dim` of the input x ends up in the output, if the op keeps its slices apart."""
-    about = facts(op)
-    match about.mixing:
-        case _ops.ELEMENTWISE:
-            return dim + out.dim() - x.dim()
-        case _ops.MASKED if args[2].dim() == 0 and args[1][0] is not None:
-            return dim if args[1][0].dtype == torch.bool and args[1][0].dim() > dim else None
-        case _ops.PRODUCT:
-            *inputs, output = about.subscripts.split(",")
-            letters = (s[dim - x.dim()] for s, a in zip(inputs, args, strict=False) if a is x)
-            found = set(map(output.find, letters))
-            return found.pop() if len(found) == 1 else None
-        case _ops.ALONG:
-            return _beside(
-                about.name, dict(zip(argument_names(op), args, strict=False)) | kwargs, x, dim, out
-            )
-        case _ops.LOOKUP if x is args[1]:
-            return dim
-        case _ops.FIRST if dim == 0:
-            return 0
-        case _ops.CONVOLUTION if dim == 0 and x is args[0]:
-            return 0
-        case _ops.BATCH_NORM if x is args[0]:  # instance norm calls it with samples as channels
-            return dim if dim == 1 or args[5] is False else None
-        case _ops.LAST if x is args[0] and dim < x.dim() - 1:
-            return dim
-        case _ops.TRAILING | _ops.PADDING if x is args[0]:
-            mixed = len(args[1]) // (2 if about.mixing == _ops.PADDING else 1)
-            return dim if dim < x.dim() - mixed else None
-    return None
+@lru_cache(4096)
+def _axis(shape: Any, strides: Any, offset: int, step: int, size: int) -> Axis | str:
+    """Within a view, only the batch axis may lead from one sample's part to another's."""
+    axis, reach, whole = None, offset % (step * size), step * size
+    for dim, (length, stride) in enumerate(zip(shape, strides, strict=True)):
+        if length > 1 and stride % whole:
+            if axis is None and step % stride == 0 and length * stride % whole == 0:
+                axis, length = Axis(dim, step // stride), step // stride
+            reach += (length - 1) * stride
+    return axis if axis and reach < step else "a slice or a reshape that cuts across the batch"
 
 
-def _beside(name: str, given: dict[str, Any], x: Tensor, dim: int, out: Tensor) -> int | None:
-    """`_moved` for an op that works along some dimensions, and may add or remove them."""
-    dims = given.get("dim", given.get("dims", 0 if name in ("cat", "stack") else None))
-    dims = [d % max(x.dim(), out.dim()) for d in ([dims] if isinstance(dims, int) else dims or ())]
-    if name == "stack":
-        return dim + (dims[0] <= dim)
-    if not dims or dim in dims:
-        return None
-    return dim - (out.dim() < x.dim()) * sum(d < dim for d in dims)
+_KNOWN: dict[int, tuple[Any, ...]] = {}  # by an op's id, since its hash is computed in Python
+
+
+def _learn(op: Any) -> tuple[Any, ...]:
+    about, (run, may_write) = facts(op), runner(op)
+    _KNOWN[id(op)] = about, run, may_write or about.mixing == _ops.BATCH_NORM, op
+    return _KNOWN[id(op)]
 
 
 class InputOverwritten(Exception):
@@ -89,6 +62,22 @@ class Tracker(OpWatcher):
         self.read_only: list[Any] = []
         self.may_replay = False  # an op ran under a checkpoint, so backward may rerun it
         self.steps: WhileAlive[int | str] = WhileAlive()
+        self.shapes: dict[torch.Size, set[Axis]] = defaultdict(set)  # as seen in forward
+        self.keeps_numbers = False  # the calls that reduced the batch to one, for `own_loss`
+        self.numbers: WhileAlive[Any] = WhileAlive()
+
+    def forget(self) -> None:
+        self.steps.clear()
+        self.numbers.clear()
+
+    def looking_away(self, *operands: Tensor) -> Any:
+        """A context for ops of our own, since watching an op costs more than a small op does."""
+        is_safe = is_the_only_watcher(self) and {*map(type, operands)} <= {Tensor, nn.Parameter}
+        return undispatched() if is_safe else nullcontext()
+
+    def declare(self, x: Tensor, axis: Axis) -> None:
+        self.steps[x.untyped_storage()] = x.stride(axis.dim) * axis.inner
+        self.shapes[x.shape].add(axis)
 
     def enter(self, x: Tensor, dim: int) -> Tensor:
         """Declare an input's batch dimension. A view may come back as a copy."""
@@ -96,54 +85,56 @@ class Tracker(OpWatcher):
         if where is None or (isinstance(where, str) and not x.requires_grad):
             if where or not x.is_contiguous() or x.storage_offset() % x.numel():
                 x = x.clone(memory_format=torch.contiguous_format)
-            self.steps[x.untyped_storage()] = x.stride(dim)
+            self.declare(x, Axis(dim))
         return x
 
     def where(self, x: Tensor) -> Where:
         step = self.steps.get(storage_of(x))
-        if not isinstance(step, int):
+        if step is None or isinstance(step, str):
             return step
-        # Within the view, only the batch axis may lead from one sample's part to another's.
-        axis, reach, whole = None, x.storage_offset() % (step * self.B), step * self.B
-        for dim, (size, stride) in enumerate(zip(x.shape, x.stride(), strict=True)):
-            if size > 1 and stride % whole:
-                if axis is None and step % stride == 0 and size * stride % whole == 0:
-                    axis, size = Axis(dim, step // stride), step // stride
-                reach += (size - 1) * stride
-        return axis if axis and reach < step else "a slice or a reshape that cuts across the batch"
+        return _axis(x.shape, x.stride(), x.storage_offset(), step, self.B)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.follow(op, args, kwargs or {})
 
-    def follow(self, op: Any, args: Any, kwargs: Any) -> Any:
-        about, given = facts(op), tensors_in((args, *kwargs.values()))
-        if about.mixing == _ops.VIEW and all(x.layout == torch.strided for x in given):
-            return op(*args, **kwargs)
-        targets = written(op, args, kwargs)
-        if any(storage_of(target) is s for target in targets for s in self.read_only):
+    def follow(self, op: Any, args: Any, kwargs: Any, in_forward: bool = True) -> Any:
+        """This runs for every op, and is most of what per-sample gradients add to a small model."""
+        about, run, may_write, _ = _KNOWN.get(id(op)) or _learn(op)
+        if about.mixing is _ops.VIEW and args[0].layout is torch.strided:
+            result = run(*args, **kwargs)
+            for out in result if type(result) is list else (result,):
+                if in_forward and type(where := self.where(out)) is Axis:
+                    self.shapes[out.shape].add(where)
+            return result
+        targets = written(op, args, kwargs) if may_write else []
+        if targets and any(storage_of(x) is s for x in targets for s in self.read_only):
             raise InputOverwritten
-        result = op(*args, **kwargs)
-        self.may_replay |= saves_are_hooked() or not torch.is_grad_enabled()
-        inputs = [(x, where) for x in given if (where := self.where(x)) is not None]
-        if about.shape_only:
-            inputs = [(x, where) for x, where in inputs if isinstance(where, Axis)]
-        for out in (tensors_in([result]) or targets) if inputs else ():
-            if out.numel():
-                strided = out.layout == torch.strided and not out.is_nested
-                step = self._step(op, args, kwargs, inputs, out) if strided else about.name
-                before = self.steps.get(storage := storage_of(out))
-                if before is None or (step != before and isinstance(before, int)):
-                    is_new = before is None or isinstance(step, str)
-                    self.steps[storage] = step if is_new else about.name
+        result = run(*args, **kwargs)
+        self.may_replay = self.may_replay or saves_are_hooked() or not torch.is_grad_enabled()
+        inputs = []
+        for x in tensors_in((*args, kwargs) if kwargs else args):
+            if (where := self.where(x)) and not (about.shape_only and type(where) is str):
+                inputs.append((x, where))
+        if not inputs:
+            return result
+        for out in (result,) if type(result) is Tensor else tensors_in([result]) or targets:
+            if not out.numel():
+                continue
+            where, storage = result_axis(about, op, args, kwargs, inputs, out), storage_of(out)
+            step = where if type(where) is str else out.stride(where[0]) * where[1]
+            if (before := self.steps.get(storage)) is None:
+                self.steps[storage] = step or about.name
+            elif step != before and type(before) is int:  # written to, and not sample by sample
+                self.steps[storage] = step if type(step) is str else about.name
+            if type(where) is Axis and in_forward:
+                self.shapes[out.shape].add(where)
+            elif self.keeps_numbers and not out.dim() and torch.is_grad_enabled():
+                self._keep_number(op, args, kwargs, result)
         return result
 
-    def _step(self, op: Any, args: Any, kwargs: Any, inputs: list[Any], out: Tensor) -> int | str:
-        about, axes = facts(op), set()
-        for x, where in inputs:
-            if isinstance(where, str):
-                return where
-            dim = _moved(op, args, kwargs, x, where.dim, out)
-            if dim is None or not 0 <= dim < out.dim() or out.shape[dim] != x.shape[where.dim]:
-                return BATCH_NORM if about.mixing == _ops.BATCH_NORM else about.name
-            axes.add(out.stride(dim) * where.inner)
-        return axes.pop() if len(axes) == 1 and 0 not in axes else about.name
+    def _keep_number(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Not a result that is also an argument, which would keep itself alive."""
+        given = tensors_in(args)
+        for number in tensors_in([result])[:1]:
+            if not any(number is x for x in given):
+                self.numbers[number] = op, args, kwargs, [*map(version, given)]

@@ -13,6 +13,7 @@ from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.per_sample.expanded import Session
 from sparsegrad_lab.per_sample.refusals import refuse_batch_norm
 from sparsegrad_lab.per_sample.terms import Term
+from sparsegrad_lab.per_sample.weights import leave_values
 
 
 @contextmanager
@@ -62,6 +63,8 @@ def expand_weights(
         with Undo() as undo, undo:
             session.begin(undo)
             session.guard(undo)
+            session.watch_calls(undo)
             clear()
             yield
+        leave_values(model)
         after_an_error.steps.clear()

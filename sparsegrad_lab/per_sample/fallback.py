@@ -5,6 +5,7 @@ checkpoints, control flow that depends on the data), a plain loop does.
 """
 
 import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from sparsegrad_lab._graph import leaves_among, nodes_under
 from sparsegrad_lab._ops import assigns_data
-from sparsegrad_lab._state import set_gradients_aside, untouched
+from sparsegrad_lab._state import as_it_is_now, scratch_buffers, set_gradients_aside, untouched
+from sparsegrad_lab._torch_private import next_node_number, node_number, result_bytes
 from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.per_sample.problem import Problem
 from sparsegrad_lab.per_sample.refusals import refuse_hooks
@@ -26,13 +28,12 @@ def is_whole(nodes: set[Any]) -> bool:
     return not any(node.name() == "CheckpointFunctionBackward" for node in nodes)
 
 
-def differentiate(loss: Tensor, leaves: list[Any]) -> list[Any]:
+def differentiate(loss: Tensor, leaves: list[Any], nodes: set[Any], retain: bool) -> list[Any]:
     """`autograd.grad`, except that it also sees into reentrant checkpoints."""
     if not loss.requires_grad:
         return [None] * len(leaves)
-    if is_whole(nodes := nodes_under([loss.grad_fn])):
-        # Part of the graph may be older than this sample, and needed by the next.
-        return list(torch.autograd.grad(loss, leaves, retain_graph=True, allow_unused=True))
+    if is_whole(nodes):
+        return list(torch.autograd.grad(loss, leaves, retain_graph=retain, allow_unused=True))
     with Undo() as undo, undo:
         set_gradients_aside(undo, {*leaves, *leaves_among(nodes)})
         loss.backward()
@@ -53,35 +54,53 @@ class _Guard(TorchFunctionMode):
 
 
 def by_vmap(problem: Problem, first: int, count: int) -> dict[str, Tensor]:
-    inputs, targets = problem.part(first, count)
+    inputs, targets = problem.part(slice(first, first + count))
     parameters = {name: parameter.detach() for name, parameter in problem.parameters.items()}
-    dims = None, 0, None if targets is None else 0
-    one = torch.func.grad_and_value(problem.loss_of_one)
+
+    def one(sample: list[Tensor], target: Any) -> tuple[dict[str, Tensor], Tensor]:
+        def loss_at(values: dict[str, Tensor]) -> Tensor:
+            def model(*args: Any, **kwargs: Any) -> Any:
+                return torch.func.functional_call(problem.model, values, args, kwargs)
+
+            return problem.loss_of_one(model, sample, target)
+
+        # `torch.func.grad` would keep the graph and build a second one, at twice the memory.
+        loss, backward, *_ = torch.func.vjp(loss_at, parameters)
+        return backward(torch.ones_like(loss), retain_graph=False, create_graph=False)[0], loss
+
     refuse_hooks(problem.parameters.values())
     # Fused attention has no batching rule, and the plain form has.
     with Undo() as undo, undo, sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
         undo.enter(untouched(problem.model))
         undo.push(_Guard())
-        gradients, losses = torch.func.vmap(one, dims, randomness="different")(
-            parameters, inputs, targets
-        )
+        dims = 0, None if targets is None else 0
+        gradients, losses = torch.func.vmap(one, dims, randomness="different")(inputs, targets)
     if {*leaves_among(nodes_under([losses.grad_fn]))} & {*problem.parameters.values()}:
         raise NotImplementedError("the model reaches a parameter from outside its modules")
     return {name: gradient.detach() for name, gradient in gradients.items()}
 
 
-def by_loop(problem: Problem, first: int, count: int) -> dict[str, Tensor]:
-    (inputs, targets), parameters = problem.part(first, count), problem.parameters
-    gradients = {name: p.new_zeros(len(inputs[0]), *p.shape) for name, p in parameters.items()}
-    for i in range(len(inputs[0])):
+def by_loop(problem: Problem, samples: Iterable[int]) -> Iterator[tuple[dict[str, Tensor], int]]:
+    """Each sample's gradients, of (1, *shape), and about how many bytes its activations took."""
+    before = as_it_is_now(problem.model)
+    for b in samples:
         with Undo() as undo, undo:
-            undo.enter(untouched(problem.model))
-            set_gradients_aside(undo, parameters.values())  # the model may call backward itself
-            target = None if targets is None else targets[i]
-            loss = problem.loss_of_one({}, [x[i] for x in inputs], target)
-            found = differentiate(loss, list(parameters.values()))
-        for name, gradient in zip(gradients, found, strict=True):
-            if gradient is not None:
-                gradients[name][i] = gradient.to_dense()
-    return gradients
+            undo.add(before.put_back)
+            undo.enter(scratch_buffers(problem.model))
+            set_gradients_aside(undo, problem.parameters.values())  # the model may call backward
+            found = _one_sample(problem, b)
+        yield found
+
+
+def _one_sample(problem: Problem, b: int) -> tuple[dict[str, Tensor], int]:
+    start = next_node_number()
+    loss = problem.loss_of_one(problem.model, *problem.part(b))
+    nodes = nodes_under([loss.grad_fn])
+    inner = [node for node in nodes if not hasattr(node, "variable")]
+    size = sum(result_bytes(node, 0) for node in inner)
+    # A part of the graph that is older than this sample is needed by the next.
+    retain = any(node_number(node) < start for node in inner)
+    found = differentiate(loss, [*problem.parameters.values()], nodes, retain)
+    pairs = zip(problem.parameters, found, strict=True)
+    return {name: g.to_dense()[None] for name, g in pairs if g is not None}, size

@@ -5,7 +5,6 @@ Torch's backward formulas keep samples apart wherever their ops did. Python code
 to, so the shapes of the forward pass say where its batch is, and then `axes` follows it as usual.
 """
 
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 from sparsegrad_lab._ops import ELEMENTWISE, VIEW, facts, storage_of, written
 from sparsegrad_lab._torch_private import backward_pass, called_from_python, tensors_in, tree_map
 from sparsegrad_lab._undo import WhileAlive
-from sparsegrad_lab.per_sample.axes import Axis, Tracker
+from sparsegrad_lab.per_sample.axes import Tracker
 
 INNER = "a gradient that the forward pass takes itself"
 
@@ -22,22 +21,22 @@ INNER = "a gradient that the forward pass takes itself"
 class TwoWayTracker(Tracker):
     def __init__(self, batch_size: int) -> None:
         super().__init__(batch_size)
-        self.shapes: dict[torch.Size, set[Axis]] = defaultdict(set)
         self.gradients: WhileAlive[bool] = WhileAlive()  # by their storage
         self.in_forward = self.in_a_rule = False
+
+    def forget(self) -> None:
+        super().forget()
+        self.gradients.clear()
 
     def mixed(self, g: Tensor) -> str | None:
         """Why this gradient may mix samples, if it may."""
         where = self.gradients.get(storage_of(g)) and self.where(g)
         return where if isinstance(where, str) else None
 
-    def follow(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if backward_pass() is None:
-            result = super().follow(op, args, kwargs)
-            for out in tensors_in([result]):
-                if isinstance(where := self.where(out), Axis):
-                    self.shapes[out.shape].add(where)
-            return result
+            return self.follow(op, args, kwargs)
         if self.in_a_rule:
             return op(*args, **kwargs)
         if not self.in_forward and called_from_python():
@@ -58,7 +57,7 @@ class TwoWayTracker(Tracker):
         entry_by_entry = facts(op).mixing == ELEMENTWISE and all(x.dim() == 0 for x in given[1:])
         if of_a_gradient and not entry_by_entry:
             args = tree_map(lambda x: self._recognised(x, targets), args)
-        result = super().follow(op, args, kwargs)
+        result = self.follow(op, args, kwargs, in_forward=False)
         for out in tensors_in([result]) or targets:
             made_mixed = not torch.is_grad_enabled() and isinstance(self.where(out), str)
             if of_a_gradient or (made_mixed and facts(op).mixing != VIEW):

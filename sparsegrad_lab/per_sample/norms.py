@@ -2,7 +2,8 @@
 
 A term's squared norm is quick to find, but it can overflow, underflow, or cancel: when a weight's
 uses nearly undo each other, as in a siamese network, the Gram matrices leave only rounding noise.
-So each such sample is multiplied out on its own, for its norm and again for its part of the sum.
+So each such sample is multiplied out on its own, for its norm and again for its part of the sum,
+unless the term is too small to matter beside the others, as in the first layers of a deep model.
 """
 
 from collections import defaultdict
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from sparsegrad_lab.per_sample.terms import Term
+from sparsegrad_lab.per_sample.terms import Dense, Term
 
 CANCELLED = 1 / 16  # of the squared norm that the uses would have, if they did not interfere
 
@@ -40,47 +41,57 @@ class Normed:
 
     def __init__(self, terms: dict[str, Term]) -> None:
         self.terms, self.doubtful = terms, defaultdict[str, list[int]](list)
-        each = (_widened(term).squared_norms() for term in terms.values())
-        squared, apart, factor = map(torch.stack, zip(*each, strict=True))  # (terms, B)
+        each = [row for term in terms.values() for row in _widened(term).squared_norms()]
+        squared, apart, factor = torch.stack(each).view(len(terms), 3, -1).unbind(1)  # (terms, B)
         limits = torch.finfo(squared.dtype)
         least, most = limits.tiny / limits.eps, limits.max / len(terms)
         trusted = (
             (squared > CANCELLED * apart) & (squared.minimum(factor) > least) & (squared < most)
         )
         if trusted.all():
-            self.norms = squared.sum(0).sqrt()
+            self.norms = squared.sum(0).sqrt_()
             return
         norms = squared.where(trusted, 0).sqrt()
-        for i, (name, term) in enumerate(terms.items()):
-            if not trusted[i].all():
-                nonzero = (t.reshape(len(t), -1).any(1) for t in term if _has_values(t))
-                for b in torch.stack([~trusted[i], *nonzero]).all(0).nonzero()[:, 0].tolist():
-                    self.doubtful[name].append(b)
-                    norms[i, b] = scaled_norm(one_sample(term, b))
+        negligible, named = (limits.eps * norms.amax(0)).tolist(), [*terms.items()]
+        for i, doubts in enumerate((~trusted).tolist()):
+            if samples := [b for b, doubt in enumerate(doubts) if doubt]:
+                name, term = named[i]
+                for b, bound in zip(samples, _only(term, samples).bound().tolist(), strict=True):
+                    if not bound <= negligible[b]:
+                        self.doubtful[name].append(b)
+                        norms[i, b] = scaled_norm(one_sample(term, b))
         self.norms = scaled_norm(norms)
 
     def take_sum(self, scale: Tensor) -> tuple[str, Tensor]:
         """The last term's name and weighted sum. Its factors are released."""
         name, term = self.terms.popitem()
         doubtful, term = self.doubtful[name], _widened(term)
-        quick = scale.to(next(filter(_has_values, term)).dtype, copy=bool(doubtful))
+        dtype = _dtype(term)
+        quick = scale.to(dtype, copy=True) if doubtful or scale.dtype != dtype else scale
         for b in doubtful:
             quick[b] = 0
-        total = term.weighted_sum(quick).flatten()
+        total = term.weighted_sum(quick)
         for b in doubtful:
-            total += scale[b] * one_sample(term, b)
+            total += scale[b] * one_sample(term, b).view_as(total)
         return name, total
 
 
+def _dtype(term: Term) -> torch.dtype:
+    return term.values.dtype if isinstance(term, Dense) else term.g.dtype
+
+
 def _widened(term: Any) -> Term:
-    if all(t.dtype == wide(t.dtype) for t in term if _has_values(t)):
+    if (dtype := _dtype(term)) == wide(dtype):
         return term
-    return type(term)(*(t.to(wide(t.dtype)) if _has_values(t) else t for t in term))
+    return type(term)(*(t.to(wide(dtype)) if _has_values(t) else t for t in term))
 
 
-def one_sample(term: Any, b: int) -> Tensor:
-    part = type(term)(*(t[b : b + 1] if isinstance(t, Tensor) else t for t in term))
-    return _widened(part).dense().flatten()
+def _only(term: Any, samples: list[int] | slice) -> Term:
+    return _widened(type(term)(*(t[samples] if isinstance(t, Tensor) else t for t in term)))
+
+
+def one_sample(term: Term, b: int) -> Tensor:
+    return _only(term, slice(b, b + 1)).dense().flatten()
 
 
 def _has_values(field: object) -> TypeGuard[Tensor]:

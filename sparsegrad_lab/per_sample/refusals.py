@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab._layers import OwnProducts
+from sparsegrad_lab._ops import assigns_data
 from sparsegrad_lab._torch_private import BatchNorm, gradient_hooks, tensors_in, will_run
-from sparsegrad_lab.per_sample.axes import BATCH_NORM, Axis, Where
 from sparsegrad_lab.per_sample.hooks import TwoWayTracker
+from sparsegrad_lab.per_sample.moves import BATCH_NORM, Axis, Where
 from sparsegrad_lab.per_sample.rules import op_name
 
 STRAY = (
@@ -45,10 +46,9 @@ def refuse_batch_norm(model: nn.Module) -> None:
             raise batch_norm_error(f"Batch norm {name!r} ({type(module).__name__})")
 
 
-def refuse_own_products(model: nn.Module) -> None:
-    for name, module in model.named_modules():
-        if isinstance(module, OwnProducts):
-            raise Unsupported(f"there is no per-sample rule for {type(module).__name__} {name!r}")
+def refuse_own_products(name: str, module: nn.Module) -> None:
+    if isinstance(module, OwnProducts):
+        raise Unsupported(f"there is no per-sample rule for {type(module).__name__} {name!r}")
 
 
 def refuse_hooks(parameters: Iterable[Tensor]) -> None:
@@ -73,7 +73,10 @@ def refuse_other_batch(x: Tensor, batch_size: int, batch_dim: int) -> None:
     )
 
 
-def refuse_own_gradient(op: Any) -> None:
+def refuse_call(op: Any, args: Any, expanded: type) -> None:
+    """What a wrapper cannot do in its weight's place."""
+    if assigns_data(op, op.__name__) and isinstance(args[0], expanded):
+        raise Unsupported("the forward pass assigns to a weight's .data")
     if op is Tensor.register_hook:
         raise Unsupported(HOOKED)
     if op in (torch.autograd.grad, torch.autograd.backward):
@@ -86,23 +89,28 @@ def refuse_without_rule(op: Any, result: Any) -> None:
         raise Unsupported(f"there is no per-sample rule for a weight in {op_name(op)}")
 
 
-def refuse_stray(grad: Tensor | None) -> None:
-    """A hook for a weight. Rules leave it without a gradient, so one has come by another way."""
-    if grad is not None:
-        raise Unsupported(STRAY)
+def refuse_odd_weight(op: Any, made: Tensor) -> None:
+    if made.layout != torch.strided or made.is_nested or made.is_complex():
+        raise Unsupported(f"{op_name(op)} makes a weight that is sparse, nested or complex")
 
 
-def refuse_odd_call(
-    name: str, x: Any, given: dict[str, Any], expanded: type, sessions: Iterable[Any]
-) -> None:
+def refuse_own_loss(_: Tensor) -> None:
+    raise Unsupported(
+        "the model's own loss is one number for the whole batch; compute one for each sample from "
+        "its other outputs"
+    )
+
+
+def refuse_odd_call(name: str, x: Any, given: dict[str, Any], expanded: type, session: Any) -> None:
     """A rule needs a real, dense batch x, and every trainable argument expanded by one session."""
     if not isinstance(x, Tensor) or isinstance(x, expanded) or x.dim() == 0:
         kind = "0-dimensional" if type(x) is Tensor else f"a {type(x).__name__}"
         raise Unsupported(f"the input of {name} must be a batch of samples, but is {kind}")
-    if len(set(sessions)) > 1:
-        raise Unsupported(f"{name} mixes weights of two contexts, and so their reductions")
     for key, value in given.items():
-        if isinstance(value, Tensor) and not isinstance(value, expanded) and value.requires_grad:
+        if isinstance(value, expanded):
+            if vars(value)["session"] is not session:
+                raise Unsupported(f"{name} mixes weights of two contexts, and so their reductions")
+        elif isinstance(value, Tensor) and value.requires_grad:
             raise Unsupported(f"{name} has a trainable plain {key} beside expanded weights")
     if x.is_complex() or given.get("max_norm") or x.layout != torch.strided:
         raise Unsupported(f"the rule for {name} covers no max_norm, complex or sparse input")
@@ -115,7 +123,7 @@ def refuse_mixed(where: Where, what: str) -> Axis:
     if isinstance(where, str):
         raise Unsupported(f"{what} comes after {where}, which may mix samples")
     if where is None:
-        raise Unsupported(f"{what} is the same for all samples, as a broadcast lookup is")
+        raise Unsupported(f"{what} is the same for all samples")
     return where
 
 
@@ -126,7 +134,7 @@ def refuse_odd_batch(name: str, x: Tensor, axis: Axis, size: int, given: dict[st
         raise Unsupported("scale_grad_by_freq counts words in a batch that is merged with time")
 
 
-def refuse_in_backward(name: str, tracker: TwoWayTracker, g: Tensor, x: Tensor) -> None:
+def refuse_in_backward(name: str, tracker: TwoWayTracker, g: Tensor, x: Any) -> None:
     if tracker.in_forward:
         raise Unsupported("the forward pass calls backward itself")
     if why := tracker.mixed(g):
@@ -134,7 +142,7 @@ def refuse_in_backward(name: str, tracker: TwoWayTracker, g: Tensor, x: Tensor) 
             f"the gradient of {name} comes through a hook or a custom Function, after {why}, "
             "which may mix samples"
         )
-    if isinstance(where := tracker.where(x), str):
+    if x is not None and isinstance(where := tracker.where(x), str):
         refuse_mixed(where, f"the input of {name}, as saved-tensor hooks gave it back,")
 
 

@@ -3,20 +3,28 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsegrad_lab import batches
 from sparsegrad_lab._graph import leaves_among, nodes_under
-from sparsegrad_lab._state import untouched
+from sparsegrad_lab._state import private_rng, random_state, set_random_state, untouched
 from sparsegrad_lab._torch_private import hooks_registered, leave_mode
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab._undo import Undo, WhileAlive
 from sparsegrad_lab.per_sample.axes import InputOverwritten
-from sparsegrad_lab.per_sample.expanded import ExpandedWeight, Session, is_custom
+from sparsegrad_lab.per_sample.expanded import Session
 from sparsegrad_lab.per_sample.fallback import by_loop, by_vmap, differentiate, is_whole
+from sparsegrad_lab.per_sample.own_loss import split_by_sample
 from sparsegrad_lab.per_sample.problem import Problem
 from sparsegrad_lab.per_sample.refusals import STRAY, Unsupported
+from sparsegrad_lab.per_sample.taps import is_custom
 from sparsegrad_lab.per_sample.terms import Dense, Term, combine, compact
+from sparsegrad_lab.per_sample.weights import ExpandedWeight
+
+SPARE_BYTES = 2**18  # that vmap may always use, however little a loop would need
+_refused: WhileAlive[bool] = WhileAlive()  # the models whose last call fell back
 
 
 class Gradients(dict[str, Tensor]):
@@ -25,72 +33,124 @@ class Gradients(dict[str, Tensor]):
     route, reason = "rules", ""
 
 
-def terms_of(problem: Problem, taken: Gradients, chunk: int) -> Iterator[dict[str, Term]]:
-    """Each used parameter's term, for all samples at once or for one chunk after another."""
+def terms_of(
+    problem: Problem, taken: Gradients, room: int = 0
+) -> Iterator[tuple[slice, dict[str, Term]]]:
+    """Some samples, and each used parameter's term for them. They may be all samples at once.
+
+    vmap takes as many at a time as fit in `room` bytes. If that is one, a loop is quicker.
+    """
     terms, taken.reason = try_rules(problem)
     if terms is not None:
-        yield terms
+        yield slice(0, problem.size), terms
         return
-    taken.route = "vmap"
-    for first in range(0, problem.size, chunk):
-        gradients = None
-        if taken.route == "vmap":
-            try:
-                gradients = by_vmap(problem, first, chunk)
-            except Exception:  # if the model itself is at fault, the loop will say so
-                taken.route = "loop"
-        gradients = gradients or by_loop(problem, first, chunk)
-        yield {name: Dense(values) for name, values in gradients.items()}
+    taken.route, done = "loop", 1
+    gradients, activations = next(by_loop(problem, [0]))
+    each = activations + sum(p.nbytes for p in problem.parameters.values())
+    chunk = max(room, SPARE_BYTES) // each
+    yield slice(0, 1), _moved_to_terms(gradients)
+    while chunk > 1 and done < problem.size:
+        try:
+            gradients = by_vmap(problem, done, chunk)
+        except Exception:  # if the model itself is at fault, the loop will say so
+            taken.route = "loop"
+            break
+        yield slice(done, done + chunk), _moved_to_terms(gradients)
+        taken.route, done = "vmap", done + chunk
+    for b, (gradients, _) in enumerate(by_loop(problem, range(done, problem.size)), done):
+        yield slice(b, b + 1), _moved_to_terms(gradients)
 
 
-def _by_rules(problem: Problem, inputs: tuple[Tensor, ...]) -> dict[str, Term]:
+def _moved_to_terms(gradients: dict[str, Tensor]) -> dict[str, Term]:
+    """So that a gradient is freed as soon as the caller has used it."""
+    return {name: Dense(gradients.pop(name)) for name in [*gradients]}
+
+
+def _by_rules(problem: Problem, *, copy: bool, backward: bool = True) -> dict[str, Term]:
     uses: dict[Tensor, list[Term]] = defaultdict(list)
-    size, targets = problem.size, problem.targets
-    session = Session(
-        problem.model, size, problem.batch_dim, lambda p, term, _: uses[p].append(compact(term))
-    )
-    session.tracker.read_only = [x.untyped_storage() for x in problem.inputs if not x.is_sparse]
+
+    def collect(parameter: Tensor, term: Term, _: int) -> None:
+        earlier, term = uses[parameter], compact(term)
+        if earlier and isinstance(earlier[0], Dense):  # as they come, for a weight with many uses
+            term = combine([earlier.pop(0), term])
+        earlier.insert(0 if isinstance(term, Dense) else len(earlier), term)
+
+    session = Session(problem.model, problem.size, problem.batch_dim, collect)
+    inputs = batches.each_tensor(Tensor.clone if copy else Tensor.detach, problem.inputs)
+    if not copy:
+        dense = (x for x in batches.tensors(inputs) if not x.is_sparse)
+        session.tracker.read_only = [x.untyped_storage() for x in dense]
     with Undo() as undo, undo:
         undo.enter(untouched(problem.model))
         session.begin(undo)
         hooks = hooks_registered()
-        outputs = problem.model(*inputs)
-        if targets is not None and size > 1 and targets.numel():
-            targets = session.tracker.enter(targets, problem.target_dim)
-        # The loss is held to the model's standards.
-        session.depth, session.tracker.in_forward = 1, True
-        losses = problem.losses(outputs, targets, size)
-        session.tracker.in_forward = False
+        losses = _losses(problem, session, inputs)
         if losses.requires_grad:
             session.axis(losses, "the loss")
             nodes = nodes_under([losses.grad_fn])
             user_code = hooks != hooks_registered() or any(map(is_custom, nodes))
             if not (user_code or session.tracker.may_replay):
                 leave_mode(session.tracker)  # nothing is left to follow, and watching is slow
-            leaves = leaves_among(nodes)
-            if not is_whole(nodes):
-                session.guard(undo)
-                differentiate(losses.sum(), [])
-            elif any(isinstance(t, ExpandedWeight) or t in session.wrappers for t in leaves):
+            leaves = [losses, *leaves_among(nodes)]
+            if any(isinstance(t, ExpandedWeight) or t in session.wrappers for t in leaves):
                 raise Unsupported(STRAY)
-            else:
+            if backward and is_whole(nodes):
                 torch.autograd.grad(losses.sum(), session.root, allow_unused=True)
-    return {name: combine(uses[p]) for name, p in problem.parameters.items() if p in uses}
+            elif backward:
+                session.guard(undo)
+                differentiate(losses.sum(), [], nodes, retain=False)
+    return {name: combine(uses.pop(p)) for name, p in problem.parameters.items() if p in uses}
+
+
+def _losses(problem: Problem, session: Session, inputs: Any) -> Tensor:
+    """(B,), with the loss held to the model's standards. The outputs are freed on return."""
+    tracker, targets = session.tracker, problem.targets
+    inputs = batches.each_tensor(lambda x: session.batched(x) if session.fits(x) else x, inputs)
+    if targets is not None and problem.size > 1 and targets.numel():
+        targets = tracker.enter(targets, problem.target_dim)
+    session.depth, tracker.in_forward, tracker.keeps_numbers = 1, True, problem.loss_fn is None
+    losses = problem.loss(batches.forward(problem.model, inputs), targets, problem.size)
+    tracker.keeps_numbers = False
+    if not losses.dim() and problem.size > 1:
+        losses = split_by_sample(tracker, losses)
+    tracker.in_forward = False
+    tracker.numbers.clear()
+    return losses
+
+
+def _rehearse(problem: Problem) -> None:
+    """Look for a refusal in a forward pass on two samples, which saves nothing for backward.
+
+    A refusal that comes late has cost the memory of the whole batch, where a loop needs that of
+    one sample. So a model that was refused once is first tried in this cheap way.
+    """
+
+    def unpack(_: None) -> Tensor:
+        raise Unsupported("the forward pass calls backward itself")
+
+    with Undo() as undo, undo:
+        undo.enter(private_rng())
+        undo.hook_saves(lambda _: None, unpack)
+        _by_rules(problem.first_two(), copy=True, backward=False)
 
 
 def try_rules(problem: Problem) -> tuple[dict[str, Term] | None, str]:
     """The terms, or else the reason why the rules do not hold."""
+    state = random_state()
     try:
+        if _refused.pop(problem.model) and problem.size > 2:
+            _rehearse(problem)
         # The fallback may need the inputs again, so a model that overwrites them is given copies.
         if problem.size > 1:
             with suppress(InputOverwritten):
-                return _by_rules(problem, tuple(x.detach() for x in problem.inputs)), ""
-        copies = tuple(x.clone() for x in problem.inputs)
-        return _by_rules(problem, copies) if problem.size else {}, ""
+                return _by_rules(problem, copy=False), ""
+        return _by_rules(problem, copy=True) if problem.size else {}, ""
     except RuntimeError as error:
         if (reason := _refusal(error)) is None:
             raise
-        return None, reason
+    _refused[problem.model] = True
+    set_random_state(state)  # the fallback draws the same, however far the attempt came
+    return None, reason
 
 
 def _refusal(error: BaseException | None) -> str | None:

@@ -39,7 +39,9 @@ def op_name(op: Any) -> str:
 
 def rows(tensor: Tensor, features: int = 1) -> Tensor:
     """(B, *anything, *features) as (B, T, *features)."""
-    return tensor.unsqueeze(1).flatten(1, -1 - features)
+    if (between := tensor.dim() - 1 - features) == 0:
+        return tensor.unsqueeze(1)
+    return tensor if between == 1 else tensor.flatten(1, between)
 
 
 def positions(tensor: Tensor) -> Tensor:
@@ -49,8 +51,8 @@ def positions(tensor: Tensor) -> Tensor:
 
 @register_rule(F.linear)
 def linear(g: Tensor, input: Tensor, weight: Tensor, bias: Any = None) -> dict[str, Any]:
-    g, x = rows(g), rows(input)
-    return {"weight": Outer(g, x), "bias": g.sum(1)}
+    g, x = rows(g if weight.dim() > 1 else g[..., None]), rows(input)
+    return {"weight": Outer(g, x), "bias": None if bias is None else g.sum(1)}
 
 
 @register_rule(F.conv1d, F.conv2d, F.conv3d)

@@ -1,13 +1,12 @@
 """A parameter's per-sample gradients, kept in whichever form is smallest.
 
-Each form can give the (B, *shape) gradients, their squared norms, and their weighted sum.
-The caller gives the result the parameter's shape.
+Each form can give the (B, *shape) gradients, their squared norms, their weighted sum, and a bound
+on their norms that squares nothing. The caller gives the result the parameter's shape.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.linalg import vector_norm
 
@@ -25,6 +24,14 @@ def _from_products(products: Tensor, factor: Tensor | None = None) -> Squares:
     return Squares(products.sum((1, 2)), apart, apart if factor is None else factor)
 
 
+def _flat(values: Tensor) -> Tensor:
+    return values if values.dim() == 2 else values.reshape(values.shape[0], -1)
+
+
+def _size(factor: Tensor) -> Tensor:
+    return _flat(factor).abs().sum(1)
+
+
 class Dense(NamedTuple):
     values: Tensor  # (B, *shape)
 
@@ -32,11 +39,14 @@ class Dense(NamedTuple):
         return self.values
 
     def squared_norms(self) -> Squares:
-        squared = vector_norm(self.values.reshape(len(self.values), -1), dim=1).square()
+        squared = vector_norm(_flat(self.values), dim=1).square_()
         return Squares(squared, squared, squared)
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
-        return scale @ self.values.reshape(len(self.values), -1)
+        return torch.mv(_flat(self.values).T, scale)
+
+    def bound(self) -> Tensor:
+        return _size(self.values)
 
 
 class Outer(NamedTuple):
@@ -46,19 +56,24 @@ class Outer(NamedTuple):
     x: Tensor  # (B, T, in)
 
     def dense(self) -> Tensor:
-        return self.g.mT * self.x if self.g.shape[1] == 1 else self.g.mT @ self.x
+        return self.g.mT * self.x if self.g.shape[1] == 1 else self.g.mT.bmm(self.x)
 
     def squared_norms(self) -> Squares:
         g, x = self
         if g.shape[1] == 1:
-            gg, xx = vector_norm(g, dim=(1, 2)).square_(), vector_norm(x, dim=(1, 2)).square_()
+            gg, xx = vector_norm(_flat(g), dim=1).square_(), vector_norm(_flat(x), dim=1).square_()
             return Squares(squared := gg * xx, squared, gg.minimum(xx))
-        gg, xx = g @ g.mT, x @ x.mT
+        gg, xx = g.bmm(g.mT), x.bmm(x.mT)
         return _from_products(gg * xx, gg.amax((1, 2)).minimum(xx.amax((1, 2))))
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
-        """The ordinary product, with each sample's g rescaled."""
-        return (self.g * scale[:, None, None]).flatten(0, 1).T @ self.x.flatten(0, 1)
+        """The ordinary product, with the narrower of each sample's factors rescaled."""
+        (g, x), scale = self, scale.view(-1, 1, 1)
+        g, x = (g * scale, x) if g.shape[2] <= x.shape[2] else (g, x * scale)
+        return g.flatten(0, 1).T.mm(x.flatten(0, 1))
+
+    def bound(self) -> Tensor:
+        return _size(self.g) * _size(self.x)
 
 
 class Lookup(NamedTuple):
@@ -69,28 +84,70 @@ class Lookup(NamedTuple):
     rows: int
 
     def dense(self) -> Tensor:
-        table = self.g.new_zeros(len(self.g), self.rows, self.g.shape[2])
-        return table.scatter_add_(1, self.ids[..., None].expand_as(self.g), self.g)
+        return self.added_to(self.g.new_zeros(len(self.g), self.rows, self.g.shape[2]))
+
+    def added_to(self, tables: Tensor) -> Tensor:
+        return tables.scatter_add_(1, self.ids[..., None].expand_as(self.g), self.g)
 
     def squared_norms(self) -> Squares:
         same_row = self.ids[:, :, None] == self.ids[:, None, :]
         return _from_products((self.g @ self.g.mT) * same_row)
 
-    def weighted_sum(self, scale: Tensor) -> Tensor:
+    def weighted_sum(self, scale: Tensor, table: Tensor | None = None) -> Tensor:
         scaled = (self.g * scale[:, None, None]).flatten(0, 1)
-        return scaled.new_zeros(self.rows, scaled.shape[1]).index_add_(
-            0, self.ids.flatten(), scaled
-        )
+        table = scaled.new_zeros(self.rows, scaled.shape[1]) if table is None else table
+        return table.index_add_(0, self.ids.flatten(), scaled)
+
+    def bound(self) -> Tensor:
+        return _size(self.g)
 
 
-Term = Dense | Outer | Lookup
+class Tied(NamedTuple):
+    """An `Outer` plus a `Lookup`: a table that is also the output layer."""
+
+    g: Tensor  # (B, T, rows)
+    x: Tensor  # (B, T, width)
+    ids: Tensor  # (B, S)
+    h: Tensor  # (B, S, width), the lookup's gradient
+
+    def parts(self) -> tuple[Outer, Lookup]:
+        return Outer(self.g, self.x), Lookup(self.ids, self.h, self.g.shape[2])
+
+    def dense(self) -> Tensor:
+        outer, lookup = self.parts()
+        return lookup.added_to(outer.dense())
+
+    def squared_norms(self) -> Squares:
+        """|a + b|² = |a|² + |b|² + 2 a·b, and a product with one-hot rows only picks entries."""
+        a, b = (part.squared_norms() for part in self.parts())
+        picked = self.g.gather(2, self.ids[:, None].expand(-1, self.g.shape[1], -1))
+        both = (picked * (self.x @ self.h.mT)).sum((1, 2))
+        return Squares(a.norm + b.norm + 2 * both, a.apart + b.apart, a.factor.minimum(b.factor))
+
+    def weighted_sum(self, scale: Tensor) -> Tensor:
+        outer, lookup = self.parts()
+        return lookup.weighted_sum(scale, outer.weighted_sum(scale))
+
+    def bound(self) -> Tensor:
+        outer, lookup = self.parts()
+        return outer.bound() + lookup.bound()
+
+
+Term = Dense | Outer | Lookup | Tied
+
+
+def transposed(term: Term, shape: torch.Size) -> Term:
+    """The term of a matrix, given that of its transpose, which has this shape."""
+    if isinstance(term, Outer):
+        return Outer(term.x, term.g)
+    return Dense(term.dense().reshape(-1, *shape).mT)
 
 
 def compact(term: Term) -> Term:
-    """Multiply the factors out if that is smaller, as for a convolution's many positions."""
+    """Multiply the factors out unless that is much larger. It spares the Gram matrices' work."""
     if isinstance(term, Outer):
         (_, T, rows), columns = term.g.shape, term.x.shape[2]
-        return Dense(term.dense()) if T * (rows + columns) > rows * columns else term
+        return Dense(term.dense()) if 4 * T * (rows + columns) > 3 * rows * columns else term
     if isinstance(term, Lookup) and term.g.shape[1] ** 2 > term.rows * term.g.shape[2]:
         return Dense(term.dense())
     return term
@@ -102,13 +159,18 @@ def combine(terms: list[Term]) -> Term:
         return terms[0]
     lookups = [term for term in terms if isinstance(term, Lookup)]
     outers = [term for term in terms if isinstance(term, Outer)]
-    if len(lookups) == len(terms):
-        ids, g = (torch.cat([term[i] for term in lookups], 1) for i in (0, 1))  # type: ignore[misc]
-        return compact(Lookup(ids, g, lookups[0].rows))
-    if len(lookups) + len(outers) == len(terms):
-        outers += [Outer(F.one_hot(ids, rows).to(g.dtype), g) for ids, g, rows in lookups]
-        return compact(Outer(*(torch.cat(factors, 1) for factors in zip(*outers, strict=True))))
-    return Dense(torch.stack([term.dense().unsqueeze(-1).flatten(1) for term in terms]).sum(0))
+    if len(lookups) + len(outers) < len(terms):
+        first, *others = (term.dense() for term in terms)
+        return Dense(sum((other.reshape(first.shape) for other in others), first))
+    g, x = (_joined([term[i] for term in outers]) for i in (0, 1))
+    ids, h = (_joined([term[i] for term in lookups]) for i in (0, 1))
+    if outers and lookups:
+        return Tied(g, x, ids, h)
+    return compact(Outer(g, x) if outers else Lookup(ids, h, lookups[0].rows))
+
+
+def _joined(factors: list[Any]) -> Any:
+    return torch.cat(factors, 1) if len(factors) > 1 else next(iter(factors), None)
 
 
 def regroup(term: Term, outer: int, inner: int) -> Term:
@@ -121,5 +183,4 @@ def regroup(term: Term, outer: int, inner: int) -> Term:
         return term
     if isinstance(term, Dense):
         return Dense(rows(term.values).sum((1, 2)))
-    first, second = (rows(factor).flatten(1, 3) for factor in term[:2])
-    return Outer(first, second) if isinstance(term, Outer) else Lookup(first, second, term.rows)
+    return type(term)(*(rows(t).flatten(1, 3) if isinstance(t, Tensor) else t for t in term))  # type: ignore[arg-type]

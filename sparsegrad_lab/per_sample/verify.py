@@ -40,23 +40,29 @@ def compare_with_loop(problem: Problem) -> None:
         undo.push(_NoChance())
         terms = try_rules(problem)[0] if problem.size > 1 else None
         if terms is not None:  # the other routes do run the model on one sample at a time
-            _compare(problem.only(samples), terms, samples)
+            _compare(problem, terms, samples)
 
 
-def _looped(few: Problem) -> dict[str, Tensor]:
-    found = by_loop(few, 0, few.size).items()
-    return {name: g.reshape(few.size, -1).to(wide(g.dtype)) for name, g in found if g.numel()}
+def _looped(problem: Problem, samples: list[int]) -> dict[str, Tensor]:
+    each = [gradients for gradients, _ in by_loop(problem, samples)]
+    return {
+        name: torch.stack([g.get(name, torch.zeros_like(p)).flatten() for g in each]).to(
+            wide(p.dtype)
+        )
+        for name, p in problem.parameters.items()
+        if p.numel()
+    }
 
 
-def _compare(few: Problem, found: dict[str, Any], samples: list[int]) -> None:
-    exact, noise = _looped(few), None
+def _compare(problem: Problem, found: dict[str, Any], samples: list[int]) -> None:
+    exact, noise = _looped(problem, samples), None
     whole = scaled_norm(torch.stack([scaled_norm(g.T) for g in exact.values()]))
     for name, right in exact.items():
         ours = torch.stack([one_sample(found[name], b) for b in samples]) if name in found else 0
         errors, norms = scaled_norm((ours - right).T), scaled_norm(right.T)
-        allowed = _epsilon(few.parameters[name]) ** (1 / 3) * (norms + whole / 100)
+        allowed = _epsilon(problem.parameters[name]) ** (1 / 3) * (norms + whole / 100)
         if (errors > allowed).any():
-            noise = noise or _noise(few, exact)
+            noise = noise or _noise(problem, samples, exact)
             for i in (errors > allowed + noise[name]).nonzero()[:, 0].tolist():
                 raise RuntimeError(
                     f"The gradient of {name!r} for sample {samples[i]} differs from that of the "
@@ -66,9 +72,10 @@ def _compare(few: Problem, found: dict[str, Any], samples: list[int]) -> None:
                 )
 
 
-def _noise(few: Problem, exact: dict[str, Tensor]) -> dict[str, Tensor]:
+def _noise(problem: Problem, samples: list[int], exact: dict[str, Tensor]) -> dict[str, Tensor]:
     """What rounding in the outputs can do. Where the model fits its targets, that is everything."""
-    if not all(torch.allclose(g, exact[name], 1e-3) for name, g in _looped(few).items()):
+    again = _looped(problem, samples)
+    if not all(torch.allclose(g, exact[name], 1e-3) for name, g in again.items()):
         raise ValueError(
             "verify=True cannot hold the random numbers of this model or loss still; pass them as "
             "an input, or use verify=False"
@@ -78,7 +85,10 @@ def _noise(few: Problem, exact: dict[str, Tensor]) -> dict[str, Tensor]:
         is_real = isinstance(y, Tensor) and y.is_floating_point()
         return y * (1 + 4 * _epsilon(y)) if is_real else y
 
-    moved = _looped(replace(few, loss_fn=lambda y, t: few.loss_fn(tree_map(nudged, y), t)))
+    def loss_fn(outputs: Any, targets: Any) -> Tensor:
+        return problem.loss(tree_map(nudged, outputs), targets, 1).reshape(1)
+
+    moved = _looped(replace(problem, loss_fn=loss_fn), samples)
     return {name: 4 * scaled_norm((g - exact[name]).T) for name, g in moved.items()}
 
 

@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -223,12 +224,12 @@ CASES = {
         lambda: Net(sg.recompute()(lambda m, x: m.a(m.a(x).sin())), a=linear()),
     ),
     "positions": (
-        "vmap",
+        "rules",
         cube,
         lambda: Net(lambda m, x: x * m.a(torch.arange(B)), a=nn.Embedding(B, B)),
     ),
     "positions and padding": (
-        "loop",
+        "rules",
         ids,
         lambda: Net(
             lambda m, x: m.b(x) * m.a(torch.arange(B)),
@@ -237,22 +238,27 @@ CASES = {
         ),
     ),
     "bare parameter": (
-        "vmap",
+        "rules",
         cube,
         lambda: Net(lambda m, x: m.a(x) * m.p, a=linear(), p=nn.Parameter(torch.ones(()))),
     ),
     "transposed weight": (
-        "vmap",
+        "rules",
         cube,
         lambda: Net(lambda m, x: m.a(x) @ m.a.weight.T, a=linear()),
     ),
+    "no rule, and padding": (
+        "loop",
+        ids,
+        lambda: Net(lambda m, x: m.a(m.b(x)), a=nn.PReLU(), b=nn.Embedding(B, B, 0)),
+    ),
     "transposed convolution": ("vmap", cube, lambda: nn.ConvTranspose1d(B, 2, 3)),
     "transformer": (
-        "vmap",
+        "rules",
         cube,
         lambda: nn.TransformerEncoderLayer(B, 2, 8, 0.0, batch_first=True),
     ),
-    "weight norm": ("vmap", cube, lambda: nn.utils.parametrizations.weight_norm(linear())),
+    "weight norm": ("rules", cube, lambda: nn.utils.parametrizations.weight_norm(linear())),
     "mixed before": ("vmap", cube, lambda: Net(lambda m, x: m.a(x + x.mean(0)), a=linear())),
     "mixed after": ("vmap", cube, lambda: Net(lambda m, x: m.a(x).flip(0) * x, a=linear())),
     "first sample used": ("vmap", cube, lambda: Net(lambda m, x: m.a(x)[:1] * x, a=linear())),
@@ -294,6 +300,133 @@ def test_a_registered_rule_replaces_the_fallback(monkeypatch):
     check(nn.PReLU(B), cube(), "rules")
 
 
-def test_the_fallback_works_in_chunks(monkeypatch):
-    monkeypatch.setattr("sparsegrad_lab.per_sample.gradients.CHUNK_FLOATS", 60)
-    check(nn.ConvTranspose1d(B, 2, 3), cube(), "vmap")
+@pytest.mark.parametrize(("spare", "route"), [(0, "loop"), (2000, "vmap")])
+def test_the_fallback_works_in_chunks(monkeypatch, spare, route):
+    monkeypatch.setattr("sparsegrad_lab.per_sample.routes.SPARE_BYTES", spare)
+    check(nn.ConvTranspose1d(B, 2, 3), torch.randn(8, B, B), route)
+
+
+def in_place(h, change):
+    change(h)
+    return h
+
+
+def zeros(x, *shape):
+    return torch.zeros(len(x), *shape, dtype=x.dtype)
+
+
+# Each is given x of (samples, B, B), a matrix w, a vector v, a number s, a table and a linear layer.
+USES = {
+    "hand-written norm": lambda m, x: (1 + m.v) * x * x.square().mean(-1, keepdim=True).rsqrt(),
+    "from the right": lambda m, x: (m.s - x) / (2 + m.v.square()) + 1 / (x.exp() + m.w.abs()),
+    "in place": lambda m, x: (x * 2).mul_(m.s.detach()).add_(m.w).addcmul_(x, m.v),
+    "two terms": lambda m, x: x + m.w + m.table.weight + (m.w + m.a.weight),
+    "a mask token": lambda m, x: torch.where(x[..., :1] > 0, m.v, x),
+    "merged with time": lambda m, x: (x.transpose(0, 1).flatten(0, 1) * m.v).view(B, -1, B).sum(0),
+    "time first": lambda m, x: (x.transpose(0, 1) * m.w[:, None]).transpose(0, 1),
+    "class token": lambda m, x: torch.cat([m.v.expand(len(x), 1, -1), x], 1).cumsum(1),
+    "repeated token": lambda m, x: torch.cat([x, m.w[:1].repeat(len(x), 1, 2)[..., 1:-3]], 1),
+    "repeated heads": lambda m, x: (
+        x.flatten(0, 1)[:, None].bmm(m.w[..., None].repeat(len(x), 1, 1)).view(len(x), -1)
+    ),
+    "learned queries": lambda m, x: m.a(m.w.expand_as(x)) @ x,
+    "shared queries": lambda m, x: (m.a(m.w).relu_()[None] @ x).softmax(-1),
+    "token types": lambda m, x: x * m.table(zeros(x, B).long()),
+    "a first state": lambda m, x: m.a(m.a(zeros(x, B)).tanh() + x[:, 0]),
+    "positions, scaled in place": lambda m, x: x * m.table(torch.arange(B)).mul_(3),
+    "interpolated positions": lambda m, x: (
+        x * F.interpolate(m.w[None, :, :3], size=B, mode="linear")
+    ),
+    "attention bias": lambda m, x: F.scaled_dot_product_attention(
+        x, x, x, m.table(torch.arange(B).outer(torch.arange(B)) % B)[..., 0]
+    ),
+    "addmm": lambda m, x: torch.addmm(m.v, x.flatten(0, 1), m.w).view(x.shape),
+    "addmm onto the batch": lambda m, x: torch.addmm(x[:, 0], x[:, 1], m.w),
+    "products": lambda m, x: (m.w @ x @ m.w.t()).tanh() @ m.v,
+    "a vector as a layer": lambda m, x: F.linear(x, m.v),
+    "einsum": lambda m, x: torch.einsum("...td,hkd->...hkt", x, m.w.view(2, 2, B)),
+    "einsum, weight first": lambda m, x: torch.einsum("st, btd -> bsd", m.w, x),
+    "part of a matrix": lambda m, x: sum(F.linear(x, w).sin() for w in m.w.chunk(2)),
+    "low rank, merged": lambda m, x: F.linear(x, m.a.weight + m.w[:, :2] @ m.w[:2], m.a.bias),
+    "a table that is indexed": lambda m, x: m.w[x.argmax(-1) - 2],
+    "tied by a product": lambda m, x: m.table(x.argmax(-1))[:, :1] @ m.table.weight.T,
+    "the last token": lambda m, x: m.a(x)[torch.arange(len(x)), x[:, 0].argmax(1)],
+    "chosen tokens": lambda m, x: m.a(x)[:, [2, 0]].index_select(2, torch.tensor([1, 3])).tril(),
+    "a penalty": lambda m, x: m.a(x) + m.w.norm(),
+    "under a checkpoint": lambda m, x: checkpoint(
+        lambda t, w: (t * m.v.exp()).sin() @ w, x, m.w.tanh(), use_reentrant=False
+    ),
+    "under ours": lambda m, x: sg.checkpoint(lambda t, w: (t * m.v.exp()) @ w, x, m.w.tanh()),
+    "under recompute": sg.recompute()(lambda m, x: (x * m.v.exp() + m.w).sin() @ m.w.T),
+}
+FALLING_BACK = {
+    "a weight for each place": lambda m, x: x * m.w[: len(x), None],
+    "expanded along time": lambda m, x: x * m.v.expand(B, B),
+    "equal rows along time": lambda m, x: x * m.a(torch.ones(B, B).double()),
+    "samples in another order": lambda m, x: m.a(x)[torch.arange(len(x)).flip(0)] * x,
+    "repeated samples": lambda m, x: m.a(x).repeat(2, 1, 1).roll(1, 0)[: len(x)] * x,
+    "mixed, then scaled": lambda m, x: x.cumsum(0) * m.v,
+    "added to a weight in place": lambda m, x: (m.w * 1)[None].repeat(1, 1, 1).add_(x[:1]) * x,
+    "added to zeros in place": lambda m, x: x * in_place(zeros(x, B, B), lambda h: h.add_(m.w)),
+    "assigned": lambda m, x: in_place(x * 2, lambda h: h.__setitem__((slice(None), 0), m.v)),
+    "changed after its use": lambda m, x: (x + (w := m.w * 1)) * w.mul_(2),
+}
+
+
+def with_weights(function):
+    shapes = {"w": (B, B), "v": (B,), "s": ()}
+    weights = {name: nn.Parameter(torch.empty(shape)) for name, shape in shapes.items()}
+    return Net(function, **weights, table=nn.Embedding(B, B), a=linear())
+
+
+@pytest.mark.parametrize("samples", [1, 3, B])
+@pytest.mark.parametrize("name", USES)
+def test_weights_outside_any_rule(name, samples):
+    check(with_weights(USES[name]), torch.randn(samples, B, B), "rules")
+
+
+@pytest.mark.parametrize("name", FALLING_BACK)
+def test_weights_that_cannot_be_told_apart_by_sample(name):
+    model = with_weights(FALLING_BACK[name])
+    check(model, cube(), "loop" if name == "added to a weight in place" else "vmap")
+
+
+@given(st.randoms(), st.integers(2, 5))
+@settings(max_examples=25)
+def test_random_chains_of_such_uses(random, samples):
+    steps = random.choices([*USES.values()], k=3)
+
+    def chain(m, x):
+        for step in steps:
+            x = x + step(m, x).sin().flatten(1).mean(1)[:, None, None] * x.cos()
+        return x
+
+    check(with_weights(chain), torch.randn(samples, B, B), "rules")
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"kdim": 3, "vdim": 3}, {"add_bias_kv": True, "add_zero_attn": True}], ids=str
+)
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_cross_attention_with_padding(options, need_weights):
+    def attend(m, x):
+        keys, padding = x[1:, :, : m.a.kdim].cos(), x[1:, :, 0].T > 0.5
+        padding[:, 0] = False
+        return m.a(x, keys, keys, padding, need_weights)[0]
+
+    check(Net(attend, a=nn.MultiheadAttention(B, 2, **options)), cube(), "rules", batch_dim=1)
+
+
+def test_results_share_no_memory():
+    model = with_weights(USES["two terms"])
+    found = sg.per_sample_grads(model, lambda y, _: y.sum((1, 2)), cube(), None)
+    assert len({g.data_ptr() for g in found.values()}) == len(found)
+    assert all(g.is_contiguous() for g in found.values())
+
+
+def test_a_pruned_layer_keeps_no_expanded_weight():
+    model, x = prune.random_unstructured(linear(), "weight", 0.5), torch.randn(3, B)
+    with sg.expand_weights(model, 3):
+        model(x).sum().backward()
+    assert_close(model.weight_orig.grad_sample, x[:, None] * model.weight_mask)
+    assert type(model.weight) is torch.Tensor

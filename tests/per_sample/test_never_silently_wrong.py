@@ -264,6 +264,39 @@ def test_uses_that_cancel_leave_the_true_norm_and_clipping_holds(apart):
         assert sg.clipped_grads(model, loss, sample, None, 1e-4)["layer.weight"].norm() <= 1.0001e-4
 
 
+def test_a_table_and_an_output_layer_that_cancel():
+    key, ids = 1000 * torch.randn(30), torch.zeros(B, 1, dtype=torch.long)
+
+    def forward(m, ids):
+        other = key + 0.01 + ids[..., None]
+        return (m.table(ids) @ key)[..., None] - F.linear(other, m.table.weight)[..., :1]
+
+    model = Net(forward)
+    model.table = nn.Embedding(40, 30)
+    norms = sg.per_sample_norms(model, summed, ids, None)
+    assert norms.route == "rules"
+    assert_close(norms, (key + 0.01 - key).norm().expand(B))
+
+
+def test_gradients_that_vanish_in_a_deep_model_are_not_multiplied_out(monkeypatch):
+    model = nn.Sequential(*(m for _ in range(30) for m in (nn.Linear(8, 8), nn.Sigmoid())))
+    x = torch.randn(B, 8)
+    exact = loop(model, x)
+    assert 0 < exact["0.weight"].abs().max() < 1e-20
+    monkeypatch.setattr("sparsegrad_lab.per_sample.norms.one_sample", None)
+    norms = torch.cat([g.flatten(1) for g in exact.values()], 1).norm(dim=1)
+    assert_close(sg.per_sample_norms(model, loss_fn, x, None), norms)
+
+
+def test_a_weight_whose_data_is_assigned_has_its_new_values():
+    def constrained(m, x):
+        m.b.weight.data = m.b.weight.data.clamp(-0.1, 0.1)
+        return m.b(m.a(x))
+
+    model, x = Net(constrained), torch.randn(B, B)
+    assert_close(dict(sg.per_sample_grads(model, loss_fn, x, None)), loop(model, x))
+
+
 def test_lazy_layers():
     model, x = nn.LazyLinear(2), torch.randn(B, 3)
     with pytest.raises(ValueError, match="lazy layer"), sg.expand_weights(model, B):

@@ -131,15 +131,16 @@ def test_clipping_a_classifier_takes_one_pass_and_no_per_sample_matrices():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda layer, x: x @ layer.weight, "rule for a weight in matmul"),
-        (lambda layer, x: F.linear(layer.weight, layer.weight), "input of linear.*ExpandedWeight"),
+        (lambda layer, x: F.prelu(x, layer.weight[0]), "rule for a weight in prelu"),
+        (lambda layer, x: F.linear(layer.weight, x), "input of linear.*ExpandedWeight"),
         (lambda layer, x: F.linear(x.sum(), layer.weight), "input of linear.*0-dimensional"),
         (
             lambda layer, x: F.linear(x, layer.weight, torch.ones(1, requires_grad=True)),
             "plain bias",
         ),
         (lambda layer, x: layer(x.cumsum(0)), "after cumsum"),
-        (lambda layer, x: x * layer(torch.ones(2, 1)), "same for all samples"),
+        (lambda layer, x: x * layer(torch.eye(2, 1)), "weight in mul is not the same for all samples"),
+        (lambda layer, x: layer(x).mean(), "own loss is one number"),
     ],
 )
 def test_expand_weights_refuses_by_name_and_leaves_the_model_alone(function, message):
