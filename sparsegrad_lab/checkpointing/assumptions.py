@@ -3,7 +3,6 @@
 import inspect
 import threading
 import warnings
-from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from traceback import walk_stack
@@ -14,29 +13,47 @@ from torch import Tensor, nn
 
 from sparsegrad_lab._layers import autocast_dtype
 from sparsegrad_lab._torch_private import next_node_number, roots_of_backward
+from sparsegrad_lab.batches import arguments, tensors
+from sparsegrad_lab.checkpointing.floor import mib
 from sparsegrad_lab.checkpointing.losses import Needs, estimate
-from sparsegrad_lab.checkpointing.schedule import Schedule
-from sparsegrad_lab.checkpointing.stages import Profile
+
+THE_INPUT = "the input"
 
 
-def _facts(model: nn.Module, x: Tensor) -> dict[str, tuple[Any, ...]]:
-    tensors = {"the input": x, **{f"{name!r}": p for name, p in model.named_parameters()}}
-    return {name: (tuple(t.shape), t.dtype, t.requires_grad) for name, t in tensors.items()}
+def by_name(forward: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments, under the same names whether they came by position or by keyword."""
+    try:
+        found = inspect.signature(forward).parameters.values() if args else ()
+    except ValueError:  # a built-in function does not tell
+        found = ()
+    names = [each.name for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return {names[i] if i < len(names) else str(i): x for i, x in enumerate(args)} | kwargs
 
 
-def _autocast(x: Tensor) -> Any:
-    return autocast_dtype(x.device.type) or "off"
+def _facts(model: nn.Module, inputs: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
+    """A bare number, such as the Trainer's count of labels, takes no memory to speak of."""
+    found = {}
+    for name, value in inputs.items():
+        label = THE_INPUT if name == "input" else f"{THE_INPUT} {name!r}"
+        for i, x in enumerate(x for x in tensors(value) if x.dim()):
+            found[label + f", tensor {i + 1}" * bool(i)] = x
+    found |= {f"{name!r}": p for name, p in model.named_parameters()}
+    return {name: (tuple(t.shape), t.dtype, t.requires_grad) for name, t in found.items()}
 
 
-def _warn(message: str) -> None:
+def _autocast(inputs: dict[str, Any]) -> Any:
+    return next(filter(None, (autocast_dtype(x.device.type) for x in tensors(inputs))), "off")
+
+
+def in_training(model: nn.Module) -> frozenset[int]:
+    return frozenset(i for i, module in enumerate(model.modules()) if module.training)
+
+
+def warn(message: str) -> None:
     """At the user's line, which lies under a varying number of torch's frames and ours."""
     names = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(inspect.currentframe()))
     inner = takewhile(lambda name: name.startswith(("torch.", "sparsegrad_lab.")), names)
     warnings.warn(message, stacklevel=1 + len([*inner]))
-
-
-def _size(size: float) -> str:
-    return f"{size / 2**20:.2f} MiB"
 
 
 class Assumptions(NamedTuple):
@@ -48,27 +65,21 @@ class Assumptions(NamedTuple):
     loss_room: tuple[float, float]  # as in `Needs`
 
     @staticmethod
-    def of(
-        model: nn.Module, x: Tensor, measured: Profile, plan: Schedule, budget: int
-    ) -> "Assumptions":
-        chain, peak = measured.chain, measured.peak(plan)
-        spare = max(budget - peak, 0)
-        # With a loss that outweighs all else, the peak tells what is held beside it.
-        beside = replace(measured, chain=replace(chain, loss_peak=peak)).peak(plan) - peak
-        room = max(peak + spare - beside, measured.loss.peak), chain.loss_gradients + spare
-        return Assumptions(_facts(model, x), _autocast(x), measured.training, room)
+    def of(model: nn.Module, example: Any, room: Needs, training: frozenset[int]) -> "Assumptions":
+        inputs = by_name(model.forward, *arguments(example))
+        return Assumptions(_facts(model, inputs), _autocast(inputs), training, (room[0], room[1]))
 
     @staticmethod
     def of_a_shape(model: nn.Module, shape: torch.Size, loss_room: float) -> "Assumptions":
         """For a model pickled by 0.1.0, which noted nothing else."""
-        tensors = _facts(model, torch.empty(0)) | {"the input": (tuple(shape), None, True)}
+        known = _facts(model, {}) | {THE_INPUT: (tuple(shape), None, True)}
         everything = frozenset(range(len([*model.modules()])))
-        return Assumptions(tensors, None, everything, (loss_room, loss_room))
+        return Assumptions(known, None, everything, (loss_room, loss_room))
 
-    def changes(self, model: nn.Module, x: Tensor) -> list[str]:
+    def changes(self, model: nn.Module, inputs: dict[str, Any]) -> list[str]:
         """Those that may take more memory. A smaller batch or a frozen layer does not."""
         found = []
-        for name, (shape, dtype, needs_grad) in _facts(model, x).items():
+        for name, (shape, dtype, needs_grad) in _facts(model, inputs).items():
             if name not in self.tensors:
                 found.append(f"{name} is new")
                 continue
@@ -79,17 +90,17 @@ class Assumptions(NamedTuple):
                 found.append(f"the dtype of {name} is {dtype} and not {planned_dtype}")
             if needs_grad > needed_grad:
                 found.append(f"{name} now needs a gradient")
-        if self.autocast not in (None, autocast := _autocast(x)):
+        if self.autocast not in (None, autocast := _autocast(inputs)):
             found.insert(0, f"autocast is {autocast} and not {self.autocast}")
         for i, (name, module) in enumerate(model.named_modules()):
             if module.training and i not in self.training:
                 found.append(f"{name!r} is now in training mode")
         return found
 
-    def check(self, model: nn.Module, x: Tensor) -> bool:
-        if changes := self.changes(model, x):
+    def check(self, model: nn.Module, inputs: dict[str, Any]) -> bool:
+        if changes := self.changes(model, inputs):
             more = f" (and {len(changes) - 3} more)" if len(changes) > 3 else ""
-            _warn(
+            warn(
                 f"{'; '.join(changes[:3])}{more}. So the step may exceed its budget: call "
                 "fit_budget again, with the model and the largest input as they will be trained"
             )
@@ -105,8 +116,8 @@ def _check_loss(room: Needs, first: int, thread: int, gradients: Any) -> None:
     needs = estimate(roots_of_backward(thread), first)
     for need, left, why in zip(needs, room, ("", " for weights' gradients"), strict=True):
         if need > left:
-            _warn(
-                f"the loss needs about {_size(need)}{why}, and {_size(left)} were left for it, so "
+            warn(
+                f"the loss needs about {mib(need)}{why}, and {mib(left)} were left for it, so "
                 "the step may exceed its budget; pass loss_fn= to fit_budget"
             )
             return

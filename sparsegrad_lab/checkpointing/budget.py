@@ -1,116 +1,142 @@
-"""`fit_budget`: measure a model's stages, plan a schedule, and train by it."""
+"""`fit_budget`: rehearse a model's step, plan it within some bytes, and train by that plan."""
 
 import math
-from collections.abc import Callable
-from itertools import pairwise
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
-from sparsegrad_lab._torch_private import backward_pass, copy_hooks, members, uncompiled
-from sparsegrad_lab.checkpointing.assumptions import Assumptions
-from sparsegrad_lab.checkpointing.executor import Step, in_turn
-from sparsegrad_lab.checkpointing.planners import store_all
-from sparsegrad_lab.checkpointing.rotor import BudgetTooSmall, optimal
-from sparsegrad_lab.checkpointing.schedule import Schedule
-from sparsegrad_lab.checkpointing.stages import LOSS_BYTES, Profile, profile
+from sparsegrad_lab._torch_private import members
+from sparsegrad_lab.batches import arguments, tensors
+from sparsegrad_lab.checkpointing import chains
+from sparsegrad_lab.checkpointing.assumptions import Assumptions, by_name, in_training
+from sparsegrad_lab.checkpointing.blocks import cuts, natural
+from sparsegrad_lab.checkpointing.chains import MOST_MODULES, check_chain, is_chain  # noqa: F401
+from sparsegrad_lab.checkpointing.choices import Chooser, Trial
+from sparsegrad_lab.checkpointing.fitted import fitted, fitted_class, given, own
+from sparsegrad_lab.checkpointing.floor import BudgetTooSmall, explain
+from sparsegrad_lab.checkpointing.plans import STORE, BlockPlan, ChainPlan, Plan
+from sparsegrad_lab.checkpointing.recording import Recording
+from sparsegrad_lab.checkpointing.rehearsal import OutputLoss, Rehearsal, rehearsing
+from sparsegrad_lab.checkpointing.stages import LOSS_BYTES
 
-MOST_MODULES = 256
+Model = TypeVar("Model", bound=nn.Module)
 
-
-class Scheduled(nn.Module):
-    """A Sequential's modules, under the same names, with `schedule` for their training step."""
-
-    def __init__(
-        self,
-        sequential: nn.Sequential,
-        measured: Profile,
-        schedule: Schedule,
-        example: Tensor,
-        budget: int,
-    ) -> None:
-        super().__init__()
-        members(self).update(members(sequential))
-        copy_hooks(sequential, self)
-        self.training = sequential.training
-        self.bounds, self.schedule, self.example_shape = measured.bounds, schedule, example.shape
-        self.predicted_peak_bytes = measured.peak(schedule)
-        self.assumed = Assumptions.of(self, example, measured, schedule, budget)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        room = LOSS_BYTES if state.pop("_counts_on_a_sum", False) else math.inf
-        super().__setstate__(state)
-        if "assumed" not in state:
-            self.assumed = Assumptions.of_a_shape(self, self.example_shape, room)
-
-    @uncompiled
-    def forward(self, input: Tensor) -> Tensor:
-        modules = list(members(self).values())
-        if not torch.is_grad_enabled():
-            return in_turn(modules)(input)
-        as_planned = backward_pass() is None and self.assumed.check(self, input)  # not in a replay
-        stages = [in_turn(modules[a:b]) for a, b in pairwise(self.bounds)]
-        output = Step(stages, self.schedule).forward(input)
-        if as_planned:
-            self.assumed.watch_loss(output)
-        return output
-
-    def extra_repr(self) -> str:
-        return f"{self.schedule}, predicted peak {self.predicted_peak_bytes / 2**20:.1f} MiB"
-
-
-def is_chain(model: nn.Module) -> bool:
-    return isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward
-
-
-def check_chain(name: str, model: nn.Sequential) -> None:
-    _checks.module(name, model, nn.Sequential)
-    if not is_chain(model) or not 0 < len(model) <= MOST_MODULES:
-        raise ValueError(
-            f"{name} must run 1 to {MOST_MODULES} modules in order, with no forward of its "
-            f"own, got a {type(model).__name__} of {len(model)}; group them into blocks"
-        )
-
-
-def mean_square(output: Tensor) -> Tensor:
-    return output.square().mean()
-
-
-def plan(measured: Profile, budget: int) -> Schedule:
-    chain, state = measured.chain, measured.replay_state + measured.lasting
-    plain = store_all(len(chain.stages))
-    plain_peak = measured.peak(plain)
-    if plain_peak <= budget:
-        return plain
-    try:
-        return optimal(chain, budget - state)
-    except BudgetTooSmall as error:
-        raise BudgetTooSmall(budget, min(error.smallest + state, plain_peak)) from None
+ROUGHLY = 1.15  # a cut's estimate may be this much above its real peak
+_NOT_GIVEN: Any = None
 
 
 def fit_budget(
-    sequential: nn.Sequential,
-    example: Tensor,
-    budget_bytes: int,
+    model: Model = _NOT_GIVEN,
+    example: Any = _NOT_GIVEN,
+    budget_bytes: int = _NOT_GIVEN,
     *,
-    loss_fn: Callable[[Tensor], Tensor] | None = None,
-) -> Scheduled:
-    """A module with the same parameters whose forward and backward fit in `budget_bytes`.
+    loss_fn: OutputLoss | None = None,
+    sequential: Any = _NOT_GIVEN,
+) -> Model:
+    """The same model, with a forward and backward pass that fit in `budget_bytes`.
 
-    The budget is `measure`'s `peak_bytes` for input like `example`: activations, gradients and the
-    loss, but not the parameters or the optimizer. A budget that cannot be met raises a ValueError
-    with the smallest that can.
+    `example` is the largest input that it will be given: a tensor, a tuple of arguments or a
+    mapping of keywords. The budget is `measure`'s `peak_bytes`: activations, gradients and the
+    loss, but not the parameters or the optimizer. One that cannot be met raises a ValueError with
+    the smallest that can. `sequential` is another name for `model`.
 
-    `loss_fn(output)` is run once, to see what the loss needs. Without it the plan leaves room for
-    a mean square. A step that may need more than was planned for gets a warning that says why.
+    `loss_fn(output)` is the loss that you train with. Without it the plan goes by the model's own
+    loss, or else leaves room for a mean square. A step that may need more than was planned for
+    gets a warning that says why.
     """
-    check_chain("sequential", sequential)
-    if not isinstance(example, Tensor):
-        raise TypeError(f"example must be one input batch as a tensor, got {example!r:.80}")
+    if model is not None and sequential is not None:
+        raise TypeError("pass model or sequential, not both")
+    model = sequential if model is None else model
+    _checks.module("model", model)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("model must be written in Python, got a ScriptModule; pass its source")
+    if not tensors(example):
+        raise TypeError(
+            "example must be one input: a tensor, or a tuple or a mapping with tensors in it, got "
+            f"{example!r:.80}"
+        )
     if isinstance(budget_bytes, float) and budget_bytes < float("inf"):
         budget_bytes = int(budget_bytes)  # 1.5 * 2**20 is a natural thing to write
     budget = _checks.integer("budget_bytes", budget_bytes, 0)
-    measured = profile(sequential, list(sequential), example, loss_fn or mean_square)
-    return Scheduled(sequential, measured, plan(measured, budget), example, budget)
+    model, args = given(model), arguments(example)[0]
+    if len(args) == 1 and isinstance(args[0], Tensor):
+        example = args[0]
+    with rehearsing(model, example, loss_fn) as rehearsal:
+        plan = _plan(rehearsal, budget)
+    return fitted(model, plan)
+
+
+def _plan(rehearsal: Rehearsal, budget: int) -> Plan:
+    try:
+        plan = chains.plan_for(rehearsal, budget)
+    except BudgetTooSmall as error:
+        if not chains.has_inner_blocks(rehearsal):
+            raise
+        floor = error.args[1:]
+    else:
+        return plan or _by_blocks(rehearsal, budget)
+    try:
+        return _by_blocks(rehearsal, budget)
+    except BudgetTooSmall as error:
+        raise BudgetTooSmall(budget, *min(floor, error.args[1:])) from None
+
+
+def _by_blocks(rehearsal: Rehearsal, budget: int) -> BlockPlan:
+    misses: list[Trial] = []
+    for chooser in _choosers(rehearsal, budget):
+        if (head := chooser.head) and chooser.plain_peak + 2 * head.bytes <= budget:  # it may fit
+            untiled = Chooser(rehearsal, chooser.cut, None).all(STORE)
+            if untiled.peak <= budget:
+                return _settled(rehearsal, untiled, budget)
+        if (trial := chooser.best(budget)).peak <= budget:
+            return _settled(rehearsal, trial, budget)
+        misses.append(trial)
+    leanest = min(misses, key=lambda trial: trial.peak)
+    raise BudgetTooSmall(budget, leanest.peak, explain(*leanest.floor()))
+
+
+def _choosers(rehearsal: Rehearsal, budget: int) -> Iterator[Chooser]:
+    """From the plainest to the leanest: the natural blocks or the best, with a cache or without."""
+    first = Recording(rehearsal)
+    recordings = [first, *_without_a_cache(rehearsal, first)]
+    for recording in recordings:
+        found = cuts(recording)
+        peaks = {cut: cut.estimate() for cut in found}
+        for cut in dict.fromkeys([natural(found), min(found, key=peaks.__getitem__)]):
+            is_last = recording is recordings[-1] and peaks[cut] <= ROUGHLY * min(peaks.values())
+            if peaks[cut] <= ROUGHLY * budget or is_last:
+                yield Chooser(rehearsal, cut, rehearsal.head)
+
+
+def _without_a_cache(rehearsal: Rehearsal, first: Recording) -> Iterator[Recording]:
+    """A KV cache in the output lasts through backward, and a training step has no use for it."""
+    inputs = by_name(rehearsal.model.forward, *arguments(rehearsal.example))
+    if first.has_a_cache and inputs.get("use_cache") is None:
+        try:
+            second = Recording(rehearsal, use_cache=False)
+        except TypeError:
+            return
+        if not second.has_a_cache and math.isclose(first.loss, second.loss, rel_tol=1e-6):
+            yield second
+
+
+def _settled(rehearsal: Rehearsal, trial: Trial, budget: int) -> BlockPlan:
+    model, room = rehearsal.model, trial.room_for_the_loss(budget)
+    assumed = Assumptions.of(model, rehearsal.example, room, in_training(model))
+    return replace(trial.plan, predicted_peak_bytes=trial.peak, assumed=assumed)
+
+
+class Scheduled(fitted_class(nn.Sequential)):  # type: ignore[misc]
+    """The class that earlier versions pickled a fitted chain under."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        names = "bounds", "schedule", "example_shape", "predicted_peak_bytes"
+        fields, assumed = {name: state.pop(name) for name in names}, state.pop("assumed", None)
+        room = LOSS_BYTES if state.pop("_counts_on_a_sum", False) else math.inf
+        nn.Module.__setstate__(self, state)
+        assumed = assumed or Assumptions.of_a_shape(self, fields["example_shape"], room)
+        own(self)["plan"] = ChainPlan(names=tuple(members(self)), assumed=assumed, **fields)

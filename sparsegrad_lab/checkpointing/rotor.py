@@ -14,6 +14,7 @@ was recorded and keeps it: `pinned` tells the two cases apart.
 
 import numpy as np
 
+from sparsegrad_lab.checkpointing.floor import BudgetTooSmall
 from sparsegrad_lab.checkpointing.planners import store_all, unfold
 from sparsegrad_lab.checkpointing.schedule import Chain, Schedule, simulate
 
@@ -120,18 +121,6 @@ class _Table:
         if s == i:
             return i, (needs.next_pinned(i), m - self.units(needs.kept(i, pinned))), state
         return s, (0, m - self.units(needs.x[i])), state
-
-
-class BudgetTooSmall(ValueError):
-    def __init__(self, budget: int, smallest: int) -> None:
-        super().__init__(budget, smallest)
-        self.smallest = smallest
-
-    def __str__(self) -> str:
-        return (
-            f"budget_bytes={self.args[0]} cannot be met: the smallest budget that can is "
-            f"{self.smallest} bytes ({self.smallest / 2**20:.1f} MiB)"
-        )
 
 
 def optimal(chain: Chain, budget: int) -> Schedule:

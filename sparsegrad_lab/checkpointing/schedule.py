@@ -86,6 +86,7 @@ class Machine:
         self.in_hand: int | None = None
         self.next_backward = len(chain.stages) - 1
         self.peak, self.cost = 0, 0.0
+        self.peak_turn = self.next_backward  # the stage whose backward was next at the peak
 
     def live(self) -> set[int]:
         """The x_i that take up memory: stored, in hand, or kept by a recorded stage."""
@@ -97,7 +98,8 @@ class Machine:
     def _reach(self, extra: int, without: Iterable[int] = ()) -> None:
         chain = self.chain
         held = sum(map(chain.size, self.live().difference(without)))
-        self.peak = max(self.peak, held + sum(chain.stages[i].inner for i in self.recorded) + extra)
+        if (total := held + sum(chain.stages[i].inner for i in self.recorded) + extra) > self.peak:
+            self.peak, self.peak_turn = total, self.next_backward
 
     def play(self, kind: str, i: int) -> None:
         stages, j = self.chain.stages, self.next_backward

@@ -11,23 +11,21 @@ from torch import Tensor, nn
 from sparsegrad_lab._graph import leaves_among, nodes_under
 from sparsegrad_lab._layers import autocast_dtype
 from sparsegrad_lab._ops import storage_of
-from sparsegrad_lab._state import give_shapes, mode, untouched
-from sparsegrad_lab._torch_private import next_node_number, version
+from sparsegrad_lab._state import mode
+from sparsegrad_lab._torch_private import members, next_node_number, version
 from sparsegrad_lab._undo import Undo, WhileAlive
+from sparsegrad_lab.checkpointing.assumptions import in_training
 from sparsegrad_lab.checkpointing.checkpoint import checkpoint
 from sparsegrad_lab.checkpointing.executor import in_turn
 from sparsegrad_lab.checkpointing.losses import Needs, estimate
+from sparsegrad_lab.checkpointing.recording import FLOPS_PER_BYTE
+from sparsegrad_lab.checkpointing.rehearsal import OutputLoss, Rehearsal
 from sparsegrad_lab.checkpointing.replay import Run
 from sparsegrad_lab.checkpointing.schedule import Chain, Schedule, Stage, simulate
-from sparsegrad_lab.checkpointing.snapshot import Snapshot, writable
-from sparsegrad_lab.checkpointing.watcher import watch
+from sparsegrad_lab.checkpointing.snapshot import writable
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import trace_memory
-from sparsegrad_lab.meters.tracing import check_metered
 
-# A stage's cost is counted and not timed, so that the same model always gets the same plan.
-# On a CPU, making a byte takes about as long as this many FLOPs of a product.
-FLOPS_PER_BYTE = 16
 LOSS_BYTES = 32  # the loss and its gradient, which are alive all through backward
 RANDOM_BYTES = 5056  # a generator's state, which a replay reads before it begins
 
@@ -36,6 +34,7 @@ Sizes = dict[int, int]  # the bytes of some leaves' gradients, by the leaf's id
 
 @dataclass(frozen=True)
 class Profile:
+    names: tuple[str, ...]  # of the modules
     bounds: tuple[int, ...]  # stage i is modules[bounds[i] : bounds[i + 1]]
     chain: Chain
     replay_state: int  # bytes of old buffers and their copies, if every stage is replayed
@@ -47,6 +46,14 @@ class Profile:
         replays = schedule.forward_calls > len(self.chain.stages)
         return simulate(schedule, self.chain).peak + replays * self.replay_state + self.lasting
 
+    def room(self, schedule: Schedule, budget: int) -> Needs:
+        """What is left for the loss."""
+        chain, peak = self.chain, self.peak(schedule)
+        spare = max(budget - peak, 0)
+        # With a loss that outweighs all else, the peak tells what is held beside it.
+        beside = replace(self, chain=replace(chain, loss_peak=peak)).peak(schedule) - peak
+        return Needs(max(peak + spare - beside, self.loss.peak), chain.loss_gradients + spare)
+
 
 class _Measured(NamedTuple):
     stage: Stage
@@ -55,45 +62,38 @@ class _Measured(NamedTuple):
     lasting: int  # what its modules keep, as pruning keeps the masked weight
 
 
+class NoChain(TypeError):
+    """The modules do not each take one tensor, and return one."""
+
+
 def profile(
-    model: nn.Module, modules: Sequence[nn.Module], x: Tensor, loss_fn: Callable[[Tensor], Tensor]
+    rehearsal: Rehearsal, modules: Sequence[nn.Module] = (), loss_fn: OutputLoss | None = None
 ) -> Profile:
-    """Needs the memory of one stage at a time, and leaves the model as it was."""
-    check_metered(x)
-    give_shapes(model, x)
-    casts = _cached_casts(model, x.device.type)
-    with Undo() as undo, undo, torch.enable_grad():
+    """Of all the modules, or of the first few. It needs the memory of one stage at a time."""
+    model = rehearsal.model
+    names, modules = tuple(members(model)), modules or [*members(model).values()]
+    casts = _cached_casts(model, rehearsal.example.device.type)
+    with Undo() as undo, undo:
         undo.add(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)  # as in a replay
-        undo.enter(untouched(model))
-        if isinstance(loss_fn, nn.Module):
-            undo.enter(untouched(loss_fn))
-        if not model.training:
-            undo.enter(mode(model, training=True))
-        elsewhere = Snapshot()  # finds the generators and tensors that no module lists
-        undo.add(elsewhere.roll_back)
-        with Undo() as watching, watching:
-            watching.enter(untouched(model))  # so that a cache is built again, and measured
-            watch(watching, elsewhere, model)
-            bounds = _bounds(model, modules, x)
-        measured = []
+        with Undo() as first_take, first_take:
+            bounds = _bounds(model, modules, *first_take.enter(rehearsal.take())[0])
+        (x,), measured = undo.enter(rehearsal.take())[0], []
         for first, last in pairwise(bounds):
             try:
                 each, x = _measure(in_turn(modules[first:last]), x)
             except RuntimeError as error:
-                error.add_note(
-                    f"fit_budget ran modules {first} to {last - 1} on their own. All that they "
-                    "need of earlier ones must be in their input; put a skip connection in a block"
-                )
-                raise
+                raise NoChain(
+                    f"modules {first} to {last - 1} do not run on their own. All that they need of "
+                    "earlier ones must be in their input; put a skip connection in a block"
+                ) from error
             measured.append(each)
-        undo.add((in_loss := Snapshot()).roll_back)
-        loss_peak, touched, needs = _measure_loss(loss_fn, x, in_loss)
-        training = frozenset(i for i, module in enumerate(model.modules()) if module.training)
+        loss_peak, touched, needs = _measure_loss(loss_fn or rehearsal.loss_fn, x)
     states = [each.state for each in measured]
     state = sum(states) + max(states) + RANDOM_BYTES + LOSS_BYTES
     chain = Chain(_with_gradients(measured, touched), loss_peak, sum(touched.values()))
-    return Profile(bounds, chain, state, needs, casts + sum(m.lasting for m in measured), training)
+    lasting = casts + sum(m.lasting for m in measured)
+    return Profile(names, bounds, chain, state, needs, lasting, in_training(model))
 
 
 def _cached_casts(model: nn.Module, device: str) -> int:
@@ -135,8 +135,8 @@ def _cuts(modules: Sequence[nn.Module], x: Tensor) -> tuple[set[int], set[int]]:
         before, needed_grad = version(x), x.requires_grad
         y = _forgetting(Run(module), x)
         if not isinstance(y, Tensor):
-            raise TypeError(
-                f"each module of sequential must return one tensor, but number {index} "
+            raise NoChain(
+                f"each module of the chain must return one tensor, but number {index} "
                 f"({type(module).__name__}) returned a {type(y).__name__}; wrap it with the next"
             )
         given.append(index)
@@ -148,7 +148,7 @@ def _cuts(modules: Sequence[nn.Module], x: Tensor) -> tuple[set[int], set[int]]:
             fresh, given = True, []
         x = y
     if not x.requires_grad:
-        raise ValueError("sequential must have a parameter that requires a gradient, got none")
+        raise NoChain("the chain must have a parameter that requires a gradient, got none")
     return cuts, overwritten
 
 
@@ -230,20 +230,11 @@ def _measure(block: Callable[[Tensor], Tensor], x: Tensor) -> tuple[_Measured, T
     return _Measured(stage, gradients, state, lasting), results.pop().detach().requires_grad_()
 
 
-def _measure_loss(
-    loss_fn: Callable[[Tensor], Tensor], y: Tensor, snapshot: Snapshot
-) -> tuple[int, Sizes, Needs]:
+def _measure_loss(loss_fn: OutputLoss, y: Tensor) -> tuple[int, Sizes, Needs]:
     found: list[Any] = []
 
     def step() -> None:
-        first = next_node_number()
-        with Undo() as undo, undo:
-            watch(undo, snapshot, loss_fn)
-            loss = loss_fn(output)
-        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
-            raise ValueError(
-                f"loss_fn must return one number that has a gradient, got {loss!r:.80}"
-            )
+        first, loss = next_node_number(), loss_fn(output)
         found.extend([estimate([loss.grad_fn], first), _differentiate(loss, y)[0]])
 
     output = y.clone()

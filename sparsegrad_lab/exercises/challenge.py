@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 import sparsegrad_lab as sg
 from sparsegrad_lab._state import private_rng
-from sparsegrad_lab.checkpointing.budget import Scheduled
+from sparsegrad_lab.checkpointing.assumptions import THE_INPUT
+from sparsegrad_lab.checkpointing.fitted import Fitted, own
 from sparsegrad_lab.exercises.exercise import Function, Task, Wrong
 from sparsegrad_lab.exercises.pictures import Budgets, Goal
 from sparsegrad_lab.exercises.verdict import Verdict
@@ -44,16 +45,17 @@ def fresh_model() -> nn.Sequential:
 
 def _why_the_peak_is_high(module: nn.Module, images: Tensor, peak: int) -> str:
     sparse = any(isinstance(layer, SparseGradLayer) for layer in module.modules())
-    if not isinstance(module, Scheduled):
+    if not isinstance(module, Fitted):
         unused = " If you called fit_budget, return its result: it leaves the model as it is."
         return (
             "A sparse backward pass stores as much as a dense one, so something has to be "
             "forgotten and replayed."
             + unused
-            * (sparse and Scheduled not in map(type, module.modules()))
+            * (sparse and not any(isinstance(inner, Fitted) for inner in module.modules()))
         )
-    planned = module.predicted_peak_bytes
-    if module.example_shape != images.shape:
+    plan = own(module)["plan"]
+    planned = plan.predicted_peak_bytes
+    if plan.assumed.tensors.get(THE_INPUT, [None])[0] != images.shape:
         return "The plan was made for another input. Give fit_budget the whole batch of images."
     # A plan that was made for these layers and this batch is never exceeded.
     if sparse and peak > planned:

@@ -58,13 +58,19 @@ def add_flops(flops: int) -> None:
         counter.flops += flops
 
 
+def start_counting(undo: Undo) -> _Counter:
+    """Its `flops` go up until `undo` ends it."""
+    counter = _Counter()
+    undo.add(_counting.set, _counting.get())
+    _counting.set(counter)
+    undo.push(_Unfused())
+    undo.push(counter)
+    return counter
+
+
 def count_flops(step: Callable[[], object]) -> int:
     """Run `step` once and count."""
-    counter = _Counter()
     with Undo() as undo, undo:
-        undo.add(_counting.set, _counting.get())
-        _counting.set(counter)
-        undo.push(_Unfused())
-        undo.push(counter)
+        counter = start_counting(undo)
         step()
     return counter.flops

@@ -12,7 +12,7 @@ from sparsegrad_lab._torch_private import Allocation
 from sparsegrad_lab.meters.describing import Describer
 from sparsegrad_lab.meters.ledger import Ledger
 from sparsegrad_lab.meters.live import Life, LiveTensors
-from sparsegrad_lab.meters.tracing import trace
+from sparsegrad_lab.meters.tracing import Event, trace
 
 KINDS = ("parameters", "optimizer state", "gradients", "activations", "recomputed", "scratch")
 
@@ -63,17 +63,21 @@ def _position(moment: int, count: int) -> int:
     return operator.index(moment) % count
 
 
+def busiest_device(events: list[Event]) -> torch.device:
+    allocated: Counter[torch.device] = Counter({torch.device("cpu"): 0})
+    for event, _ in events:
+        if isinstance(event, Allocation):
+            allocated[event.device] += max(event.bytes, 0)
+    return max(allocated, key=lambda device: (device.type != "cpu", allocated[device]))
+
+
 def trace_memory(step: Callable[[], object], *, describe: bool = False) -> Memory:
     """Run `step` once. The figures are for the GPU it uses most, or else for the CPU.
 
     `describe` makes `live` work. It takes longer, and changes no figure.
     """
     events, has_inputs = trace(step, describe=describe)
-    allocated: Counter[torch.device] = Counter({torch.device("cpu"): 0})
-    for event, _ in events:
-        if isinstance(event, Allocation):
-            allocated[event.device] += max(event.bytes, 0)
-    device = max(allocated, key=lambda device: (device.type != "cpu", allocated[device]))
+    device = busiest_device(events)
     ledger = Describer(device, has_inputs) if describe else Ledger(device)
     ledger.read(events)
 

@@ -151,9 +151,33 @@ def test_larger_input_warns_and_bad_arguments_are_named():
     model, x = gelu_chain()
     with pytest.warns(UserWarning, match=r"\(512, 32\) is larger than the example"):
         sg.fit_budget(model, x[:8], 1e9)(x)
-    with pytest.raises(TypeError, match=r"sequential must be an nn\.Sequential, got a Linear"):
-        sg.fit_budget(nn.Linear(32, 32), x, 1000)
+    with pytest.raises(TypeError, match=r"model must be an nn\.Module, got a function"):
+        sg.fit_budget(lambda x: x, x, 1000)
+    with pytest.raises(TypeError, match=r"example must be one input.*'some text'"):
+        sg.fit_budget(model, "some text", 1000)
+    with pytest.raises(TypeError, match="model or sequential, not both"):
+        sg.fit_budget(model, x, 1000, sequential=model)
+    with pytest.raises(ValueError, match="a parameter that requires a gradient"):
+        sg.fit_budget(nn.Linear(32, 32).requires_grad_(False), x, 1000)
     with pytest.raises(TypeError, match=r"budget_bytes.*'16MB'"):
         sg.fit_budget(model, x, "16MB")
-    with pytest.raises(TypeError, match=r"number 0 \(LSTM\) returned a tuple"):
-        sg.fit_budget(nn.Sequential(nn.LSTM(32, 4)), x, 1000)
+
+
+def test_the_model_may_be_passed_under_its_released_name():
+    model, x = gelu_chain()
+    fitted = sg.fit_budget(sequential=model, example=x, budget_bytes=10 * x.nbytes)
+    assert fitted.schedule == sg.fit_budget(model, (x,), 10 * x.nbytes).schedule
+    assert (len(fitted), fitted[3], type(fitted[:2][0])) == (16, model[3], nn.Sequential)
+    assert_close(pickle.loads(pickle.dumps(fitted[:2]))(x), model[:2](x))
+    assert_close(fitted(input=x), model(x))
+
+
+def test_a_chain_says_what_sets_its_floor_and_prints_each_stage():
+    model, x = uneven()
+    with pytest.raises(ValueError, match=r"floor is set at '(fc|act)\d', by .* of gradients"):
+        sg.fit_budget(model, x, 0)
+    fitted = sg.fit_budget(model, x, smallest_budget(model, x))
+    lines = str(fitted.plan).splitlines()[1:]
+    assert len(lines) == len(fitted.bounds) - 1
+    assert lines[-1].split() == ["head", "store"]
+    assert "flatten to fc1  replay all" in repr(fitted)

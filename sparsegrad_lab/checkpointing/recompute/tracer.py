@@ -88,10 +88,7 @@ class _Tracer(OpWatcher):
         replayable = (
             self.balanced
             and (chosen == "memory-bound" if chosen else about.cheap)
-            and not (about.random or targets or (kwargs and tensors_in([*kwargs.values()])))
-            and isinstance(result, Tensor)
-            # As in Burn: replaying on an untracked operand would pin a value nobody else needs.
-            and all(_is_plain(tensor) and (chosen or tensor.requires_grad) for tensor in inputs)
+            and can_replay(op, kwargs, inputs, targets, result, insist=bool(chosen))
         )
         parents = tuple([origin.node.id for origin in origins])
         for output in tensors_in([result]):
@@ -131,6 +128,17 @@ class _Tracer(OpWatcher):
         origin = self.origin(tensor)
         rebuildable = origin.retro and tensor.dtype == origin.dtype and _is_plain(tensor)
         return Request(Use(origin.node, origin.retro if rebuildable else None, tensor), self.trace)
+
+
+def can_replay(
+    op: Any, kwargs: Any, inputs: list[Tensor], targets: Any, result: Any, insist: bool = False
+) -> bool:
+    return (
+        not (facts(op).random or targets or (kwargs and tensors_in([*kwargs.values()])))
+        and isinstance(result, Tensor)
+        # As in Burn: replaying on an untracked operand would pin a value nobody else needs.
+        and all(_is_plain(tensor) and (insist or tensor.requires_grad) for tensor in inputs)
+    )
 
 
 def _pin(tensor: Tensor, origin: _Origin) -> Use:

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from sparsegrad_lab.checkpointing.budget import Scheduled, plan
+from sparsegrad_lab.checkpointing.chains import plan_of, schedule_for
+from sparsegrad_lab.checkpointing.fitted import fitted
 from sparsegrad_lab.checkpointing.planners import revolve, square_root, store_all
+from sparsegrad_lab.checkpointing.rehearsal import rehearsing
 from sparsegrad_lab.checkpointing.rotor import frontier, leanest
 from sparsegrad_lab.checkpointing.schedule import Schedule, simulate
 from sparsegrad_lab.checkpointing.stages import profile
@@ -65,7 +67,8 @@ class Frontiers:
 
     def __init__(self, model: nn.Module, batch: Any, loss_fn: Any) -> None:
         chain, x, loss_of = recipe.prepared(model, batch, loss_fn)
-        self.profile = profile(chain, list(chain), x, loss_of)
+        with rehearsing(chain, x, loss_of) as rehearsal:
+            self.profile = profile(rehearsal)
         n = len(self.profile.chain.stages)
         self.plain_bytes = self.point(store_all(n)).peak_bytes
         lean = leanest(self.profile.chain)[1]
@@ -76,7 +79,7 @@ class Frontiers:
         revolves = [revolve(n, int(slots)) for slots in counts]
         if n <= SHORT:  # also plan at Revolve's leanest points, where the curves are steep
             budgets = [*map(self.budget, self.percents), *map(self.profile.peak, revolves[:3])]
-            plans = [plan(self.profile, budget) for budget in budgets]
+            plans = [schedule_for(self.profile, budget) for budget in budgets]
         else:
             plans = frontier(self.profile.chain, len(self.percents))
             plans += [lean, square_root(n), store_all(n)]
@@ -99,11 +102,14 @@ class Frontiers:
                 points.append(point)
         return tuple(points)
 
-    def planner(self, schedule: Schedule | None = None) -> Callable[..., Scheduled]:
+    def planner(self, schedule: Schedule | None = None) -> Callable[..., nn.Module]:
         """`fit_budget`, but with the stages already measured. Or else one that gives `schedule`."""
-        return lambda model, x, budget, loss_fn: Scheduled(
-            model, self.profile, schedule or plan(self.profile, budget), x, budget
-        )
+
+        def fit(model: nn.Module, x: Any, budget: int, loss_fn: Any) -> nn.Module:
+            chosen = schedule or schedule_for(self.profile, budget)
+            return fitted(model, plan_of(model, x, self.profile, chosen, budget))
+
+        return fit
 
 
 def frontiers(work: Workload, name: str) -> Frontiers:

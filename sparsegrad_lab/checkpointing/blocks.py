@@ -1,0 +1,126 @@
+"""Finding a model's blocks: the module calls that are worth forgetting and replaying.
+
+A block that is replayed holds its arguments from forward to backward, and all that it saves during
+its own backward. Large blocks are few, but each is large when its turn comes. Small ones hold many
+arguments. So we start from the model's children, keep opening the kind of block that saves most,
+and take the cut at which the sum is least. No name plays a part.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+from typing import Any
+
+from torch import nn
+
+from sparsegrad_lab.checkpointing.recording import Call, Piece, Recording
+from sparsegrad_lab.checkpointing.rehearsal import rehearsing
+
+BETTER, MUCH_BETTER = 1.1, 1.4
+TRIFLE = 0.02  # of what the largest block saves
+
+
+def _size(pieces: Any) -> int:
+    return sum(piece.bytes for piece in pieces)
+
+
+def _can_replay(call: Call) -> bool:
+    overwritten = any(moment >= call.end for piece in call.arguments for moment in piece.written)
+    return not (overwritten or call.holds_the_head)
+
+
+def _open(call: Call, kinds: set[Any]) -> Iterator[Call]:
+    for child in call.children:
+        if child.kind in kinds or not _can_replay(child):
+            yield from _open(child, kinds)
+        elif child.inner:
+            yield child
+
+
+class Cut:
+    """Some blocks, and what a step holds when all of them are replayed."""
+
+    def __init__(self, recording: Recording, calls: list[Call]) -> None:
+        self.recording, self.blocks = recording, calls
+        least = TRIFLE * max((call.inner for call in calls), default=0)
+        self._account()
+        self.blocks = [call for call in calls if self.kept(call, call.saves) > least]
+        self._account()
+
+    def _account(self) -> None:
+        starts = [block.start for block in self.blocks]
+        blocks, saves = {*self.blocks}, self.recording.saves
+        self.between = [(when, piece) for when, piece, inside in saves if blocks.isdisjoint(inside)]
+        holds = [(block.start, piece) for block in self.blocks for piece in block.arguments]
+        self.held: dict[Piece, int] = {}  # from which moment on
+        for moment, piece in sorted(holds + self.between, key=lambda pair: pair[0]):
+            self.held.setdefault(piece, moment)
+        self.following = dict(zip(self.blocks, [*starts[1:], self.recording.now], strict=False))
+
+    def kept(self, block: Call, pieces: set[Piece]) -> int:
+        """How much more is held if this block keeps `pieces`, and is not replayed."""
+        end, saved = self.following[block], self.recording.root.saves
+        lasting = self.recording.lasting
+        more = (piece for piece in pieces - lasting if self.held.get(piece, end + 1) > end)
+        given = (
+            p for p in block.arguments - pieces - saved - lasting if self.held[p] == block.start
+        )
+        copies = (p for p in block.arguments if any(m >= block.start for m in p.written))
+        return _size(more) - _size(given) - _size(copies)
+
+    def _held_by(self, held: dict[Piece, int]) -> Callable[[int], int]:
+        return _running_total((moment, piece.bytes) for piece, moment in held.items())
+
+    def activations(self, until: int) -> int:
+        """Their peak in a replay, or at the moment `until`, which lies ahead of the output."""
+        held = self._held_by(self.held)
+        return max([held(until), *(held(block.start) + block.inner for block in self.blocks)])
+
+    def estimate(self) -> int:
+        """Of the step's peak, without scratch space."""
+        held = self._held_by(self.held | dict.fromkeys(self.recording.lasting, 0))
+        gradients = _running_total(self.recording.gradients.values())
+        places = [(block.start, block.inner, block.saves) for block in self.blocks]
+        places += [(0, 0, set()), *((moment, 0, {piece}) for moment, piece in self.between)]
+        every = gradients(self.recording.now)
+        return max(
+            held(moment) + inner + every - gradients(moment) + max([0, *(p.bytes for p in saves)])
+            for moment, inner, saves in places  # the last term is a gradient on its way
+        )
+
+
+def _running_total(amounts: Iterable[tuple[int, int]]) -> Callable[[int], int]:
+    """From (moment, bytes) pairs, a function that sums those up to a moment."""
+    ordered = sorted(amounts)
+    moments, totals = [m for m, _ in ordered], [0, *accumulate(size for _, size in ordered)]
+    return lambda moment: totals[bisect_right(moments, moment)]
+
+
+def cuts(recording: Recording) -> list[Cut]:
+    """From coarse to fine."""
+    kinds, found = set[Any](), list[Cut]()
+    while True:
+        calls = [*_open(recording.root, kinds)]
+        found.append(Cut(recording, calls))
+        closed = [call for call in calls if any(child.inner for child in call.children)]
+        if not closed:
+            return found
+        kinds.add(max(closed, key=lambda call: call.inner).kind)
+
+
+def natural(found: list[Cut]) -> Cut:
+    """The cut that one would make by hand: a finer one has to earn its place."""
+    until = max((block.end for cut in found for block in cut.blocks), default=0)
+    best, *finer = [cut for cut in found if cut.blocks] or found
+    for cut in finer:
+        gain = best.activations(until) / max(cut.activations(until), 1)
+        if gain > MUCH_BETTER or (gain > BETTER and cut.estimate() <= best.estimate()):
+            best = cut
+    return best
+
+
+def find_blocks(model: nn.Module, inputs: Any) -> list[str]:
+    """The names of the modules that are worth a checkpoint each, in the order of their calls."""
+    with rehearsing(model, inputs, None) as rehearsal:
+        blocks = natural(cuts(Recording(rehearsal))).blocks
+    return list(dict.fromkeys(block.name for block in blocks))

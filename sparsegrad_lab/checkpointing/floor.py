@@ -1,0 +1,40 @@
+"""What the user is told when a budget cannot be met."""
+
+from collections.abc import Mapping
+
+PARTS = {
+    "gradients": "gradients",
+    "activations": "activations that stay, such as each block's input and the output",
+    "recomputed": "one block's activations, made again",
+    "stage": "that stage's activations and their gradients, with the output",
+    "scratch": "an op's scratch space",
+}
+
+
+def mib(size: float) -> str:
+    return f"{size / 2**20:.2f} MiB"
+
+
+def explain(where: str, kinds: Mapping[str, int]) -> str:
+    """`kinds` has the bytes of each of the meter's kinds at the peak."""
+    total = sum(kinds.values())
+    large = sorted(
+        (kind for kind in PARTS if kinds.get(kind, 0) > total / 20), key=kinds.__getitem__
+    )
+    parts = "; ".join(f"{mib(kinds[kind])} of {PARTS[kind]}" for kind in reversed(large))
+    by_weights = large[-1:] == ["gradients"]
+    advice = "Freeze some layers, or use a smaller batch" if by_weights else "Use a smaller batch"
+    return f"The floor is set at {where}, by {parts}. {advice}"
+
+
+class BudgetTooSmall(ValueError):
+    def __init__(self, budget: int, smallest: int, why: str = "") -> None:
+        super().__init__(budget, smallest, why)
+        self.smallest = smallest
+
+    def __str__(self) -> str:
+        budget, smallest, why = self.args
+        return (
+            f"budget_bytes={budget} cannot be met: the smallest budget that can is {smallest} "
+            f"bytes ({smallest / 2**20:.1f} MiB){f'. {why}' if why else ''}"
+        )

@@ -1,0 +1,155 @@
+"""A plan is plain data, which a fitted model follows in every training step.
+
+A chain's plan is a schedule, whose replays may be nested. Any other model keeps its own forward,
+and the plan says what each block does when that calls it.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sparsegrad_lab import _torch_private as private
+from sparsegrad_lab._undo import Undo
+from sparsegrad_lab.batches import scores
+from sparsegrad_lab.checkpointing.assumptions import Assumptions, by_name, warn
+from sparsegrad_lab.checkpointing.checkpoint import checkpoint
+from sparsegrad_lab.checkpointing.executor import Step, in_turn
+from sparsegrad_lab.checkpointing.fitted import around_forward
+from sparsegrad_lab.checkpointing.floor import mib
+from sparsegrad_lab.checkpointing.head.deferring import Head
+from sparsegrad_lab.checkpointing.planners import unfold
+from sparsegrad_lab.checkpointing.recompute.tracer import recompute
+from sparsegrad_lab.checkpointing.schedule import Schedule
+
+STORE, CHEAP, REPLAY = "store", "replay cheap ops", "replay all"
+MADE_WHOLE = (
+    "the plan tiles the logits with their cross-entropy, but something else has read them, so the "
+    "step may exceed its budget; give fit_budget the labels and the loss_fn that you train with"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    head: Head | None = None  # if it is tiled
+    keywords: dict[str, Any] = field(default_factory=dict)  # added to a call that leaves them out
+    predicted_peak_bytes: int = 0
+    assumed: Assumptions | None = None  # None while the plan is on trial
+
+    def run(self, model: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        assumed, inputs = self.assumed, by_name(forward, args, kwargs)
+        if assumed is not None and not (
+            private.backward_pass() is None and assumed.check(model, inputs)
+        ):
+            assumed = None  # it has warned, or this is a replay
+        kwargs |= {key: value for key, value in self.keywords.items() if inputs.get(key) is None}
+        with Undo() as undo, undo:
+            if self.head is not None:
+                self.head.defer(undo, model, partial(warn, MADE_WHOLE) if assumed else tuple)
+            output = self.forward(undo, model, forward, args, kwargs)
+        if assumed is not None and type(found := scores(output)) is Tensor:
+            assumed.watch_loss(found)
+        return output
+
+    def forward(self, undo: Undo, model: nn.Module, plain: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def rows(self) -> Iterator[tuple[str, str]]:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        rows = [*self.rows(), *([(self.head.weight, str(self.head))] if self.head else [])]
+        rows += [(f"{key}={value}", "in a training step") for key, value in self.keywords.items()]
+        width = max((len(name) for name, _ in rows), default=0)
+        lines = (f"  {name:{width}}  {what}" for name, what in rows)
+        return "\n".join([f"Plan for a peak of {mib(self.predicted_peak_bytes)}", *lines])
+
+    __repr__ = __str__
+
+
+def _only(input: Tensor) -> Tensor:
+    return input
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ChainPlan(Plan):
+    names: tuple[str, ...]  # of the modules
+    bounds: tuple[int, ...]  # stage i is modules[bounds[i] : bounds[i + 1]]; the rest just run
+    schedule: Schedule
+    example_shape: torch.Size
+
+    def forward(self, undo: Undo, model: nn.Module, plain: Any, args: Any, kwargs: Any) -> Any:
+        modules, x = list(private.members(model).values()), _only(*args, **kwargs)
+        stages = [in_turn(modules[a:b]) for a, b in pairwise(self.bounds)]
+        return in_turn(modules[self.bounds[-1] :])(Step(stages, self.schedule).forward(x))
+
+    def rows(self) -> Iterator[tuple[str, str]]:
+        runs = Counter(i for kind, i in self.schedule.actions if kind in ("forward", "record"))
+        for i, (a, b) in enumerate(pairwise(self.bounds)):
+            name = self.names[a] + f" to {self.names[b - 1]}" * (b - a > 1)
+            yield name, {1: STORE, 2: REPLAY}.get(runs[i], f"{REPLAY}, {runs[i] - 1} times")
+
+
+class Block(NamedTuple):
+    name: str
+    number: int  # among that module's calls
+    action: str
+
+
+def _cheaply(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with recompute():
+        return forward(*args, **kwargs)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class BlockPlan(Plan):
+    blocks: tuple[Block, ...]
+    spans: dict[Block, range] | None = None  # on trial: filled with each one's autograd nodes
+
+    def forward(self, undo: Undo, model: nn.Module, plain: Any, args: Any, kwargs: Any) -> Any:
+        blocks = {block[:2]: block for block in self.blocks if block.action != STORE}
+        calls, hooks = Counter[str](), private.who_hooks_saves()
+        is_on = [True]
+
+        def call(name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not is_on or private.backward_pass() != outside:  # in a replay
+                return forward(*args, **kwargs)
+            block = blocks.get((name, calls[name]))
+            calls[name] += 1
+            # Another checkpoint, such as the model's own, would replay the block without us.
+            if block is None or private.who_hooks_saves() is not hooks:
+                return forward(*args, **kwargs)
+            first = private.next_node_number()
+            how: Any = _cheaply if block.action == CHEAP else checkpoint
+            if "verify" in kwargs:  # the block's, and not checkpoint's
+                forward = partial(forward, verify=kwargs.pop("verify"))
+            output = how(forward, *args, **kwargs)
+            if self.spans is not None:
+                self.spans[block] = range(first, private.next_node_number())
+            return output
+
+        outside, modules = private.backward_pass(), dict(model.named_modules())
+        undo.add(is_on.clear)
+        if blocks:
+            undo.enter(private.without_compiler())
+        for name in {name for name, _ in blocks} & {*modules}:
+            around_forward(undo, modules[name], partial(call, name))
+        return plain(*args, **kwargs)
+
+    def rows(self) -> Iterator[tuple[str, str]]:
+        calls = Counter(block.name for block in self.blocks)
+        for name, number, action in self.blocks:
+            yield name + f", call {number + 1}" * (calls[name] > 1), action
+
+    @property
+    def schedule(self) -> Schedule:
+        """The blocks as a chain's stages. Cheap ops do not show in it."""
+        replays = [block.action == REPLAY for block in self.blocks] or [False]
+        return unfold(len(replays), lambda i, j, _: (i + replays[i], None, None))
