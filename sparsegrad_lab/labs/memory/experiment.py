@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from sparsegrad_lab.checkpointing.blocks import find_blocks
+from sparsegrad_lab.checkpointing.budget import is_chain
 from sparsegrad_lab.labs._shared.calls import Call, call
+from sparsegrad_lab.labs._shared.recipe import first
 from sparsegrad_lab.labs._shared.workload import Workload
 from sparsegrad_lab.labs.memory import recipe
 from sparsegrad_lab.meters.memory import KINDS, Memory
@@ -91,14 +94,24 @@ class MemoryResult:
         )
 
 
+def _blocks(model: Any, batch: Any) -> tuple[str, ...]:
+    return () if is_chain(model) else tuple(find_blocks(model, first(batch)[0]))
+
+
+def blocks(work: Workload) -> tuple[str, ...]:
+    """What there is to checkpoint in a model that is no chain."""
+    return call(_blocks, *work[work.name][:2]).kept().run()
+
+
 def _report(work: Workload, settings: MemorySettings) -> Call[Any]:
     model, batch, loss_fn = work[work.name]
     if settings.depth:
         model = call(recipe.mlp, depth=settings.depth, width=settings.width).named("model")
     step = call(recipe.measure_step, model, batch, loss_fn).kept()
-    return step.having(
-        samples=settings.batch_size, optimizer=settings.optimizer, segments=settings.segments
-    )
+    step = step.having(samples=settings.batch_size, optimizer=settings.optimizer)
+    if names := blocks(work):
+        return step.having(blocks=names[: settings.segments - 1])
+    return step.having(segments=settings.segments)
 
 
 def figures(work: Workload, settings: MemorySettings) -> Call[str]:

@@ -11,6 +11,7 @@ from torch import nn
 from sparsegrad_lab.batches import LossFn
 from sparsegrad_lab.checkpointing.budget import is_chain
 from sparsegrad_lab.labs._shared import controls
+from sparsegrad_lab.labs._shared.limits import ONE_STEP
 from sparsegrad_lab.labs._shared.script import script
 from sparsegrad_lab.labs._shared.shell import Lab
 from sparsegrad_lab.labs._shared.workload import Workload, fashion
@@ -24,7 +25,8 @@ MOST_DEPTH, MOST_WIDTH, MOST_BATCH, MOST_SEGMENTS = 16, 256, 1024, 8
 class MemoryLab(Lab):
     """The memory of one training step, on an MLP that the sliders resize or on your `model`.
 
-    Checkpoint segments are offered for an `nn.Sequential`. `moment` counts from the peak.
+    `segments` cuts an `nn.Sequential` into equal parts. In another model, each of the first blocks
+    is a part, and the rest is the last. `moment` counts from the peak.
     """
 
     result: MemoryResult
@@ -36,7 +38,9 @@ class MemoryLab(Lab):
         loss_fn: LossFn | None = None,
         **settings: Any,
     ) -> None:
-        self._workload = work = Workload(model, batch, loss_fn, fashion(MOST_BATCH))
+        self._workload = work = Workload(
+            model, batch, loss_fn, fashion(MOST_BATCH), limits=ONE_STEP
+        )
         self._model, samples = work.models[work.name].run(), work.samples
         step = 32 if samples % 32 == 0 and samples > 128 else 1
         widgets, optimizers = {}, list(recipe.OPTIMIZERS)
@@ -53,16 +57,21 @@ class MemoryLab(Lab):
         if is_chain(self._model):
             about = "Parts that are checkpointed, all but the last. With 1 there are none"
             widgets["segments"] = controls.count("segments", 1, 1, MOST_SEGMENTS, about)
+        elif blocks := experiment.blocks(work):
+            about = f"Each one after the first checkpoints one more of the {len(blocks)} blocks"
+            widgets["segments"] = controls.count("segments", 1, 1, len(blocks) + 1, about)
         widgets["zoom"] = controls.tick("zoom to fit", False, "Scale the axis to these settings")
         about = "The pinned moment, in allocations and releases after the peak"
         widgets["moment"] = controls.count("moment", 0, 0, 0, about)
 
         size = (MOST_DEPTH, MOST_WIDTH) if model is None else (0, 0)
         self._largest = MemorySettings(samples, "Adam", 1, *size)
+        if work.is_large:
+            controls.on_release(widgets.values())
         super().__init__(widgets, MemoryView, **settings)
 
     def _carry(self, moved: str) -> None:
-        if "segments" in self.controls:
+        if is_chain(self._model):
             model = self._model
             modules = 2 * self._values.depth + 2 if "depth" in self.controls else len(model)
             self.controls["segments"].max = min(

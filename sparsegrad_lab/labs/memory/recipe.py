@@ -25,7 +25,13 @@ def mlp(depth: int, width: int) -> nn.Module:
 
 
 def measure_step(
-    model: Any, batch: Any, loss_fn: Any, samples: int, optimizer: str, segments: int
+    model: Any,
+    batch: Any,
+    loss_fn: Any,
+    samples: int,
+    optimizer: str,
+    segments: int = 1,  # of an nn.Sequential
+    blocks: tuple[str, ...] = (),  # to checkpoint in any other model
 ) -> Any:
     """The meter's report on forward, backward and the update of a copy of the model."""
     seed()
@@ -35,6 +41,8 @@ def measure_step(
             if getattr(module, "inplace", False):  # it would overwrite its segment's checkpoint
                 module.inplace = False
         model.forward = partial(checkpoint_sequential, list(model), segments, use_reentrant=False)
+    for block in map(model.get_submodule, blocks):
+        block.forward = partial(sg.checkpoint, block.forward)
     updater = OPTIMIZERS[optimizer](model.parameters())
 
     def step() -> None:

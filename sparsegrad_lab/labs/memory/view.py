@@ -48,7 +48,8 @@ class MemoryView(View[MemoryResult]):
         return result.axis_bytes
 
     def background(self, result: MemoryResult) -> None:
-        self.timeline = self.axes((65, 50, 520, 295), (58, 50, 490, 210))
+        left = 67 if result.axis_bytes > 850 * bytes_unit(result.axis_bytes)[1] else 58  # 4 digits
+        self.timeline = self.axes((left + 7, 50, 578 - left, 295), (left, 50, 548 - left, 210))
         self.timeline.set_title("One training step", pad=22)
         self.unit = phase_axes(self.timeline, result.axis_bytes)
         self.unit_name = bytes_unit(result.axis_bytes)[0]
