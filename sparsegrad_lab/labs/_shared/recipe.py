@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,12 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.batches import cross_entropy, each_tensor, forward, loss_of, scores, split, take
+
+OPTIMIZERS: dict[str, Any] = {
+    "SGD": partial(torch.optim.SGD, lr=0.01),
+    "SGD + momentum": partial(torch.optim.SGD, lr=0.01, momentum=0.9),
+    "Adam": partial(torch.optim.Adam, lr=0.001),
+}
 
 
 def seed(number: int = 0) -> None:

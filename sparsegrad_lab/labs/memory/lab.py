@@ -12,10 +12,11 @@ from sparsegrad_lab.batches import LossFn
 from sparsegrad_lab.checkpointing.budget import is_chain
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.limits import ONE_STEP
+from sparsegrad_lab.labs._shared.recipe import OPTIMIZERS
 from sparsegrad_lab.labs._shared.script import script
 from sparsegrad_lab.labs._shared.shell import Lab
 from sparsegrad_lab.labs._shared.workload import Workload, fashion
-from sparsegrad_lab.labs.memory import experiment, recipe
+from sparsegrad_lab.labs.memory import experiment
 from sparsegrad_lab.labs.memory.experiment import MemoryResult, MemorySettings, Timeline
 from sparsegrad_lab.labs.memory.view import MemoryView
 
@@ -43,7 +44,7 @@ class MemoryLab(Lab):
         )
         self._model, samples = work.models[work.name].run(), work.samples
         step = 32 if samples % 32 == 0 and samples > 128 else 1
-        widgets, optimizers = {}, list(recipe.OPTIMIZERS)
+        widgets, optimizers = {}, list(OPTIMIZERS)
         if model is None:
             widgets["depth"] = controls.count("depth", 12, 1, MOST_DEPTH, "Hidden layers")
             widgets["width"] = controls.count(

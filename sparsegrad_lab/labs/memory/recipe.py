@@ -4,19 +4,12 @@ import copy
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.batches import forward
-from sparsegrad_lab.labs._shared.recipe import first, seed
-
-OPTIMIZERS: dict[str, Any] = {
-    "SGD": partial(torch.optim.SGD, lr=0.01),
-    "SGD + momentum": partial(torch.optim.SGD, lr=0.01, momentum=0.9),
-    "Adam": partial(torch.optim.Adam, lr=0.001),
-}
+from sparsegrad_lab.labs._shared.recipe import OPTIMIZERS, first, seed
 
 
 def mlp(depth: int, width: int) -> nn.Module:
