@@ -93,13 +93,15 @@ class CustomConvolution:
         return self._convolve(plain, input, weight, bias, self._reversed_padding_repeated_twice)
 
 
+_MODE_FLAGS = [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]
+
+
 class OpWatcher(TorchDispatchMode):
     """Its `__torch_dispatch__` sees every primitive op, below autograd and autocast."""
 
     def __enter__(self) -> Self:
         """Torch also notes in some globals that a mode is on. `leave_mode` sets them back."""
-        flags = vars(_python_dispatch).items()
-        self.flags_before = {name: value for name, value in flags if name.startswith("_is_in_")}
+        self.flags_before = {name: getattr(_python_dispatch, name) for name in _MODE_FLAGS}
         super().__enter__()
         return self
 

@@ -7,6 +7,7 @@ unless the term is too small to matter beside the others, as in the first layers
 """
 
 from collections import defaultdict
+from itertools import compress
 from typing import Any, TypeGuard
 
 import torch
@@ -41,25 +42,31 @@ class Normed:
 
     def __init__(self, terms: dict[str, Term]) -> None:
         self.terms, self.doubtful = terms, defaultdict[str, list[int]](list)
-        each = [row for term in terms.values() for row in _widened(term).squared_norms()]
-        squared, apart, factor = torch.stack(each).view(len(terms), 3, -1).unbind(1)  # (terms, B)
-        limits = torch.finfo(squared.dtype)
+        each = [_widened(term).squared_norms() for term in terms.values()]
+        table = torch.stack([row for rows in zip(*each, strict=True) for row in rows])
+        squared, apart, factor = table.chunk(3)  # each is (terms, B)
+        limits = torch.finfo(table.dtype)
         least, most = limits.tiny / limits.eps, limits.max / len(terms)
+        lowest, highest = map(float, table.aminmax())
+        may_cancel = any(squares.norm is not squares.apart for squares in each)
+        in_range = least < lowest and highest < most
+        if in_range and not (may_cancel and (squared <= CANCELLED * apart).any()):
+            self.norms = squared.sum(0).sqrt_()
+            return
         trusted = (
             (squared > CANCELLED * apart) & (squared.minimum(factor) > least) & (squared < most)
         )
-        if trusted.all():
-            self.norms = squared.sum(0).sqrt_()
-            return
         norms = squared.where(trusted, 0).sqrt()
-        negligible, named = (limits.eps * norms.amax(0)).tolist(), [*terms.items()]
-        for i, doubts in enumerate((~trusted).tolist()):
+        negligible = limits.eps * norms.amax(0)
+        # With no factors, a square can only underflow if the gradient is that small.
+        dense = torch.tensor([[isinstance(t, Dense)] for t in terms.values()], device=table.device)
+        trusted |= dense & (squared <= least) & (negligible.square() > least)
+        for i, (name, doubts) in enumerate(zip(terms, (~trusted).tolist(), strict=True)):
             if samples := [b for b, doubt in enumerate(doubts) if doubt]:
-                name, term = named[i]
-                for b, bound in zip(samples, _only(term, samples).bound().tolist(), strict=True):
-                    if not bound <= negligible[b]:
-                        self.doubtful[name].append(b)
-                        norms[i, b] = scaled_norm(one_sample(term, b))
+                settled = _only(terms[name], samples).bound() <= negligible[samples]
+                for b in compress(samples, (~settled).tolist()):
+                    self.doubtful[name].append(b)
+                    norms[i, b] = scaled_norm(one_sample(terms[name], b))
         self.norms = scaled_norm(norms)
 
     def take_sum(self, scale: Tensor) -> tuple[str, Tensor]:

@@ -130,6 +130,9 @@ def refuse_mixed(where: Where, what: str) -> Axis:
 def refuse_odd_batch(name: str, x: Tensor, axis: Axis, size: int, given: dict[str, Any]) -> None:
     if name == "batch_norm" and axis.dim == 1:
         raise Unsupported("batch_norm takes the samples for its channels")
+    bias = given.get("bias") if name == "linear" else None
+    if bias is not None and bias.shape != given["weight"].shape[:-1]:
+        raise Unsupported("the rule for linear needs a bias with one entry for each output")
     if given.get("scale_grad_by_freq") and x.shape[axis.dim] != size:
         raise Unsupported("scale_grad_by_freq counts words in a batch that is merged with time")
 

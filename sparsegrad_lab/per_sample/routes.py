@@ -38,7 +38,7 @@ def terms_of(
 ) -> Iterator[tuple[slice, dict[str, Term]]]:
     """Some samples, and each used parameter's term for them. They may be all samples at once.
 
-    vmap takes as many at a time as fit in `room` bytes. If that is one, a loop is quicker.
+    vmap takes as many at a time as fit in `room` bytes. For very few, a loop is quicker.
     """
     terms, taken.reason = try_rules(problem)
     if terms is not None:
@@ -49,7 +49,7 @@ def terms_of(
     each = activations + sum(p.nbytes for p in problem.parameters.values())
     chunk = max(room, SPARE_BYTES) // each
     yield slice(0, 1), _moved_to_terms(gradients)
-    while chunk > 1 and done < problem.size:
+    while chunk > 3 and done < problem.size:
         try:
             gradients = by_vmap(problem, done, chunk)
         except Exception:  # if the model itself is at fault, the loop will say so
@@ -88,13 +88,13 @@ def _by_rules(problem: Problem, *, copy: bool, backward: bool = True) -> dict[st
         if losses.requires_grad:
             session.axis(losses, "the loss")
             nodes = nodes_under([losses.grad_fn])
-            user_code = hooks != hooks_registered() or any(map(is_custom, nodes))
-            if not (user_code or session.tracker.may_replay):
+            custom = {*filter(is_custom, nodes)}
+            if not (custom or hooks != hooks_registered() or session.tracker.may_replay):
                 leave_mode(session.tracker)  # nothing is left to follow, and watching is slow
             leaves = [losses, *leaves_among(nodes)]
             if any(isinstance(t, ExpandedWeight) or t in session.wrappers for t in leaves):
                 raise Unsupported(STRAY)
-            if backward and is_whole(nodes):
+            if backward and is_whole(custom):
                 torch.autograd.grad(losses.sum(), session.root, allow_unused=True)
             elif backward:
                 session.guard(undo)
@@ -128,10 +128,14 @@ def _rehearse(problem: Problem) -> None:
     def unpack(_: None) -> Tensor:
         raise Unsupported("the forward pass calls backward itself")
 
-    with Undo() as undo, undo:
-        undo.enter(private_rng())
-        undo.hook_saves(lambda _: None, unpack)
-        _by_rules(problem.first_two(), copy=True, backward=False)
+    try:
+        with Undo() as undo, undo:
+            undo.enter(private_rng())
+            undo.hook_saves(lambda _: None, unpack)
+            _by_rules(problem.first_two(), copy=True, backward=False)
+    except Exception as error:  # any other may only mean that it needs the whole batch
+        if _refusal(error) is not None:
+            raise
 
 
 def try_rules(problem: Problem) -> tuple[dict[str, Term] | None, str]:

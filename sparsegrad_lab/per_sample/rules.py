@@ -51,8 +51,11 @@ def positions(tensor: Tensor) -> Tensor:
 
 @register_rule(F.linear)
 def linear(g: Tensor, input: Tensor, weight: Tensor, bias: Any = None) -> dict[str, Any]:
-    g, x = rows(g if weight.dim() > 1 else g[..., None]), rows(input)
-    return {"weight": Outer(g, x), "bias": None if bias is None else g.sum(1)}
+    g = g if weight.dim() > 1 else g[..., None]
+    outer = Outer(rows(g), rows(input))
+    if bias is None:
+        return {"weight": outer}
+    return {"weight": outer, "bias": g.clone() if g.dim() == 2 else outer.g.sum(1)}
 
 
 @register_rule(F.conv1d, F.conv2d, F.conv3d)
@@ -125,7 +128,9 @@ def layer_norm(
     bias: Any = None,
     eps: float = 1e-5,
 ) -> dict[str, Any]:
-    normalised, dims = F.layer_norm(input, normalized_shape, eps=eps), len(normalized_shape)
+    ones, dims = input.new_ones(normalized_shape), len(normalized_shape)
+    # The CPU kernel is only vectorised if it is given both.
+    normalised = torch.layer_norm(input, normalized_shape, ones, torch.zeros_like(ones), eps)
     return {"weight": rows(normalised.mul_(g), dims).sum(1), "bias": rows(g, dims).sum(1)}
 
 

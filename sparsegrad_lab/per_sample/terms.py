@@ -25,7 +25,12 @@ def _from_products(products: Tensor, factor: Tensor | None = None) -> Squares:
 
 
 def _flat(values: Tensor) -> Tensor:
-    return values if values.dim() == 2 else values.reshape(values.shape[0], -1)
+    return values.flatten(1) if values.dim() > 1 else values.unsqueeze(1)
+
+
+def _squared(values: Tensor) -> Tensor:
+    norms = vector_norm(_flat(values), dim=1)
+    return norms * norms
 
 
 def _size(factor: Tensor) -> Tensor:
@@ -39,7 +44,7 @@ class Dense(NamedTuple):
         return self.values
 
     def squared_norms(self) -> Squares:
-        squared = vector_norm(_flat(self.values), dim=1).square_()
+        squared = _squared(self.values)
         return Squares(squared, squared, squared)
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
@@ -61,7 +66,7 @@ class Outer(NamedTuple):
     def squared_norms(self) -> Squares:
         g, x = self
         if g.shape[1] == 1:
-            gg, xx = vector_norm(_flat(g), dim=1).square_(), vector_norm(_flat(x), dim=1).square_()
+            gg, xx = _squared(g), _squared(x)
             return Squares(squared := gg * xx, squared, gg.minimum(xx))
         gg, xx = g.bmm(g.mT), x.bmm(x.mT)
         return _from_products(gg * xx, gg.amax((1, 2)).minimum(xx.amax((1, 2))))

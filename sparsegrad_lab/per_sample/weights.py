@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from sparsegrad_lab._graph import leaves_among, nodes_under
 from sparsegrad_lab._torch_private import saves_are_hooked, tensors_in, unwrapped, version
@@ -94,8 +95,11 @@ def to_parameters(weight: ExpandedWeight, term: Term) -> Iterator[tuple[nn.Param
         yield weight.parameter, term
         return
     with unwrapped():
-        leaves: list[Any] = leaves_among(nodes_under([weight.grad_fn]))
-        if any(getattr(leaf, "session", None) is not weight.session for leaf in leaves):
+        nodes = nodes_under([weight.grad_fn])
+        leaves: list[Any] = leaves_among(nodes)
+        foreign = (getattr(leaf, "session", None) is not weight.session for leaf in leaves)
+        # A custom backward need not be linear, and so could not be given each use apart.
+        if any(foreign) or any(isinstance(node, BackwardCFunction) for node in nodes):
             raise refusals.Unsupported(refusals.STRAY)
         g = term.dense()
         found = _backward_for_each(weight, leaves, g.reshape(len(g), *weight.shape))

@@ -300,10 +300,10 @@ def test_a_registered_rule_replaces_the_fallback(monkeypatch):
     check(nn.PReLU(B), cube(), "rules")
 
 
-@pytest.mark.parametrize(("spare", "route"), [(0, "loop"), (2000, "vmap")])
+@pytest.mark.parametrize(("spare", "route"), [(0, "loop"), (3000, "vmap")])
 def test_the_fallback_works_in_chunks(monkeypatch, spare, route):
     monkeypatch.setattr("sparsegrad_lab.per_sample.routes.SPARE_BYTES", spare)
-    check(nn.ConvTranspose1d(B, 2, 3), torch.randn(8, B, B), route)
+    check(nn.ConvTranspose1d(B, 2, 3), torch.randn(12, B, B), route)
 
 
 def in_place(h, change):
@@ -315,7 +315,7 @@ def zeros(x, *shape):
     return torch.zeros(len(x), *shape, dtype=x.dtype)
 
 
-# Each is given x of (samples, B, B), a matrix w, a vector v, a number s, a table and a linear layer.
+# x is (samples, B, B). The model has a matrix w, a vector v, a number s, a table and a layer a.
 USES = {
     "hand-written norm": lambda m, x: (1 + m.v) * x * x.square().mean(-1, keepdim=True).rsqrt(),
     "from the right": lambda m, x: (m.s - x) / (2 + m.v.square()) + 1 / (x.exp() + m.w.abs()),

@@ -80,6 +80,11 @@ def foreach(m, x):
     return h
 
 
+class ClippedGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, g: g.clamp(-0.1, 0.1))
+
+
 def hook_on_a_weight(m, x):
     with m.a.weight.register_hook(lambda g: g):
         return m.a(x)
@@ -115,6 +120,11 @@ MODELS = {
     "a hook on a weight": (None, hook_on_a_weight),
     "sparse": (None, lambda m, x: m.a(x) * torch.sparse.sum(x.to_sparse(), 0).to_dense()),
     "foreach": (None, foreach),
+    "a Function of a weight that is used twice": (
+        None,
+        lambda m, x: (x * (w := ClippedGradient.apply(m.a.bias) * m.b.bias)).sin() + w,
+    ),
+    "a bias for each position": (None, lambda m, x: F.linear(x, m.a.weight, m.b.weight)),
 }
 
 
@@ -295,6 +305,17 @@ def test_a_weight_whose_data_is_assigned_has_its_new_values():
 
     model, x = Net(constrained), torch.randn(B, B)
     assert_close(dict(sg.per_sample_grads(model, loss_fn, x, None)), loop(model, x))
+
+
+def test_a_refusal_does_not_stick_to_a_model():
+    model, x = Net(lambda m, x: F.dropout(m.a(x)).cumsum(0)), torch.randn(B, B)
+    results = []
+    for _ in range(2):  # the second call is refused sooner
+        torch.manual_seed(1)
+        results.append(sg.per_sample_norms(model, loss_fn, x, None))
+    assert_close(*results)
+    model.function = lambda m, x: m.a(x)
+    assert sg.per_sample_norms(model, lambda y, _: y.sum(1) * SCALES, x, None).route == "rules"
 
 
 def test_lazy_layers():

@@ -139,7 +139,10 @@ def test_clipping_a_classifier_takes_one_pass_and_no_per_sample_matrices():
             "plain bias",
         ),
         (lambda layer, x: layer(x.cumsum(0)), "after cumsum"),
-        (lambda layer, x: x * layer(torch.eye(2, 1)), "weight in mul is not the same for all samples"),
+        (
+            lambda layer, x: x * layer(torch.eye(2, 1)),
+            "weight in mul is not the same for all samples",
+        ),
         (lambda layer, x: layer(x).mean(), "own loss is one number"),
     ],
 )

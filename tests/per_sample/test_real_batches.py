@@ -257,6 +257,6 @@ def test_a_fallback_needs_little_more_memory_than_a_loop(tokens):
     def peak(work):
         return trace_memory(work).peak_bytes
 
-    assert sg.per_sample_grads(model, losses, x, None).route == "vmap"
+    assert sg.per_sample_grads(model, losses, x, None).route != "rules"
     assert peak(lambda: sg.per_sample_grads(model, losses, x, None)) < 1.5 * peak(lambda: loop(32))
     assert peak(lambda: sg.clipped_grads(model, losses, x, None, 1)) < 1.5 * peak(lambda: loop(1))
