@@ -124,7 +124,7 @@ MODELS = {
         None,
         lambda m, x: (x * (w := ClippedGradient.apply(m.a.bias) * m.b.bias)).sin() + w,
     ),
-    "a bias for each position": (None, lambda m, x: F.linear(x, m.a.weight, m.b.weight)),
+    "one bias for all outputs": (None, lambda m, x: F.linear(x, m.a.weight, m.b.bias[:1])),
 }
 
 
