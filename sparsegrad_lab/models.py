@@ -1,9 +1,10 @@
-"""Five small classifiers for (batch, 1, 28, 28) images, with named layers."""
+"""Five small classifiers for (batch, 1, 28, 28) images, and a language model."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
@@ -61,11 +62,53 @@ class _RowByRow(nn.Module):
 
 def transformer(width: int = 64, depth: int = 4) -> nn.Sequential:
     """Reads an image as 49 patches of 4×4, through `depth` blocks with four heads of attention."""
-    if _checks.integer("width", width, 4) % 4:
-        raise ValueError(f"width must be a multiple of the 4 heads, got {width}")
-    blocks = {f"block{i + 1}": _Block(width) for i in range(_checks.integer("depth", depth, 1))}
+    blocks = {f"block{i + 1}": block for i, block in enumerate(_blocks(width, depth))}
     ends = {"norm": nn.LayerNorm(width), "flatten": nn.Flatten()}
     return _named(patches=_Patches(width), **blocks, **ends, head=nn.Linear(49 * width, 10))
+
+
+def decoder(
+    vocabulary: int = 4096, width: int = 64, depth: int = 6, context: int = 128
+) -> nn.Module:
+    """Predicts each next word of (batch, tokens) ids, from up to `context` earlier ones.
+
+    `model(ids, labels=None)` returns {"logits": (batch, tokens, vocabulary)}, and with labels also
+    their "loss". Labels are the ids themselves, with -100 for padding: it shifts them by one.
+    """
+    sizes = _checks.integer("vocabulary", vocabulary, 1), _checks.integer("context", context, 1)
+    return _Decoder(*sizes, width, depth)
+
+
+class _Decoder(nn.Module):
+    def __init__(self, vocabulary: int, context: int, width: int, depth: int) -> None:
+        super().__init__()
+        blocks = _blocks(width, depth)
+        self.words, self.places = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
+        self.blocks, self.norm = nn.ModuleList(blocks), nn.LayerNorm(width)
+        self.head = nn.Linear(width, vocabulary, bias=False)
+
+    def hidden(self, ids: Tensor) -> Tensor:
+        """(batch, tokens, width): all but the head."""
+        tokens, context = ids.shape[-1], self.places.num_embeddings
+        _checks.at_most("the tokens in ids", tokens, context, "cut them, or pass a larger context")
+        x = self.words(ids) + self.places(torch.arange(tokens, device=ids.device))
+        future = x.new_full((tokens, tokens), -torch.inf).triu(1)
+        for block in self.blocks:
+            x = block(x, future=future)
+        return self.norm(x)
+
+    def forward(self, ids: Tensor, labels: Tensor | None = None) -> dict[str, Tensor]:
+        logits = self.head(self.hidden(ids))
+        if labels is None:
+            return {"logits": logits}
+        targets = F.pad(labels[..., 1:], (0, 1), value=-100)  # the last token has no next
+        return {"loss": F.cross_entropy(logits.flatten(0, -2), targets.flatten()), "logits": logits}
+
+
+def _blocks(width: int, depth: int) -> list[nn.Module]:
+    if _checks.integer("width", width, 4) % 4:
+        raise ValueError(f"width must be a multiple of the 4 heads, got {width}")
+    return [_Block(width) for _ in range(_checks.integer("depth", depth, 1))]
 
 
 class _Patches(nn.Module):
@@ -87,9 +130,10 @@ class _Block(nn.Module):
             nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        h = self.norm1(x)
-        x = x + self.attention(h, h, h, need_weights=False)[0]
+    def forward(self, x: Tensor, future: Tensor | None = None) -> Tensor:
+        """`future` is a mask that hides each token's later ones."""
+        h, causal = self.norm1(x), future is not None
+        x = x + self.attention(h, h, h, need_weights=False, attn_mask=future, is_causal=causal)[0]
         return x + self.mlp(self.norm2(x))
 
 

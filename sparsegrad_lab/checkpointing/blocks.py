@@ -4,17 +4,19 @@ A block that is replayed holds its arguments from forward to backward, and all t
 its own backward. Large blocks are few, but each is large when its turn comes. Small ones hold many
 arguments. So we start from the model's children, keep opening the kind of block that saves most,
 and take the cut at which the sum is least. No name plays a part.
+
+A row of bare layers in an `nn.Sequential` has no such blocks, so there we halve the row instead.
 """
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 from torch import nn
 
 from sparsegrad_lab.checkpointing.recording import Call, Piece, Recording
-from sparsegrad_lab.checkpointing.rehearsal import rehearsing
+from sparsegrad_lab.checkpointing.rehearsal import OutputLoss, rehearsing
 
 BETTER, MUCH_BETTER = 1.1, 1.4
 TRIFLE = 0.02  # of what the largest block saves
@@ -24,14 +26,51 @@ def _size(pieces: Any) -> int:
     return sum(piece.bytes for piece in pieces)
 
 
-def _can_replay(call: Call) -> bool:
-    overwritten = any(moment >= call.end for piece in call.arguments for moment in piece.written)
-    return not (overwritten or call.holds_the_head)
+def _overwrites(call: Call, since: int) -> bool:
+    return any(moment >= since for piece in call.arguments for moment in piece.written)
+
+
+def _halved(chain: Call, first: int, last: int, depth: int) -> Call:
+    """Those children as one block, whose own children are its two halves."""
+    row = chain.children[first:last]
+    if len(row) == 1:
+        return row[0]
+    whole = Call(chain.name, chain.number, (slice, depth), row[0].arguments, row[0].start)
+    whole.end, whole.part, whole.children = row[-1].end, (first, last), row
+    whole.saves, whole.work = set().union(*(c.saves for c in row)), sum(c.work for c in row)
+    before = [0, *accumulate(_size(call.saves) for call in row)]
+    safe = [i for i in range(1, len(row)) if not _overwrites(row[i], row[i].start)]
+    if safe:
+        middle = first + min(safe, key=lambda i: abs(2 * before[i] - before[-1]))
+        whole.children = [
+            _halved(chain, *ends, depth + 1) for ends in pairwise((first, middle, last))
+        ]
+    return whole
+
+
+def _group_rows(call: Call) -> None:
+    for child in call.children:
+        _group_rows(child)
+    if call.chain == len(call.children):
+        grouped, first = list[Call](), 0
+        for is_bare, row in groupby(call.children, lambda c: not (c.children or c.holds_the_head)):
+            last = first + len(members := [*row])
+            grouped += [_halved(call, first, last, call.kind[1])] if is_bare else members
+            first = last
+        call.children, call.chain = grouped, -1
+
+
+def _leaves(block: Call) -> Iterator[Call]:
+    """The real calls that a block stands for."""
+    if block.part is None:
+        yield block
+    for child in block.children if block.part else ():
+        yield from _leaves(child)
 
 
 def _open(call: Call, kinds: set[Any]) -> Iterator[Call]:
     for child in call.children:
-        if child.kind in kinds or not _can_replay(child):
+        if child.kind in kinds or child.holds_the_head or _overwrites(child, child.end):
             yield from _open(child, kinds)
         elif child.inner:
             yield child
@@ -49,7 +88,7 @@ class Cut:
 
     def _account(self) -> None:
         starts = [block.start for block in self.blocks]
-        blocks, saves = {*self.blocks}, self.recording.saves
+        blocks, saves = {c for block in self.blocks for c in _leaves(block)}, self.recording.saves
         self.between = [(when, piece) for when, piece, inside in saves if blocks.isdisjoint(inside)]
         holds = [(block.start, piece) for block in self.blocks for piece in block.arguments]
         self.held: dict[Piece, int] = {}  # from which moment on
@@ -96,13 +135,15 @@ def _running_total(amounts: Iterable[tuple[int, int]]) -> Callable[[int], int]:
     return lambda moment: totals[bisect_right(moments, moment)]
 
 
-def cuts(recording: Recording) -> list[Cut]:
-    """From coarse to fine."""
+def cuts(recording: Recording, *, rows: bool = True) -> list[Cut]:
+    """From coarse to fine. Without `rows`, every block is a module."""
+    if rows:
+        _group_rows(recording.root)
     kinds, found = set[Any](), list[Cut]()
     while True:
         calls = [*_open(recording.root, kinds)]
         found.append(Cut(recording, calls))
-        closed = [call for call in calls if any(child.inner for child in call.children)]
+        closed = [call for call in calls if any(_open(call, set()))]
         if not closed:
             return found
         kinds.add(max(closed, key=lambda call: call.inner).kind)
@@ -119,8 +160,8 @@ def natural(found: list[Cut]) -> Cut:
     return best
 
 
-def find_blocks(model: nn.Module, inputs: Any) -> list[str]:
+def find_blocks(model: nn.Module, inputs: Any, loss_fn: OutputLoss | None = None) -> list[str]:
     """The names of the modules that are worth a checkpoint each, in the order of their calls."""
-    with rehearsing(model, inputs, None) as rehearsal:
-        blocks = natural(cuts(Recording(rehearsal))).blocks
+    with rehearsing(model, inputs, loss_fn) as rehearsal:
+        blocks = natural(cuts(Recording(rehearsal), rows=False)).blocks
     return list(dict.fromkeys(block.name for block in blocks))

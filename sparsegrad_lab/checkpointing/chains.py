@@ -10,6 +10,7 @@ from sparsegrad_lab._torch_private import members
 from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.checkpointing.assumptions import Assumptions
 from sparsegrad_lab.checkpointing.blocks import cuts, natural
+from sparsegrad_lab.checkpointing.executor import is_chain
 from sparsegrad_lab.checkpointing.floor import BudgetTooSmall, explain
 from sparsegrad_lab.checkpointing.head.deferring import Head
 from sparsegrad_lab.checkpointing.planners import store_all
@@ -21,11 +22,6 @@ from sparsegrad_lab.checkpointing.schedule import Schedule, simulate
 from sparsegrad_lab.checkpointing.stages import NoChain, Profile, profile
 
 MOST_MODULES = 256
-
-
-def is_chain(model: nn.Module) -> bool:
-    forward = getattr(model.forward, "__func__", None)
-    return isinstance(model, nn.Sequential) and forward is nn.Sequential.forward
 
 
 def check_chain(name: str, model: nn.Sequential) -> None:
@@ -40,7 +36,7 @@ def check_chain(name: str, model: nn.Sequential) -> None:
 def schedule_for(measured: Profile, budget: int) -> Schedule:
     chain, state = measured.chain, measured.replay_state + measured.lasting
     plain = store_all(len(chain.stages))
-    if measured.peak(plain) <= budget:
+    if measured.plain_peak <= budget:
         return plain
     try:
         return optimal(chain, budget - state)
@@ -69,18 +65,29 @@ def plan_of(
 def plan_for(rehearsal: Rehearsal, budget: int) -> ChainPlan | None:
     """None if the model is no chain of modules that each take and return one tensor."""
     model: Any = rehearsal.model
-    x, head = rehearsal.example, rehearsal.head
+    x = rehearsal.example
     if not (is_chain(model) and len(model) <= MOST_MODULES and isinstance(x, Tensor)):
         return None
     try:
-        measured = _up_to(head, rehearsal) if head else profile(rehearsal)
-        if head and measured.peak(store_all(len(measured.chain.stages))) + 2 * head.bytes <= budget:
-            untiled = profile(rehearsal)
-            if untiled.peak(store_all(len(untiled.chain.stages))) <= budget:
-                measured, head = untiled, None
+        measured, head = _measure(rehearsal, budget)
     except NoChain:
         return None
     return replace(plan_of(model, x, measured, schedule_for(measured, budget), budget), head=head)
+
+
+def _measure(rehearsal: Rehearsal, budget: int) -> tuple[Profile, Head | None]:
+    """With the head in tiles, unless the plain step fits."""
+    if (head := rehearsal.head) is None:
+        return profile(rehearsal), None
+    recording = Recording(rehearsal)
+    if (
+        recording.untiled_peak(head) <= budget
+        and (whole := profile(rehearsal)).plain_peak <= budget
+    ):
+        return whole, None
+    if len(calls := recording.root.children) < 2 or not calls[-1].holds_the_head:
+        raise NoChain
+    return _up_to(head, rehearsal), head
 
 
 def _up_to(head: Head, rehearsal: Rehearsal) -> Profile:
@@ -88,8 +95,6 @@ def _up_to(head: Head, rehearsal: Rehearsal) -> Profile:
     model = rehearsal.model
     *modules, last = members(model).values()
     weight = model.get_parameter(head.weight)
-    if not Recording(rehearsal).root.children[-1].holds_the_head or not modules:
-        raise NoChain
 
     def loss_fn(y: Tensor) -> Tensor:
         with Undo() as undo, undo:
@@ -103,5 +108,5 @@ def _up_to(head: Head, rehearsal: Rehearsal) -> Profile:
 
 def has_inner_blocks(rehearsal: Rehearsal) -> bool:
     """Does a stage hold several blocks? Then planning by those may get lower."""
-    names = {block.name for block in natural(cuts(Recording(rehearsal))).blocks}
-    return len(names) > len({name.partition(".")[0] for name in names})
+    names = {(b.name, b.part) for b in natural(cuts(Recording(rehearsal))).blocks if b.name}
+    return len(names) > len({name.partition(".")[0] for name, _ in names})

@@ -17,6 +17,11 @@ from sparsegrad_lab.checkpointing.schedule import Schedule
 from sparsegrad_lab.checkpointing.snapshot import unchanged
 
 
+def is_chain(model: nn.Module) -> bool:
+    forward = getattr(model.forward, "__func__", None)
+    return isinstance(model, nn.Sequential) and forward is nn.Sequential.forward
+
+
 def in_turn(modules: Sequence[nn.Module]) -> Callable[[Tensor], Tensor]:
     """One stage. It is no Sequential, since an interrupt can be lost as a module dies."""
     return partial(_call_each, *modules)

@@ -4,7 +4,7 @@ A chain's plan is a schedule, whose replays may be nested. Any other model keeps
 and the plan says what each block does when that calls it.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -98,9 +98,13 @@ class ChainPlan(Plan):
 
 
 class Block(NamedTuple):
-    name: str
+    name: str  # of a module
     number: int  # among that module's calls
+    part: tuple[int, int] | None  # of its members, if it is a chain and the block is only those
     action: str
+
+    def __str__(self) -> str:
+        return (self.name or "model") + ("[{}:{}]".format(*self.part) if self.part else "")
 
 
 def _cheaply(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -114,39 +118,56 @@ class BlockPlan(Plan):
     spans: dict[Block, range] | None = None  # on trial: filled with each one's autograd nodes
 
     def forward(self, undo: Undo, model: nn.Module, plain: Any, args: Any, kwargs: Any) -> Any:
-        blocks = {block[:2]: block for block in self.blocks if block.action != STORE}
-        calls, hooks = Counter[str](), private.who_hooks_saves()
-        is_on = [True]
+        blocks, calls = defaultdict[tuple[str, int], list[Block]](list), Counter[str]()
+        for block in self.blocks:
+            if block.action != STORE:
+                blocks[block[:2]].append(block)
+        outside, hooks = [private.backward_pass()], private.who_hooks_saves()
 
         def call(name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not is_on or private.backward_pass() != outside:  # in a replay
+            if private.backward_pass() not in outside:  # in a replay
                 return forward(*args, **kwargs)
-            block = blocks.get((name, calls[name]))
+            found = blocks.get((name, calls[name]))
             calls[name] += 1
             # Another checkpoint, such as the model's own, would replay the block without us.
-            if block is None or private.who_hooks_saves() is not hooks:
+            if not found or private.who_hooks_saves() is not hooks:
                 return forward(*args, **kwargs)
-            first = private.next_node_number()
-            how: Any = _cheaply if block.action == CHEAP else checkpoint
-            if "verify" in kwargs:  # the block's, and not checkpoint's
-                forward = partial(forward, verify=kwargs.pop("verify"))
-            output = how(forward, *args, **kwargs)
-            if self.spans is not None:
-                self.spans[block] = range(first, private.next_node_number())
-            return output
+            if found[0].part is None:
+                return self._follow(found[0], forward, args, kwargs)
+            return self._in_parts(found, modules[name], _only(*args, **kwargs))
 
-        outside, modules = private.backward_pass(), dict(model.named_modules())
-        undo.add(is_on.clear)
-        if blocks:
+        names, modules = {name for name, _ in blocks}, dict(model.named_modules())
+        undo.add(outside.clear)
+        if names:
             undo.enter(private.without_compiler())
-        for name in {name for name, _ in blocks} & {*modules}:
+        for name in (names & {*modules}) - {""}:
             around_forward(undo, modules[name], partial(call, name))
-        return plain(*args, **kwargs)
+        return call("", plain, *args, **kwargs)
+
+    def _follow(self, block: Block, forward: Any, args: Any, kwargs: Any) -> Any:
+        first = private.next_node_number()
+        if "verify" in kwargs:  # the block's, and not checkpoint's
+            forward = partial(forward, verify=kwargs.pop("verify"))
+        how: Any = _cheaply if block.action == CHEAP else checkpoint
+        output = how(forward, *args, **kwargs)
+        if self.spans is not None:
+            self.spans[block] = range(first, private.next_node_number())
+        return output
+
+    def _in_parts(self, blocks: list[Any], chain: nn.Module, x: Any) -> Any:
+        modules, done = [*private.members(chain).values()], 0
+        for block in blocks:
+            x = in_turn(modules[done : block.part[0]])(x)
+            x, done = (
+                self._follow(block, in_turn(modules[slice(*block.part)]), (x,), {}),
+                block.part[1],
+            )
+        return in_turn(modules[done:])(x)
 
     def rows(self) -> Iterator[tuple[str, str]]:
-        calls = Counter(block.name for block in self.blocks)
-        for name, number, action in self.blocks:
-            yield name + f", call {number + 1}" * (calls[name] > 1), action
+        again = {block.name for block in self.blocks if block.number}
+        for block in self.blocks:
+            yield f"{block}" + f", call {block.number + 1}" * (block.name in again), block.action
 
     @property
     def schedule(self) -> Schedule:

@@ -19,7 +19,10 @@ from sparsegrad_lab._torch_private import (
 )
 from sparsegrad_lab._undo import Undo, WhileAlive
 from sparsegrad_lab.batches import tensors
+from sparsegrad_lab.checkpointing.executor import is_chain
 from sparsegrad_lab.checkpointing.fitted import around_forward
+from sparsegrad_lab.checkpointing.head.deferred import Logits
+from sparsegrad_lab.checkpointing.head.deferring import Head
 from sparsegrad_lab.checkpointing.recompute.tracer import can_replay
 from sparsegrad_lab.checkpointing.rehearsal import Rehearsal
 from sparsegrad_lab.meters.flops import start_counting
@@ -62,6 +65,8 @@ class Call:
     saves: set[Piece] = field(default_factory=set)  # its children's too
     children: list["Call"] = field(default_factory=list)
     holds_the_head: bool = False
+    chain: int = 0  # the module's length, if it only calls its members in turn
+    part: tuple[int, int] | None = None  # if this is no call, but those members of such a chain
 
     @cached_property
     def inner(self) -> int:
@@ -79,6 +84,10 @@ class Call:
         return stored, replayed
 
 
+def _length(module: Any) -> int:
+    return len(module) if is_chain(module) else 0
+
+
 class Recording(OpWatcher):
     """Of the rehearsal's forward pass, with these keywords added, and its head in tiles."""
 
@@ -89,7 +98,7 @@ class Recording(OpWatcher):
 
     def _prepare(self, rehearsal: Rehearsal, undo: Undo) -> Callable[[Tensor], None]:
         model, self.now, self.made = rehearsal.model, 0, 0
-        self.root = Call("", 0, (type(model), 0), set(), 0)
+        self.root = Call("", 0, (type(model), 0), set(), 0, chain=_length(model))
         self.saves: list[tuple[int, Piece, list[Call]]] = []  # when, what, and inside which calls
         self.gradients: dict[int, tuple[int, int]] = {}  # by weight: its last use, and its bytes
         self._pieces: WhileAlive[Piece] = WhileAlive()
@@ -97,7 +106,9 @@ class Recording(OpWatcher):
         undo.add(self._pieces.clear)
         for name, module in model.named_modules():
             if name and not isinstance(module, torch.jit.ScriptModule):
-                around_forward(undo, module, partial(self._call, name, type(module)))
+                around_forward(
+                    undo, module, partial(self._call, name, type(module), _length(module))
+                )
         if rehearsal.head is not None:
             rehearsal.head.defer(undo, model).on_product = self._meet_the_head
         self._counter = start_counting(undo)
@@ -107,10 +118,16 @@ class Recording(OpWatcher):
     def _finish(self, output: Any) -> None:
         self.root.end = self.now
         self.lasting = {piece for piece, _ in self._pieces.entries.values() if piece.bytes}
+        self.returns_logits = any(isinstance(tensor, Logits) for tensor in tensors(output))
         inside: list[Tensor] = []
         with unseen():
             Objects().note_arguments(output, inside.append)
         self.has_a_cache = bool({*map(id, inside)} - {*map(id, tensors(output))})  # in some object
+
+    def untiled_peak(self, head: Head) -> float:
+        """A little under that of the plain step, whose loss needs three copies of the logits."""
+        copies = 3 + self.returns_logits
+        return 0.98 * (sum(piece.bytes for piece in self.root.saves) + copies * head.bytes)
 
     def _work(self) -> float:
         return self._counter.flops + FLOPS_PER_BYTE * self.made
@@ -123,14 +140,16 @@ class Recording(OpWatcher):
             piece = self._pieces[storage] = Piece(0, -1, None)
         return piece
 
-    def _call(self, name: str, kind: type, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(
+        self, name: str, kind: type, chain: int, forward: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         given: list[Tensor] = []
         with unseen():
             Objects().note_arguments((args, kwargs), given.append)
         arguments, number = {*map(self._piece, given)}, self._numbers[name]
         del given
         self._numbers[name] += 1
-        call = Call(name, number, (kind, len(self._open)), arguments, self.now)
+        call = Call(name, number, (kind, len(self._open)), arguments, self.now, chain=chain)
         self._open[-1][0].children.append(call)
         self._open.append((call, self._work()))
         try:

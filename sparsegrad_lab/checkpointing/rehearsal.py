@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from sparsegrad_lab._objects import Objects
 from sparsegrad_lab._state import give_shapes, mode, untouched
-from sparsegrad_lab._torch_private import without_compiler
+from sparsegrad_lab._torch_private import BatchNorm, without_compiler
 from sparsegrad_lab._undo import Undo
-from sparsegrad_lab.batches import arguments, each_tensor, own_loss, tensors
+from sparsegrad_lab.batches import arguments, count, each_tensor, own_loss, tensors
 from sparsegrad_lab.checkpointing.head.deferring import Deferring
 from sparsegrad_lab.checkpointing.snapshot import Snapshot, writable
 from sparsegrad_lab.checkpointing.watcher import watch
@@ -61,8 +61,11 @@ def rehearsing(model: nn.Module, example: Any, loss_fn: OutputLoss | None) -> It
         undo.add(torch.set_grad_enabled, torch.is_grad_enabled())
         torch.set_grad_enabled(True)
         undo.enter(without_compiler())
-        if not model.training:
-            undo.enter(mode(model, training=True))
+        # A pretrained model comes in evaluation mode, even inside a wrapper that is not.
+        norms = [m for m in model.modules() if isinstance(m, BatchNorm) and not m.training]
+        undo.enter(mode(model, training=True))
+        for norm in norms if count(example) == 1 else ():  # one sample may have no statistics
+            norm.eval()
         yield Rehearsal(model, example, loss_fn or usual_loss)
 
 

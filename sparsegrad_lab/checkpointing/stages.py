@@ -18,6 +18,7 @@ from sparsegrad_lab.checkpointing.assumptions import in_training
 from sparsegrad_lab.checkpointing.checkpoint import checkpoint
 from sparsegrad_lab.checkpointing.executor import in_turn
 from sparsegrad_lab.checkpointing.losses import Needs, estimate
+from sparsegrad_lab.checkpointing.planners import store_all
 from sparsegrad_lab.checkpointing.recording import FLOPS_PER_BYTE
 from sparsegrad_lab.checkpointing.rehearsal import OutputLoss, Rehearsal
 from sparsegrad_lab.checkpointing.replay import Run
@@ -45,6 +46,10 @@ class Profile:
     def peak(self, schedule: Schedule) -> int:
         replays = schedule.forward_calls > len(self.chain.stages)
         return simulate(schedule, self.chain).peak + replays * self.replay_state + self.lasting
+
+    @property
+    def plain_peak(self) -> int:
+        return self.peak(store_all(len(self.chain.stages)))
 
     def room(self, schedule: Schedule, budget: int) -> Needs:
         """What is left for the loss."""

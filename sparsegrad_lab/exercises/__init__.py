@@ -10,6 +10,7 @@ from sparsegrad_lab.exercises import (
     blocks,
     challenge,
     grid,
+    language,
     memory,
     per_sample,
     replay,
@@ -21,11 +22,8 @@ from sparsegrad_lab.exercises.verdict import Verdict
 
 __all__ = ["NAMES", "check", "hint", "solution"]
 
-_TASKS: dict[str, Task] = {
-    task.name: task
-    for topic in (memory, sparse, grid, replay, schedules, per_sample, blocks, challenge)
-    for task in topic.EXERCISES
-}
+_TOPICS = memory, sparse, grid, replay, schedules, per_sample, blocks, challenge, language
+_TASKS: dict[str, Task] = {task.name: task for topic in _TOPICS for task in topic.EXERCISES}
 NAMES = tuple(_TASKS)
 
 

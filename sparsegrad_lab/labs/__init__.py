@@ -8,6 +8,7 @@ from sparsegrad_lab.labs._shared.script import show_source
 from sparsegrad_lab.labs.blocks.lab import BlockSparseLab
 from sparsegrad_lab.labs.grid.lab import GridLab
 from sparsegrad_lab.labs.grouping.lab import GroupingLab
+from sparsegrad_lab.labs.language.lab import LanguageLab
 from sparsegrad_lab.labs.masks.lab import MaskLab
 from sparsegrad_lab.labs.memory.lab import MemoryLab
 from sparsegrad_lab.labs.model.lab import ModelLab
@@ -33,6 +34,7 @@ ALL = [
     BlockSparseLab,
     GroupingLab,
     ModelLab,
+    LanguageLab,
 ]
 
 __all__ = [
@@ -40,6 +42,7 @@ __all__ = [
     "BlockSparseLab",
     "GridLab",
     "GroupingLab",
+    "LanguageLab",
     "MaskLab",
     "MemoryLab",
     "ModelLab",

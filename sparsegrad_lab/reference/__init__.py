@@ -6,6 +6,7 @@
     revolve        the optimal schedule for equal stages, and its executor
     per_sample     each sample's gradient, its norm, and the clipped sum
     block_sparse   a layer of blocks, with grouped weight gradients
+    tiled_loss     an output layer and its cross-entropy, with no whole logits
 
 Each is plain torch, imports nothing of ours, and can train a small model. They check no arguments
 and are not tuned for speed. The tests hold each against the library.

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import random
+import re
 from functools import partial
 
 import pytest
@@ -292,3 +293,41 @@ def test_the_cache_is_kept_unless_the_budget_needs_it_gone():
     output = fitted(**inputs)
     output.loss.backward()
     assert output.past_key_values.get_seq_length() == inputs["input_ids"].shape[1]
+
+
+class Vgg(nn.Module):
+    def __init__(self):
+        super().__init__()
+        row = (
+            layer
+            for _ in range(12)
+            for layer in (nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(True))
+        )
+        self.features, self.head = nn.Sequential(*row, nn.MaxPool2d(4)), nn.Linear(256, 3)
+
+    def forward(self, x):
+        return self.head(self.features(x).flatten(1))
+
+
+class Flat(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(12))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = F.gelu(layer(x))
+        return x
+
+
+@pytest.mark.parametrize(
+    ("kind", "line"), [(Vgg, r"features\[\d+:\d+\] +replay all"), (Flat, "model +replay cheap")]
+)
+def test_bare_layers_with_no_blocks_still_save(kind, line):
+    model, x = kind(), torch.randn(16, 4, 32, 32)
+    twin = copy.deepcopy(model)
+    fitted = sg.fit_budget(model, x, budget := smallest(model, x, total), loss_fn=total)
+    assert re.search(line, str(fitted.plan))
+    plain, expected = peak(twin, x, total), outcome(twin)
+    assert peak(fitted, x, total) <= budget < 0.7 * plain
+    assert_close(outcome(fitted), expected, rtol=0, atol=0)

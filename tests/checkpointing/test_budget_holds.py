@@ -169,6 +169,11 @@ def test_lazy_layers_get_their_weights_as_in_a_first_call():
     assert_close((twin(x), twin.state_dict()), (fitted(x), fitted.state_dict()))
 
 
+class StaysOff(nn.Dropout):
+    def train(self, mode=True):
+        return super().train(False)
+
+
 CHANGES = {
     "'0.0.weight' now needs a gradient": lambda f, x: f.requires_grad_()(x),
     "the input now needs a gradient": lambda f, x: f(x.requires_grad_()),
@@ -179,18 +184,27 @@ CHANGES = {
         x.double()
     ),
     "autocast is torch.bfloat16 and not off": lambda f, x: torch.autocast("cpu")(f)(x),
-    "'6' is now in training mode": lambda f, x: f.train()(x),
+    "'6' is now in training mode": lambda f, x: nn.Module.train(f[6]) and f(x),
 }
 
 
 @pytest.mark.parametrize("message", CHANGES, ids=range(len(CHANGES)))
 def test_a_change_that_may_take_more_memory_is_named(message):
-    model, x = mlp().append(nn.Dropout().eval()), torch.randn(16, 8, 128)
+    model, x = mlp().append(StaysOff().eval()), torch.randn(16, 8, 128)
     model[:4].requires_grad_(False)
     fitted, _ = tightest(model, x)
     with pytest.warns(UserWarning, match=message) as caught:
         CHANGES[message](copy.deepcopy(fitted), x)
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_part_that_came_in_evaluation_mode_is_planned_for_training():
+    model, x = nn.Sequential(mlp(2), nn.Dropout().eval(), mlp(2)), torch.randn(512, 128)
+    fitted = sg.fit_budget(model, x, 2**30)
+    assert not model[1].training
+    assert peak(fitted.train(), x, torch.mean) <= fitted.predicted_peak_bytes
+    model = nn.Sequential(nn.Linear(128, 8), nn.BatchNorm1d(8).eval())
+    assert_close(sg.fit_budget(model, x[:1], 2**30)(x[:1]), model(x[:1]))
 
 
 def test_changes_that_take_less_are_silent():

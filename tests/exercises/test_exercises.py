@@ -15,8 +15,9 @@ from torch import nn
 import sparsegrad_lab as sg
 from sparsegrad_lab.checkpointing.schedule import Chain, Machine, Stage
 from sparsegrad_lab.exercises import NAMES, check, hint, solution
+from sparsegrad_lab.reference.tiled_loss import TiledLoss
 
-LESSONS = sorted((Path(__file__).parents[2] / "notebooks").glob("0[1-9]*.ipynb"))
+LESSONS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))[1:]
 each_exercise = pytest.mark.parametrize("name", NAMES)
 
 
@@ -43,10 +44,10 @@ def as_in_the_lesson(name, edit=None):
     return names[name]
 
 
-def test_each_lesson_has_two_or_three_and_the_last_has_the_challenge():
-    *found, last = map(exercises_in, LESSONS)
-    assert [len(names) in (2, 3) for names in found] == [True] * 8
-    assert last == ["challenge"]
+def test_each_lesson_has_two_or_three_or_else_the_challenge():
+    found = [*map(exercises_in, LESSONS)]
+    assert found.pop(8) == ["challenge"]
+    assert [len(names) in (2, 3) for names in found] == [True] * 9
 
 
 @each_exercise
@@ -109,6 +110,25 @@ SLIPS = [
     ("sliced_mlp", "F.linear(x, U, c)", "x @ U.T", "bias c"),
     ("sliced_mlp", "in slices)", "in slices if len(weights[0]) == size)", "short last slice"),
     ("sliced_mlp", "F.gelu", "F.relu", "outlined entries of the output"),
+    ("logit_bytes", "3 * 4", "4", "one copy"),
+    ("logit_bytes", "3 * 4", "16", "four copies"),
+    ("logit_bytes", "3 * 4", "3", "4 bytes"),
+    ("tiled_loss", "(targets != -100).sum()", "len(h)", "Padding is counted"),
+    ("tiled_loss", " / (targets != -100).sum()", "", "This is the sum"),
+    ("tiled_loss", ', reduction="sum"', "", "mean of the tiles' means"),
+    ("tiled_loss", "total + ", "", "Only the last tile"),
+    ("tiled_loss", "W.T", "W", "h @ W.T"),
+    ("tiled_loss", "W.T, targets,", "W.T, wanted,", "closure bug"),
+    (
+        "tiled_loss",
+        "checkpoint(one_tile, rows, W, wanted, use_reentrant=False)",
+        "one_tile(rows, W, wanted)",
+        "holds all the logits",
+    ),
+    ("tiled_loss", ".split(size)", ".chunk(size)", "not of `size` rows"),
+    ("loss_shares", "(part != -100).sum()", "torch.tensor(len(part))", "counts samples"),
+    ("loss_shares", "counts.sum()", "targets.numel()", "do not add up to 1"),
+    ("loss_shares", " / counts.sum()", "", "These are the counts"),
     ("keep_largest", "g.abs()", "g", "ranks by value"),
     ("keep_largest", "return g", "return g.abs()", "signs"),
     ("keep_largest", ", descending=True", "", "smallest"),
@@ -375,3 +395,18 @@ def test_an_interrupt_gets_through_and_bad_arguments_are_named():
     with pytest.raises(ValueError, match="stage must be from 1 to 2, got 3"):
         hint("T", 3)
     assert "must return a number" in check(lambda n, c: "five", "T").message
+
+
+def test_the_count_of_logits_is_the_meter_s_and_a_loss_with_no_replay_passes():
+    h, W, targets = torch.randn(600, 2), torch.randn(900, 2, requires_grad=True), torch.arange(600)
+    peak = sg.measure(lambda: F.cross_entropy(h @ W.T, targets).backward()).peak_bytes
+    assert as_in_the_lesson("logit_bytes", str)(6, 100, 900) == pytest.approx(peak, rel=0.01)
+    assert check(TiledLoss.apply, "tiled_loss").passed
+
+
+def test_the_shares_make_micro_batches_add_up():
+    logits, targets = torch.randn(5, 7, 4), torch.randint(7, (5, 4))
+    targets[0, 1:] = targets[3, 2:] = -100
+    parts = torch.stack([*map(F.cross_entropy, logits.split(2), targets.split(2))])
+    shares = as_in_the_lesson("loss_shares", str)(targets, 2)
+    assert parts @ shares == pytest.approx(F.cross_entropy(logits, targets).item())

@@ -1,4 +1,4 @@
-"""`MemoryLab` and `MaskLab` on language models, with a tokenizer's batch."""
+"""The labs on language models, with a tokenizer's batch."""
 
 import io
 import warnings
@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from sparsegrad_lab.labs import MaskLab, MemoryLab
+from sparsegrad_lab.labs import MaskLab, MemoryLab, ModelLab
 from sparsegrad_lab.labs.masks.map import brief
 
 pytestmark = pytest.mark.filterwarnings("ignore:sparsify left")
@@ -66,7 +66,7 @@ def test_a_short_name_keeps_its_block_s_number():
 
 
 @pytest.mark.slow
-def test_both_open_pretrained_distilgpt2(unavailable):
+def test_they_open_pretrained_distilgpt2(unavailable):
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
         tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
@@ -84,3 +84,5 @@ def test_both_open_pretrained_distilgpt2(unavailable):
     weights = sum(parameter.nbytes for parameter in model.parameters())
     assert lab.result.timeline.by_kind[0].max() == pytest.approx(weights, rel=0.01)
     assert lab.controls["segments"].max > 6
+    rows = ModelLab(model, batch).result.rows
+    assert all(rows[name].recipe for name in ("checkpoint", "fit_budget", "sparsify"))

@@ -246,3 +246,37 @@ def test_09_replays_save_memory_and_sparse_gradients_do_not():
     assert flops == pytest.approx((2 / 3, 1 / 2), abs=0.05)
     notch(lab, "budget", -2)
     assert [name for name in costs if not lab.result.rows[name].cost] == ["fit_budget"]
+
+
+def test_10_the_logits_are_the_peak_and_each_remedy_has_its_part():
+    def peaks():
+        return {name: round(cost.peak_bytes / 2**20) for name, cost in lab.result.costs.items()}
+
+    lab = opened("10", "lab")
+    before, costs = peaks(), lab.result.costs
+    assert (before["plain"], before["checkpoints"]) == (73, 50)
+    assert costs["plain"].parts["logits"] == costs["checkpoints"].parts["logits"] == 48 * 2**20
+    assert costs["checkpoints"].parts["activations"] < 0.1 * costs["plain"].parts["activations"]
+    assert 0.75 < before["4 blocks frozen"] / before["plain"] < 0.9
+    assert costs["4 micro-batches"].parts["logits"] == 12 * 2**20
+    assert lab.result.work("4 micro-batches") == 1 >= lab.result.work("tiled loss")
+    notch(lab, "vocabulary", 1)
+    assert peaks()["plain"] == pytest.approx(120, abs=2)
+    notch(lab, "vocabulary", -3)
+    assert peaks()["tiled loss"] == peaks()["plain"]
+
+
+def test_10_a_budget_takes_tiles_then_cheap_ops_then_whole_blocks():
+    def at(percent):
+        notch(lab, "budget", (percent - lab.controls["budget"].value) // 5)
+        cost = lab.result.costs["fit_budget"]
+        assert cost.plan.head is not None
+        fits = cost.peak_bytes <= lab.result.budget_bytes
+        return {block.action for block in cost.plan.blocks}, lab.result.work("fit_budget"), fits
+
+    lab = opened("10", "planned")
+    assert at(50) == at(100) == ({"store"}, 1, True)
+    assert at(40) == ({"store", "replay cheap ops"}, 1, True)
+    actions, work, _ = at(35)
+    assert ("replay all" in actions, work > 1) == (True, True)
+    assert (at(15)[2], at(10)[2]) == (True, False)

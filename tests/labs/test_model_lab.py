@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+import real_models
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -19,6 +20,7 @@ from sparsegrad_lab._torch_private import backward_pass
 from sparsegrad_lab.labs import ModelLab
 from sparsegrad_lab.labs.model import experiment as survey
 from sparsegrad_lab.labs.model import reasons
+from sparsegrad_lab.labs.model.techniques import TECHNIQUES
 
 TAKE_A_MODEL = [labs.MaskLab, labs.MemoryLab, labs.ScheduleLab, labs.PerSampleLab, ModelLab]
 
@@ -51,10 +53,11 @@ def test_figures_equal_those_of_the_code_that_it_gives_and_the_model_is_left_alo
         "checkpoint",
         "recompute",
         "fit_budget",
+        "micro-batches",
         "GridMLP",
     ]
     exact = torch.autograd.grad(F.cross_entropy(model(batch[0]), batch[1]), model.parameters())
-    assert len(costs(lab)) == 8
+    assert len(costs(lab)) == 9
     for name, cost in costs(lab).items():
         lab.set(technique=name)
         exec(lab.code(), names := {"model": model, "batch": batch})
@@ -73,8 +76,9 @@ def test_resnet_18_on_an_image_folder(folder):
     )
     model = models.resnet18(num_classes=2)
     lab = ModelLab(model, data=data, batch_size=4, technique="fit_budget").run()
-    assert costs(lab)["fit_budget"].exact  # through a chain that the lab found
-    either = "gradients are most of the peak|scratch, from convolution"  # by processor
+    assert costs(lab)["fit_budget"].exact
+    assert "batch norm, dropout or" in lab.result.rows["micro-batches"].note
+    either = "optimizer's state are most of the peak|scratch, from convolution"  # by processor
     assert re.search(either, lab.result.rows["checkpoint"].note)
     assert "batch norm" in lab.result.rows["clipped_grads"].note
     assert model.bn1.num_batches_tracked == 0
@@ -121,7 +125,7 @@ def test_a_skip_connection_is_not_taken_for_a_chain_and_tied_layers_are_not_repl
     model = Skip(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32))
     model[2].weight = model[0].weight
     rows = ModelLab(model, data=DataLoader(TensorDataset(*regression()), 4)).result.rows
-    assert rows["fit_budget"].recipe is rows["BlockSparseLinear"].recipe is None
+    assert rows["checkpoint"].recipe is rows["BlockSparseLinear"].recipe is None
 
 
 def test_a_technique_that_fails_gives_its_reason_as_text_and_the_rest_go_on():
@@ -196,7 +200,11 @@ def test_why_a_technique_does_not_pay_is_measured():
     )
     assert not any("ReLU" in row.note for row in rows.values())
     wide = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4)))
-    rows = ModelLab(wide, (torch.randn(2, 256), torch.randn(2, 256))).run().result.rows
+    rows = (
+        ModelLab(wide, (torch.randn(2, 256), torch.randn(2, 256)), optimizer="SGD")
+        .run()
+        .result.rows
+    )
     assert "gradients are most of the peak" in rows["checkpoint"].note
 
 
@@ -213,3 +221,36 @@ def test_the_reason_for_no_gain_in_time_is_where_the_time_goes():
     before, after = map(float, re.findall(r"([\d.]+) ms", reason(["0", "1"], True)))
     assert (before < 10, after - before) == (True, pytest.approx(5, abs=0.11))
     assert "gain only 0.4 ms" in reason(["0", "1"], True, 0.0096)
+
+
+def test_the_optimizer_s_state_is_counted():
+    model, batch = sg.models.mlp([64]), sg.load_dataset("mnist")[0][:8]
+    lab, size = ModelLab(model, batch), sum(p.nbytes for p in model.parameters())
+    for optimizer, copies in {"none": 0, "SGD + momentum": 1, "Adam": 2}.items():
+        lab.set(optimizer=optimizer)
+        plain, other = (costs(lab.run())[name] for name in ("plain", "micro-batches"))
+        assert plain.optimizer_bytes == pytest.approx(copies * size, abs=100)
+        state = plain.optimizer_bytes
+        assert other.memory == (other.peak_bytes + state) / (plain.peak_bytes + state)
+
+
+def test_the_batch_grows_past_the_one_given_as_far_as_the_limits_allow():
+    model, batch = nn.Sequential(nn.Linear(32, 32), nn.Tanh()), regression(600)
+    lab = ModelLab(model, batch, nn.MSELoss(reduction="sum"), optimizer="none")
+    small = costs(lab.run())["plain"].peak_bytes
+    lab.set(batch_size=4800)
+    assert costs(lab.run())["plain"].peak_bytes == pytest.approx(8 * small, rel=0.05)
+    assert costs(lab)["micro-batches"].exact
+    wide = nn.Sequential(nn.Conv2d(1, 400, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    lab = ModelLab(wide, (torch.zeros(8, 1, 224, 224), torch.arange(8)))  # 612 MiB
+    assert lab.controls["batch_size"].options == (2, 4, 8, 16)
+
+
+def test_a_language_model_with_a_tokenizer_s_batch():
+    model, batch, _ = real_models.llama(depth=3)
+    lab = ModelLab(model, batch, budget=40).run()
+    found = costs(lab)
+    assert [name for name in found if found[name].exact][:4] == [*TECHNIQUES][:4]
+    assert found["fit_budget"].peak_bytes <= 0.4 * found["plain"].peak_bytes
+    assert {"micro-batches", "sparsify", "clipped_grads"} <= {*found}
+    assert "Around each of 4 blocks" in lab.result.rows["checkpoint"].note  # the last is a norm

@@ -301,3 +301,12 @@ def test_every_plan_of_a_tiny_chain_is_on_the_chart(pointer):
     lab = labs.ScheduleLab(model, (torch.randn(8, 6), torch.randint(3, (8,))))
     assert max(pointer(lab).region("plans")["x"]) < 1
     assert " 0.0 " not in lab.summary
+
+
+def test_a_remedy_is_followed_and_the_timeline_sets_the_budget(pointer):
+    lab = labs.LanguageLab()
+    assert pointer(lab).text("steps", 0).splitlines()[2] == "logits\t48.0 MiB"
+    pointer(lab).click("steps", 2, 0)
+    pointer(lab).click("budgets", 9, 0)
+    assert (lab.result.chosen, lab.result.percent) == ("tiled loss", 50)
+    assert pointer(lab).texts("plan")[-2:] == ["blocks.5\nstore", "head\nin tiles"]

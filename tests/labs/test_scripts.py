@@ -246,11 +246,15 @@ class Wrapped(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("kind", [lambda layers: nn.Sequential(*layers), Wrapped])
+def in_blocks(layers):
+    return Wrapped(nn.Sequential(*layers[i : i + 4]) for i in range(0, len(layers), 4))
+
+
+@pytest.mark.parametrize("kind", [lambda layers: nn.Sequential(*layers), in_blocks])
 def test_the_changed_model_keeps_its_saving_on_another_batch(kind):
     model = kind([layer for _ in range(12) for layer in (nn.Linear(16, 16), nn.GELU())])
     batch, (x, targets) = tuple(torch.randn(2, 1024, 16)), torch.randn(2, 1024, 16)
-    lab = labs.ModelLab(model, batch, budget=50).run()
+    lab = labs.ModelLab(model, batch, budget=50, optimizer="none").run()
 
     def train(module):
         module.zero_grad()
@@ -277,15 +281,12 @@ def test_the_lines_under_the_picture_run_and_say_which_names_are_yours(technique
     assert names["changed"](batch[0]).shape == (4, 10)
 
 
-def test_a_row_of_modules_must_be_the_model_in_both_modes():
-    class DropsInTraining(Wrapped):
-        def forward(self, x):
-            return F.dropout(super().forward(x), 0.5, self.training)
-
-    model = DropsInTraining([nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)]).eval()
-    rows = labs.ModelLab(model, tuple(torch.randn(2, 6, 4)), torch.dist).result.rows
-    assert rows["fit_budget"].recipe is rows["checkpoint"].recipe is None
-    assert "reduction" in rows["clipped_grads"].note
+@pytest.mark.parametrize(
+    "step", ["plain", "both", "4 micro-batches", "4 blocks frozen", "fit_budget"]
+)
+def test_a_language_model_s_step(step):
+    lab = labs.LanguageLab(step=step, budget=35)
+    assert printed(lab) == str(lab.result.costs[step])
 
 
 def test_a_layer_that_keeps_a_result_can_be_scrubbed(yours):
@@ -322,6 +323,7 @@ def test_inputs_keep_their_containers():
 INNER_NAMES = {
     "from sparsegrad_lab.meters.memory import trace_memory",
     "from sparsegrad_lab.meters.timing import side_by_side",
+    "from sparsegrad_lab.reference.tiled_loss import TiledLoss",
     "from sparsegrad_lab.sparse.paths import force_path",
 }
 
@@ -332,6 +334,7 @@ def test_scripts_are_clean_and_use_the_public_interface(tmp_path):
         (tmp_path / f"{lab_class.__name__}.py").write_text(code, encoding="utf-8")
         imports = (n for n in ast.parse(code).body if isinstance(n, ast.Import | ast.ImportFrom))
         ours = {line for line in map(ast.unparse, imports) if "sparsegrad_lab" in line}
+        ours = {line for line in ours if not line.startswith("from sparsegrad_lab.batches import")}
         assert ours - INNER_NAMES == {"import sparsegrad_lab as sg"}
     ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F", "--no-cache"]
     subprocess.run([*ruff, tmp_path], check=True)

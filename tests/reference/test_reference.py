@@ -18,7 +18,15 @@ import sparsegrad_lab as sg
 from sparsegrad_lab import reference
 from sparsegrad_lab.checkpointing.schedule import Action, Chain, Schedule, Stage, simulate
 from sparsegrad_lab.meters.memory import trace_memory
-from sparsegrad_lab.reference import block_sparse, grid, per_sample, recompute, revolve, tinyprop
+from sparsegrad_lab.reference import (
+    block_sparse,
+    grid,
+    per_sample,
+    recompute,
+    revolve,
+    tiled_loss,
+    tinyprop,
+)
 
 sizes, shares = st.integers(1, 9), st.floats(0, 1)
 
@@ -47,9 +55,9 @@ def peak(step):
     return trace_memory(step).peak_bytes
 
 
-def test_there_are_six_readings_of_30_to_80_lines():
+def test_there_are_seven_readings_of_30_to_80_lines():
     names = [module.name for module in pkgutil.iter_modules(reference.__path__)]
-    assert len(names) == 6
+    assert len(names) == 7
     for name in names:
         source = inspect.getsource(import_module(f"{reference.__name__}.{name}"))
         assert 30 <= len(source.splitlines()) <= 80, name
@@ -232,3 +240,11 @@ def test_each_trains_a_small_model(name):
         optimizer.step()
     assert (forward(x).argmax(1) == labels).float().mean() > 0.9
     assert not torch.equal(next(model.parameters()), next(before.parameters()))
+
+
+@given(st.integers(2, 30), sizes, sizes, sizes)
+def test_tiled_loss(rows, width, vocabulary, size):
+    h, W, targets = leaf(rows, width), leaf(vocabulary, width), torch.randint(vocabulary, (rows,))
+    targets[::3], g = -100, torch.randn(())
+    ours = backward(tiled_loss.TiledLoss.apply(h, W, targets, size), g, h, W)
+    assert_close(ours, backward(F.cross_entropy(h @ W.T, targets), g, h, W))

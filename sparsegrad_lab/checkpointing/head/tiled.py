@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from sparsegrad_lab._torch_private import graph_is_retained, without_autocast
 from sparsegrad_lab._undo import Undo
@@ -52,45 +53,38 @@ def _sweep(
     inputs: Any, needed: Any, scoring: Scoring, g: Tensor | None
 ) -> tuple[Tensor, list[Any]]:
     """Each row's loss, and the gradients of their sum, weighted by g, for (x, weight, bias)."""
-    x, weight, bias = inputs
-    wide, losses = torch.promote_types(x.dtype, torch.float32), []
-    grads = [
-        t.new_zeros(t.shape, dtype=wide) if n else None for t, n in zip(inputs, needed, strict=True)
-    ]
-    size = tile_rows(len(scoring.rows), len(weight))
+    wide, losses = torch.promote_types(inputs[0].dtype, torch.float32), []
+    pairs = zip(inputs, needed, strict=True)
+    grads = [t.new_zeros(t.shape, dtype=wide) if need else None for t, need in pairs]
+    size = tile_rows(len(scoring.rows), len(inputs[1]))
     with Undo() as undo, undo:
         undo.hook_saves(Tensor.detach, lambda tensor: tensor)  # no checkpoint is to see a tile
         for start in range(0, len(scoring.rows), size):
-            tile = slice(start, start + size)
-            part = x[scoring.rows[tile]]
-            with without_autocast():
-                logits = F.linear(part, weight, bias).requires_grad_(any(needed))
-            with torch.enable_grad():
-                loss = scoring.loss(logits, scoring.targets[tile])
-            losses.append(loss.detach())
-            if any(needed):
-                seed = torch.ones_like(loss) if g is None else g[tile]
-                _add_tile(
-                    grads,
-                    scoring.rows[tile],
-                    part,
-                    weight,
-                    *torch.autograd.grad(loss, logits, seed),
-                )
-            del logits, loss
+            losses.append(_one_tile(inputs, grads, scoring, slice(start, start + size), g))
     return torch.cat(losses), grads
 
 
-def _add_tile(grads: list[Any], rows: Tensor, x: Tensor, weight: Tensor, g: Tensor) -> None:
-    """A linear layer's backward pass, for the rows of one tile."""
-    grad_x, grad_weight, grad_bias = grads
-    with without_autocast():
-        if grad_x is not None:
-            grad_x.index_add_(0, rows, (g @ weight).to(grad_x.dtype))
-        if grad_weight is not None:
-            grad_weight.addmm_(g.T.to(grad_weight.dtype), x.to(grad_weight.dtype))
-    if grad_bias is not None:
-        grad_bias += g.sum(0, dtype=grad_bias.dtype)
+def _one_tile(inputs: Any, grads: list[Any], scoring: Scoring, tile: slice, g: Any) -> Tensor:
+    """Returns the tile's losses, and adds its part to each of `grads`."""
+    (x, weight, bias), (grad_x, grad_weight, grad_bias), rows = inputs, grads, scoring.rows[tile]
+    x = x[rows]
+    with torch.enable_grad():
+        with without_autocast():
+            logits = F.linear(x.detach().requires_grad_(), weight, bias)
+        place, losses = get_gradient_edge(logits), scoring.loss(logits, scoring.targets[tile])
+    del logits  # their place in the graph is enough
+    if any(grad is not None for grad in grads):
+        (g,) = torch.autograd.grad(
+            losses, [place], torch.ones_like(losses) if g is None else g[tile]
+        )
+        with without_autocast():
+            if grad_x is not None:
+                grad_x.index_add_(0, rows, (g @ weight).to(grad_x.dtype))
+            if grad_weight is not None:
+                grad_weight.addmm_(g.T.to(grad_weight.dtype), x.to(grad_weight.dtype))
+        if grad_bias is not None:
+            grad_bias += g.sum(0, dtype=grad_bias.dtype)
+    return losses.detach()
 
 
 class TiledLoss(torch.autograd.Function):

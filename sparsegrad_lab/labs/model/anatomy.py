@@ -1,36 +1,36 @@
-"""What a model is made of, as far as the techniques care. It is learnt from one forward pass."""
+"""What a model is made of, as far as the techniques care. It is learnt from forward passes."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from sparsegrad_lab._state import mode, private_rng, untouched
-from sparsegrad_lab._torch_private import members
+from sparsegrad_lab._state import untouched
+from sparsegrad_lab._torch_private import FORWARD_HOOKS, members
+from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.batches import forward
-from sparsegrad_lab.checkpointing.budget import MOST_MODULES, is_chain
+from sparsegrad_lab.checkpointing.blocks import find_blocks
+from sparsegrad_lab.checkpointing.executor import is_chain
 from sparsegrad_lab.checkpointing.grid_mlp import GridMLP
 from sparsegrad_lab.labs._shared.recipe import first
 
 
 class Anatomy:
-    def __init__(self, model: nn.Module, batch: Any) -> None:
-        self.model, self.inputs, self.modules = model, batch[0], dict(model.named_modules())
-        order: list[tuple[str, int, int]] = []  # each call, with its input's and output's rank
-        with ExitStack() as stack:
+    def __init__(self, model: nn.Module, batch: Any, loss_fn: Any) -> None:
+        self.model, self.modules, self.calls = model, dict(model.named_modules()), Counter[str]()
+        inputs, targets = batch
+        with Undo() as undo, undo, torch.no_grad():
+            undo.enter(untouched(model))
             for name, module in self.modules.items():
-
-                def note(_: Any, inputs: Any, output: Any, name: str = name) -> None:
-                    order.append((name, _rank(inputs[0] if inputs else None), _rank(output)))
-
-                stack.enter_context(module.register_forward_hook(note))
-            output = self._output(model)
-        self.calls = Counter(name for name, _, _ in order)
-        self.blocks = [name for name in _blocks(model) if self.calls[name]]
-        self.chain = self._chain(order, output)
+                undo.put(getattr(module, FORWARD_HOOKS), id(self), partial(self._count, name))
+            forward(model, first(inputs))
+        self.blocks = find_blocks(model, inputs, lambda output: loss_fn(output, targets))
+        # In a row of bare layers, those that pass for blocks (a pooling, a dropout) save little.
+        self.is_a_row = (
+            is_chain(model) and sum(bool(members(self.modules[name])) for name in self.blocks) < 2
+        )
         # A copy would untie a shared weight, and torch's encoder layer reads its layers' weights.
         uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
         self.replaceable = {
@@ -44,35 +44,8 @@ class Anatomy:
             n for n, m in self.modules.items() if n in self.replaceable and _is_wide_mlp(m)
         ]
 
-    @torch.no_grad()
-    @private_rng(0)
-    def _output(self, module: nn.Module) -> Any:
-        with untouched(self.model):
-            return forward(module, first(self.inputs))
-
-    def _chain(self, order: list[tuple[str, int, int]], output: Any) -> list[str | None] | None:
-        """Submodules that give the model's output when run in a row; None stands for a Flatten.
-
-        An empty list says that the model is such a row already, and None that there is none.
-        """
-        model: Any = self.model
-        if not (isinstance(self.inputs, Tensor) and isinstance(output, Tensor)):
-            return None
-        if is_chain(model) and len(model) <= MOST_MODULES and (len(model) >= 8 or not self.blocks):
-            return []
-        units, rank = set(_units(model)), self.inputs.dim()
-        names: list[str | None] = []
-        for name, before, after in (each for each in order if each[0] in units):
-            names += [None, name] if before == 2 < rank else [name]
-            rank = after
-        chain = nn.Sequential(*(self.modules[name] if name else nn.Flatten() for name in names))
-        try:
-            for training in (True, False):  # it is to take the place of forward in both modes
-                with mode(model, training=training):
-                    torch.testing.assert_close(self._output(chain), self._output(model))
-        except Exception:  # the model's own forward does more than call them
-            return None
-        return names if 1 < len(names) <= MOST_MODULES else None
+    def _count(self, name: str, *_: Any) -> None:
+        self.calls[name] += 1
 
 
 def _is_wide_mlp(module: nn.Module) -> bool:
@@ -83,26 +56,3 @@ def _is_wide_mlp(module: nn.Module) -> bool:
     except ValueError:
         return False
     return grid.hidden >= 2 * grid.features
-
-
-def _rank(value: Any) -> int:
-    return value.dim() if isinstance(value, Tensor) else 0
-
-
-def _units(module: nn.Module, prefix: str = "") -> Iterator[str]:
-    """The children, with plain containers opened up."""
-    for name, child in module.named_children():
-        if is_chain(child) or isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _units(child, f"{prefix}{name}.")
-        else:
-            yield prefix + name
-
-
-def _blocks(module: nn.Module, prefix: str = "") -> Iterator[str]:
-    """The members of containers that are made of layers, and not of further such blocks."""
-    for name, child in module.named_children():
-        inner = list(_blocks(child, f"{prefix}{name}."))
-        if isinstance(module, nn.Sequential | nn.ModuleList) and members(child) and len(inner) < 2:
-            yield prefix + name
-        else:
-            yield from inner

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -11,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 import sparsegrad_lab as sg
-from sparsegrad_lab._state import private_rng
+from sparsegrad_lab._state import private_rng, untouched
 from sparsegrad_lab._torch_private import members
+from sparsegrad_lab.batches import count, forward
 from sparsegrad_lab.labs._shared.calls import Cache, Call, call
+from sparsegrad_lab.labs._shared.limits import BUTTON, PROBE
 from sparsegrad_lab.labs._shared.recipe import first
-from sparsegrad_lab.labs._shared.workload import (
-    Workload,
-)
+from sparsegrad_lab.labs._shared.workload import Workload
 from sparsegrad_lab.labs.model import reasons, recipe
 from sparsegrad_lab.labs.model.anatomy import Anatomy
 from sparsegrad_lab.labs.model.techniques import TECHNIQUES, DoesNotApply, Recipe, Setting
@@ -28,11 +29,12 @@ from sparsegrad_lab.meters.timing import seconds
 class Cost:
     peak_bytes: int
     seconds: float
-    memory: float  # this and the next two as multiples of the plain step's
+    memory: float  # with the optimizer's state; this and the next two are relative to plain
     time: float
     flops: float
     cosine: float  # between the whole gradient and the plain one
     exact: bool
+    optimizer_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -65,17 +67,31 @@ class SurveyResult:
         return "\n".join(lines)
 
 
+def batch_sizes(model: nn.Module, batch: Any) -> list[int]:
+    """From a sixteenth of the batch up to eight times as much, if that is within the limits."""
+    given = count(batch)
+    sizes = {given} | {given >> i for i in range(1, 5) if given >> i > 1}
+    with suppress(ValueError), untouched(model):
+        probe = recipe.resized(batch, PROBE)[0]
+        for size in (2 * given, 4 * given, 8 * given):
+            BUTTON.check_batch(model, lambda _: forward(model, first(probe)), size)
+            sizes.add(size)
+    return sorted(sizes)
+
+
 class Survey:
     """The techniques for one model at one setting of the controls."""
 
     def __init__(self, work: Workload, name: str, samples: int, **options: Any) -> None:
         model, batch, loss_fn = work[name]
-        self.anatomy = call(Anatomy, model, batch).kept(8).run()
-        batch = call(first, batch, samples).named("part")
-        self.setting = Setting(model, batch, loss_fn, work.overwrites_inputs(name), **options)
+        self.anatomy = call(Anatomy, model, batch, loss_fn).kept(8).run()
+        batch = call(recipe.resized, batch, samples).named("part")
+        self.setting = Setting(
+            model, batch, loss_fn, work.overwrites_inputs(name), samples, **options
+        )
         self.planned = {technique: self._plan(technique) for technique in TECHNIQUES}
-        count = sum(p.numel() for p in self.anatomy.model.parameters())
-        self.title = f"{name}: {count:,} parameters, batch {samples}"
+        weights = sum(p.numel() for p in self.anatomy.model.parameters())
+        self.title = f"{name}: {weights:,} parameters, batch {samples}"
 
     def _plan(self, technique: str) -> Row:
         try:
@@ -126,7 +142,8 @@ class _Trial:
             self.best = seconds(self.step)
         self.gradients = _gradients(model, original)
         self.report = report = cost.run(step=self.step) if cost else recipe.cost_of(self.step)
-        self.peak_bytes, self.flops = report.peak_bytes, report.flops
+        self.flops, self.optimizer_bytes = report.flops, recipe.optimizer_bytes(report)
+        self.all_bytes = report.peak_bytes + self.optimizer_bytes
         self.best = min(self.best, seconds(self.step) if cost else report.seconds)
 
     def against(self, plain: "_Trial") -> Cost:
@@ -139,13 +156,14 @@ class _Trial:
             sums += [float(x.dot(y)) for x, y in ((a, a), (b, b), (a, b), (a - b, a - b))]
         exact, cosine = sums[3] <= 1e-8 * sums[0], sums[2] / (np.sqrt(sums[0] * sums[1]) or 1)
         return Cost(
-            self.peak_bytes,
+            self.report.peak_bytes,
             self.best,
-            memory=self.peak_bytes / plain.peak_bytes,
+            memory=self.all_bytes / plain.all_bytes,
             time=self.best / plain.best,
             flops=self.flops / (plain.flops or 1),
             cosine=1.0 if exact else float(cosine),
             exact=bool(exact),
+            optimizer_bytes=self.optimizer_bytes,
         )
 
 
@@ -175,10 +193,14 @@ def _gradients(model: nn.Module, original: nn.Module) -> dict[str, Tensor]:
 def _note(trial: _Trial, cost: Cost, plain: _Trial) -> str:
     chosen = trial.recipe
     if not chosen.saves:
-        share = sum(gradient.nbytes for gradient in plain.gradients.values()) / plain.peak_bytes
-        gradients = f" The parameters' gradients are {share:.0%} of that peak."
-        return f"{chosen.about}.{gradients if chosen == plain.recipe else ''}"
+        gradients = sum(gradient.nbytes for gradient in plain.gradients.values())
+        shares = f" The parameters' gradients are {gradients / plain.all_bytes:.0%} of that peak"
+        if state := plain.optimizer_bytes:
+            shares += f", and the optimizer's state {state / plain.all_bytes:.0%}"
+        return f"{chosen.about}.{f'{shares}.' if chosen == plain.recipe else ''}"
     about = f"{chosen.about}; {cost.flops:.0%} of the FLOPs."
+    if dict(chosen.step.keywords).get("how") is recipe.micro_backward and not cost.exact:
+        about = f"{chosen.about}; batch norm, dropout or unequal padding changes them."
     ratio = getattr(cost, chosen.saves)
     if ratio <= reasons.WORTH_IT:
         return f"{about} Saves {1 - ratio:.0%} of the {chosen.saves}."

@@ -13,11 +13,11 @@ from sparsegrad_lab import _checks
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs._shared.limits import BUTTON
-from sparsegrad_lab.labs._shared.recipe import built_in
+from sparsegrad_lab.labs._shared.recipe import OPTIMIZERS, built_in
 from sparsegrad_lab.labs._shared.running import Report, RunningLab
 from sparsegrad_lab.labs._shared.style import verbatim
 from sparsegrad_lab.labs._shared.workload import CLASSIFIERS, Workload, fashion
-from sparsegrad_lab.labs.model.experiment import Survey, SurveyResult
+from sparsegrad_lab.labs.model.experiment import Survey, SurveyResult, batch_sizes
 from sparsegrad_lab.labs.model.techniques import TECHNIQUES, Recipe
 from sparsegrad_lab.labs.model.view import SurveyView
 from sparsegrad_lab.sparse.policies import PICKS
@@ -33,9 +33,9 @@ MODELS = {
 class ModelLab(RunningLab):
     """Measures the plain step and every technique that applies, and gives the chosen one's code.
 
-    `model` is the name of a built-in model, or your own. Give a `batch` of (inputs, targets), whose
-    inputs may be a tuple or dict of tensors, or `data`: a loader, or a data set from which
-    `batch_size` samples are drawn. `budget` is in percent of the plain peak.
+    `model` is the name of a built-in model, or your own. Give a `batch`, or `data`: a loader, or a
+    data set from which `batch_size` samples are drawn. A larger batch than that repeats its
+    samples. `budget` is in percent of the plain peak.
     """
 
     result: SurveyResult
@@ -64,15 +64,21 @@ class ModelLab(RunningLab):
             data=data,
             samples=asked,
         )
-        most, whole = work.samples, "batch_size" not in settings and work.own_batch
-        settings["batch_size"] = start = most if whole else min(asked, most)
-        sizes = sorted({start, most, *(most >> i for i in range(5) if most >> i > 1)})
+        whole = "batch_size" not in settings and work.own_batch
+        sizes = batch_sizes(*(source.run() for source in work[work.name][:2]))
+        settings["batch_size"] = start = work.samples if whole else min(asked, sizes[-1])
+        sizes = sorted({start, *sizes})
         self._code = widgets.HTML()
         shares = [0.02, 0.05, 0.1, 0.2, 0.5]
         percent = "For fit_budget, in percent of the plain peak"
         panel = {
             "model": controls.menu("model", work.name, list(work.models), "The network"),
-            "batch_size": controls.ladder("batch", start, sizes, controls.BATCH),
+            "batch_size": controls.ladder(
+                "batch", start, sizes, f"{controls.BATCH}. Beyond those given, they repeat"
+            ),
+            "optimizer": controls.menu(
+                "optimizer", "Adam", ["none", *OPTIMIZERS], "Its state and its update count too"
+            ),
             "budget": controls.count("budget, %", 60, 10, 90, percent, 10),
             "share": controls.ladder("share kept", 0.1, shares, "Of gradients, and of blocks"),
             "pick": controls.menu("pick", "top", PICKS, controls.PICK),
@@ -84,7 +90,7 @@ class ModelLab(RunningLab):
         self.widget.children = (*self.widget.children, self._code)
 
     def _survey(self, values: SimpleNamespace) -> Survey:
-        options = {name: getattr(values, name) for name in ("share", "pick", "budget")}
+        options = {name: getattr(values, name) for name in ("optimizer", "share", "pick", "budget")}
         return Survey(self._workload, values.model, values.batch_size, **options)
 
     @property

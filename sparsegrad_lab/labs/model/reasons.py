@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 import torch
 
 from sparsegrad_lab._torch_private import Op
+from sparsegrad_lab.labs.model.recipe import optimizer_bytes
 from sparsegrad_lab.meters.ledger import Ledger
 from sparsegrad_lab.meters.memory import Memory
 from sparsegrad_lab.meters.tracing import trace
@@ -20,10 +21,13 @@ def for_memory(report: Memory) -> str:
         if tensor.op:  # the others were there before the step
             kinds[tensor.kind] += tensor.bytes
             ops[tensor.kind, tensor.op] += tensor.bytes
+    state = optimizer_bytes(report)
+    kinds["gradients"] += state  # neither depends on the batch
     kind, size = kinds.most_common(1)[0]
     share = size / kinds.total()
     if kind == "gradients":
-        return f"gradients are {'most' if share > 0.5 else f'{share:.0%}'} of the peak, and stay"
+        what = "gradients and the optimizer's state" if state else "gradients"
+        return f"{what} are {'most' if share > 0.5 else f'{share:.0%}'} of the peak, and stay"
     what = {"activations": "stays stored", "recomputed": "is replayed at once"}.get(
         kind, "is scratch"
     )

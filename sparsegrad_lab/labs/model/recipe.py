@@ -10,54 +10,89 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.batches import forward
-from sparsegrad_lab.labs._shared.recipe import first, seed
+from sparsegrad_lab.batches import count, forward, take
+from sparsegrad_lab.labs._shared.recipe import OPTIMIZERS, first, seed
 
 
 def backward(model: nn.Module, inputs: Any, targets: Tensor, loss_fn: Any) -> None:
     loss_fn(forward(model, inputs), targets).backward()
 
 
-def clipped_backward(model: nn.Module, inputs: Any, targets: Tensor, loss_fn: Any) -> None:
+def micro_backward(model: nn.Module, inputs: Any, targets: Any, loss_fn: Any) -> None:
+    """The batch in four parts, whose gradients add up in .grad."""
+    samples, is_a_sum = count((inputs, targets)), getattr(loss_fn, "reduction", "") == "sum"
+    for start in range(0, samples, size := math.ceil(samples / 4)):
+        part = take((inputs, targets), slice(start, start + size))
+        share = 1 if is_a_sum else count(part) / samples
+        (share * loss_fn(forward(model, part[0]), part[1])).backward()
+
+
+def clipped_backward(model: nn.Module, inputs: Any, targets: Any, loss_fn: Any) -> None:
     """Leaves in .grad the mean of the samples' gradients, each clipped to a norm of 1."""
-    if hasattr(loss_fn, "reduction"):
-        unreduced = copy.copy(loss_fn)
-        unreduced.reduction = "none"
-    else:
-        unreduced = partial(loss_fn, reduction="none")
 
     def losses(outputs: Any, targets: Tensor) -> Tensor:
+        if hasattr(loss_fn, "reduction"):
+            unreduced = copy.copy(loss_fn)
+            unreduced.reduction = "none"
+        else:
+            unreduced = partial(loss_fn, reduction="none")
         return unreduced(outputs, targets).unsqueeze(-1).flatten(1).mean(1)
 
-    for name, total in sg.clipped_grads(model, losses, inputs, targets, max_norm=1.0).items():
-        model.get_parameter(name).grad = total.div_(len(targets))
+    each = None if loss_fn is None else losses  # None stands for the model's own
+    for name, total in sg.clipped_grads(model, each, inputs, targets, max_norm=1.0).items():
+        model.get_parameter(name).grad = total.div_(count((inputs, targets)))
+
+
+def resized(batch: Any, samples: int) -> Any:
+    """The first samples of a batch, which starts over if it has too few."""
+    return first(take(batch, torch.arange(samples) % count(batch)))
 
 
 def step_of(
-    model: nn.Module, batch: Any, loss_fn: Any, how: Any = backward, fresh_inputs: bool = False
+    model: nn.Module,
+    batch: Any,
+    loss_fn: Any,
+    optimizer: str = "none",
+    how: Any = backward,
+    fresh_inputs: bool = False,  # for a model that overwrites them
 ) -> Callable[[], None]:
-    """Forward and backward. A model that overwrites its inputs needs fresh ones each time."""
-    inputs, targets = batch
+    """Forward, backward and an update. Its rate is 0, so the weights stay as they are."""
+    (inputs, targets), make = batch, OPTIMIZERS.get(optimizer)
+    updater = make and make(model.parameters(), lr=0.0)
 
     def step() -> None:
         model.zero_grad()
         how(model, first(inputs) if fresh_inputs else inputs, targets, loss_fn)
+        if updater:
+            for parameter in model.parameters():
+                if parameter.grad is not None and parameter.grad.is_sparse:  # which Adam refuses
+                    parameter.grad = parameter.grad.to_dense()
+            updater.step()
 
     return step
 
 
 def cost_of(step: Callable[[], None]) -> Any:
+    step()  # creates the optimizer's state
     seed()
     return sg.measure(step, repeats=1)
 
 
+def optimizer_bytes(report: Any) -> int:
+    """Its state was there before the step, so `peak_bytes` leaves it out."""
+    return sum(event.bytes for event in report.timeline if event.kind == "optimizer state")
+
+
 def describe(before: Any, after: Any) -> str:
+    plain, changed = (report.peak_bytes + optimizer_bytes(report) for report in (before, after))
     return (
-        f"before: {before}\nafter:  {after}\n{after.peak_bytes / before.peak_bytes:.2f}× the "
-        f"peak, and {after.flops / (before.flops or 1):.0%} of the FLOPs"
+        f"before: {before}\nafter:  {after}\nWith {optimizer_bytes(after) / 2**20:.1f} MiB of the "
+        f"optimizer's state, {changed / plain:.2f}× the peak, and "
+        f"{after.flops / (before.flops or 1):.0%} of the FLOPs"
     )
 
 
@@ -72,21 +107,15 @@ def with_checkpoints(model: Any, blocks: Sequence[str]) -> nn.Module:
     return model
 
 
-def chain_of(model: Any, names: Sequence[str | None]) -> nn.Sequential:
-    """These submodules in a row, with a Flatten for None. With no names, the model's own row."""
-    modules = [model.get_submodule(name) if name else nn.Flatten() for name in names]
-    return nn.Sequential(*(modules or model))
-
-
 def in_segments(chain: nn.Sequential, size: int, x: Tensor) -> Tensor:
     for start in range(0, len(chain), size):
         x = sg.checkpoint(chain[start : start + size], x)
     return x
 
 
-def with_segments(model: Any, size: int, chain: Sequence[str | None] = ()) -> nn.Module:
+def with_segments(model: Any, size: int) -> nn.Module:
     model = copy.deepcopy(model)
-    model.forward = partial(in_segments, chain_of(model, chain), size)
+    model.forward = partial(in_segments, nn.Sequential(*model), size)
     return model
 
 
@@ -101,22 +130,16 @@ def with_recompute(model: Any) -> nn.Module:
     return model
 
 
-def with_budget(
-    model: Any, batch: Any, loss_fn: Any, plain: Any, percent: int, chain: Sequence[str | None] = ()
-) -> nn.Module:
+def with_budget(model: Any, batch: Any, loss_fn: Any, plain: Any, percent: int) -> nn.Module:
     """Within this percentage of the plain peak, for batches no larger than this one."""
     model, (inputs, targets) = copy.deepcopy(model), batch
-    fit = partial(
-        sg.fit_budget, chain_of(model, chain), inputs, loss_fn=lambda y: loss_fn(y, targets)
-    )
+    fit = partial(sg.fit_budget, model, inputs, loss_fn=lambda y: loss_fn(y, targets))
     try:
-        fitted = fit(plain.peak_bytes * percent // 100)
+        return fit(plain.peak_bytes * percent // 100)
     except ValueError as error:
         if not hasattr(error, "smallest"):
             raise
-        fitted = fit(error.smallest)  # as near as can be
-    model.forward = fitted.forward
-    return model
+        return fit(error.smallest)  # as near as can be
 
 
 def with_grid_mlps(model: Any, names: Sequence[str]) -> nn.Module:

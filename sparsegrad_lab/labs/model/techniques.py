@@ -9,9 +9,10 @@ from typing import Any
 from torch import nn
 
 import sparsegrad_lab as sg
+from sparsegrad_lab._torch_private import members
 from sparsegrad_lab.blocksparse.grouping import can_group
-from sparsegrad_lab.checkpointing.budget import MOST_MODULES
 from sparsegrad_lab.labs._shared.calls import Call, Source, call
+from sparsegrad_lab.labs._shared.recipe import models_own_loss
 from sparsegrad_lab.labs._shared.script import script
 from sparsegrad_lab.labs.model import recipe
 from sparsegrad_lab.labs.model.anatomy import Anatomy
@@ -29,12 +30,15 @@ class Setting:
     batch: Source
     loss_fn: Any
     overwrites_inputs: bool
+    samples: int
+    optimizer: str
     share: float
     pick: str
     budget: int  # percent of the plain peak
 
     def step(self, model: Call[nn.Module]) -> Call[Callable[[], None]]:
         step = call(recipe.step_of, model=model, batch=self.batch, loss_fn=self.loss_fn)
+        step = step.having(optimizer=self.optimizer)
         return step.having(fresh_inputs=True) if self.overwrites_inputs else step
 
     @property
@@ -58,7 +62,7 @@ class Recipe:
     @property
     def code(self) -> str:
         """The lines that make the changed model, or the step if that is what changes."""
-        return script(self.changed if self.saves else self.step)
+        return script(self.step if "how" in dict(self.step.keywords) else self.changed)
 
 
 def _recipe(
@@ -75,31 +79,27 @@ def _count(items: Sequence[object], noun: str) -> str:
     return f"{len(items)} {noun}{'s' * (len(items) != 1)}"
 
 
-def _chain(found: Anatomy) -> dict[str, Any]:
-    if found.chain is None:
-        raise DoesNotApply(
-            f"the model is not a row of up to {MOST_MODULES} modules that each take and return one "
-            "tensor. Regroup it as an nn.Sequential"
-        )
-    return {"chain": tuple(found.chain)} if found.chain else {}
-
-
 def plain(found: Anatomy, at: Setting) -> Recipe:
-    return _recipe(at, "Forward and backward, with no optimizer", call(recipe.unchanged, at.model))
+    about = "Forward, backward and " + (
+        "no update" if at.optimizer == "none" else f"{at.optimizer}"
+    )
+    return _recipe(at, about, call(recipe.unchanged, at.model))
 
 
 def checkpoint(found: Anatomy, at: Setting) -> Recipe:
-    if len(found.blocks) > 1:
+    if found.is_a_row:
+        size = math.isqrt(len(members(found.model))) + 1
+        about, change = (
+            f"Around every {size} modules",
+            call(recipe.with_segments, at.model, size=size),
+        )
+    elif len(found.blocks) > 1:
         about = f"Around each of {len(found.blocks)} blocks"
         change = call(recipe.with_checkpoints, at.model, tuple(found.blocks))
-    elif found.chain is None:
+    else:
         raise DoesNotApply(
             "no repeated blocks were found. Call sg.checkpoint on parts of your forward yourself"
         )
-    else:
-        size = math.isqrt(len(recipe.chain_of(found.model, found.chain))) + 1
-        about = f"Around every {size} modules"
-        change = call(recipe.with_segments, at.model, size=size, **_chain(found))
     return _recipe(at, about, change, "memory")
 
 
@@ -110,9 +110,18 @@ def recompute(found: Anatomy, at: Setting) -> Recipe:
 
 def fit_budget(found: Anatomy, at: Setting) -> Recipe:
     change = call(recipe.with_budget, at.model, at.batch, at.loss_fn, at.before)
-    change = change.having(percent=at.budget, **_chain(found))
+    change = change.having(percent=at.budget)
     about = f"Within {at.budget}% of the peak, or as near as can be"
     return _recipe(at, about, change, "memory")
+
+
+def micro_batches(found: Anatomy, at: Setting) -> Recipe:
+    if at.samples == 1:
+        raise DoesNotApply("one sample cannot be split")
+    step = plain(found, at).step.having(how=recipe.micro_backward)
+    return Recipe(
+        f"In parts of {math.ceil(at.samples / 4)}, whose gradients add up", step, "memory"
+    )
 
 
 def grid_mlp(found: Anatomy, at: Setting) -> Recipe:
@@ -171,11 +180,11 @@ def clipped_grads(found: Anatomy, at: Setting) -> Recipe:
         raise DoesNotApply(
             "under batch norm a sample has no gradient of its own. Use GroupNorm"
         ) from None
-    if not _has_a_reduction(getattr(at.loss_fn, "value", at.loss_fn)):
-        raise DoesNotApply("it needs a loss for each sample, and loss_fn has no `reduction`")
-    if isinstance(found.inputs, dict):
-        raise DoesNotApply("it passes inputs by position. Give them as a tuple")
     step = plain(found, at).step.having(how=recipe.clipped_backward)
+    if at.loss_fn is models_own_loss:
+        step = step.having(loss_fn=None)
+    elif not _has_a_reduction(getattr(at.loss_fn, "value", at.loss_fn)):
+        raise DoesNotApply("it needs a loss for each sample, and loss_fn has no `reduction`")
     return Recipe("Not a saving: the price of clipping each sample's gradient", step)
 
 
@@ -184,6 +193,7 @@ TECHNIQUES: dict[str, Callable[[Anatomy, Setting], Recipe]] = {
     "checkpoint": checkpoint,
     "recompute": recompute,
     "fit_budget": fit_budget,
+    "micro-batches": micro_batches,
     "GridMLP": grid_mlp,
     "sparsify": sparsify,
     "BlockSparseLinear": block_sparse,

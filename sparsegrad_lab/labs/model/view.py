@@ -13,7 +13,7 @@ from sparsegrad_lab.labs._shared.view import View
 from sparsegrad_lab.labs.model.experiment import Cost, SurveyResult
 from sparsegrad_lab.labs.model.reasons import WORTH_IT
 
-ROWS, TOP, BAR = 9, 52, 15  # the last two in pixels
+ROWS, TOP, BAR = 10, 52, 15  # the last two in pixels
 # The title, where the column starts, how long a bar of 1 is, and the longest bar.
 WIDE_COLUMNS = (
     ("Peak memory", 172, 110, 1.3),
@@ -28,8 +28,8 @@ def _colour(ratio: float) -> str:
 
 
 def _size(cost: Cost) -> str:
-    unit, size = bytes_unit(cost.peak_bytes)
-    return f"{cost.peak_bytes / size:.1f} {unit}"
+    unit, size = bytes_unit(total := cost.peak_bytes + cost.optimizer_bytes)
+    return f"{total / size:.1f} {unit}"
 
 
 class SurveyView(View[SurveyResult]):

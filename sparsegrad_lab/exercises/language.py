@@ -1,0 +1,185 @@
+"""Lesson 10: what the logits cost, a loss in tiles, and the weights of micro-batches."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from sparsegrad_lab.exercises.exercise import Exercise, Function, Wrong, gradient, numbers
+from sparsegrad_lab.exercises.work import watch
+from sparsegrad_lab.meters.memory import trace_memory
+
+
+def logit_bytes(samples: int, tokens: int, vocabulary: int) -> int:
+    return 3 * 4 * samples * tokens * vocabulary
+
+
+def _bytes_at(each: int) -> Function:
+    return lambda samples, tokens, vocabulary: each * samples * tokens * vocabulary
+
+
+LOGIT_BYTES = Exercise(
+    solution=logit_bytes,
+    cases=lambda: [(1, 2, 5), (2, 3, 7), (3, 2, 11), (2, 4, 13)],
+    hints=(
+        "The logits have one number for each word of the vocabulary, at each token of each sample.",
+        "A float32 takes 4 bytes, and three tensors of that shape are alive at once.",
+    ),
+    mistakes={
+        "That is one copy. Count the log-probabilities, their gradient and the logits' gradient.": (
+            _bytes_at(4)
+        ),
+        "That is two copies. The backward step of log_softmax reads two, and writes a third.": (
+            _bytes_at(8)
+        ),
+        "That is four copies. The logits themselves are gone by then, unless you hold them.": (
+            _bytes_at(16)
+        ),
+        "That counts numbers, and a float32 takes 4 bytes.": [_bytes_at(1), _bytes_at(3)],
+    },
+)
+
+
+def tiled_loss(h: Tensor, W: Tensor, targets: Tensor, size: int) -> Any:
+    def one_tile(h: Tensor, W: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(h @ W.T, targets, reduction="sum")
+
+    total: Any = 0
+    for rows, wanted in zip(h.split(size), targets.split(size), strict=True):
+        total = total + checkpoint(one_tile, rows, W, wanted, use_reentrant=False)
+    return total / (targets != -100).sum()
+
+
+def _tiles_but(
+    divisor: Function = lambda targets, tiles: (targets != -100).sum(),
+    reduction: str = "sum",
+    kept: Function = list,
+    late: bool = False,
+) -> Function:
+    """With another divisor or reduction, some tiles only, or the last tile's targets in replays."""
+
+    def loss(h: Tensor, W: Tensor, targets: Tensor, size: int) -> Any:
+        tiles, now = kept([*zip(h.split(size), targets.split(size), strict=True)]), list[Tensor]()
+        total = h.new_zeros(())
+
+        def one_tile(rows: Tensor, wanted: Tensor) -> Tensor:
+            return F.cross_entropy(rows @ W.T, now[-1] if late else wanted, reduction=reduction)
+
+        for rows, wanted in tiles:
+            now.append(wanted)
+            total = total + checkpoint(one_tile, rows, wanted, use_reentrant=False)
+        return total / divisor(targets, tiles)
+
+    return loss
+
+
+def _loss_case(rows: int, width: int, vocabulary: int, size: int) -> tuple[Any, ...]:
+    targets = torch.randperm(rows) % vocabulary
+    targets[1] = -100
+    return numbers(rows, width), numbers(vocabulary, width), targets, size
+
+
+def _loss_and_gradients(function: Function, h: Tensor, W: Tensor, *rest: Any) -> dict[str, Any]:
+    loss = function(h.requires_grad_(), W.requires_grad_(), *rest)
+    if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+        raise Wrong(f"must return the loss as one number that has a gradient, got {loss!r:.80}")
+    loss.backward()
+    return {"h's gradient": gradient(h), "W's gradient": gradient(W), "the loss": loss.reshape(())}
+
+
+def _holds_one_tile(function: Function) -> None:
+    rows, width, vocabulary, size = 500, 4, 400, 32
+    step = partial(_loss_and_gradients, function, *_loss_case(rows, width, vocabulary, size))
+    if trace_memory(step).peak_bytes > 3 * rows * vocabulary:
+        raise Wrong(
+            "it holds all the logits at its peak, since cross_entropy saves each tile's for "
+            "backward. Give each tile a checkpoint, around both the product and the loss."
+        )
+    largest = max(watch(step)[1].products)
+    if not 2 * (size - 1) * width * vocabulary <= largest <= 2 * size * width * vocabulary:
+        raise Wrong("its tiles are not of `size` rows each. Use split, which takes a piece's size.")
+
+
+TILED_LOSS = Exercise(
+    solution=tiled_loss,
+    observe=_loss_and_gradients,
+    rule=_holds_one_tile,
+    # The first has equal tiles, where the closure bug gives wrong numbers and no error.
+    cases=lambda: [_loss_case(4, 2, 5, 2), _loss_case(11, 3, 7, 4), _loss_case(20, 4, 9, 3)],
+    hints=(
+        "Split `h` and `targets` alike. Each tile needs all of `W`, since a softmax takes a row.",
+        'Add up one checkpoint for each tile, of a cross-entropy with `reduction="sum"`. Divide '
+        "once, at the end, by the number of targets that are not -100.",
+    ),
+    mistakes={
+        "This is a mean of the tiles' means. Tiles differ in their counts of targets, so sum each, "
+        "and divide once.": [
+            _tiles_but(lambda _, tiles: len(tiles), "mean"),
+            _tiles_but(lambda *_: 1, "mean"),
+            _tiles_but(reduction="mean"),
+        ],
+        "Padding is counted in the divisor. Count only the targets that are not -100.": _tiles_but(
+            lambda targets, _: len(targets)
+        ),
+        "This is the sum. Divide it by the number of targets.": _tiles_but(lambda *_: 1),
+        "The short last tile is missing: size need not divide the rows.": _tiles_but(
+            kept=lambda tiles: [tile for tile in tiles if len(tile[1]) == len(tiles[0][1])]
+        ),
+        "Only the last tile reaches the loss. Add the tiles up.": _tiles_but(
+            kept=lambda tiles: tiles[-1:]
+        ),
+        "This is the closure bug: every replay looks up the loop's last targets. Pass them to the "
+        "checkpoint as an argument.": _tiles_but(late=True),
+    },
+    errors={"cannot be multiplied": "W is (vocabulary, width), so the logits are h @ W.T."},
+)
+
+
+def loss_shares(targets: Tensor, size: int) -> Tensor:
+    counts = torch.stack([(part != -100).sum() for part in targets.split(size)])
+    return counts / counts.sum()
+
+
+def _padded(*lengths: int) -> Tensor:
+    targets = torch.randint(1, 9, (len(lengths), max(lengths)))
+    return targets.masked_fill(torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None], -100)
+
+
+def _shares_by(count: Function, total: Function = lambda counts, _: counts.sum()) -> Function:
+    def shares(targets: Tensor, size: int) -> Tensor:
+        counts = torch.tensor([float(count(part)) for part in targets.split(size)])
+        return counts / total(counts, targets)
+
+    return shares
+
+
+def _real(targets: Tensor) -> Tensor:
+    return (targets != -100).sum()
+
+
+LOSS_SHARES = Exercise(
+    solution=loss_shares,
+    cases=lambda: [(_padded(4, 3, 1, 2), 2), (_padded(5, 2, 3, 5, 1), 2), (_padded(6, 1, 4), 1)],
+    hints=(
+        "Each micro-batch's loss is a mean over its own targets. Which factor turns that mean into "
+        "its part of the whole batch's mean?",
+        "Count the targets that are not -100 in each of `targets.split(size)`.",
+    ),
+    mistakes={
+        "Equal shares give a token in a short text more weight than one in a long text.": (
+            _shares_by(lambda _: 1)
+        ),
+        "This counts samples, or padding too. Count the targets that are not -100.": _shares_by(
+            len
+        ),
+        "These are the counts. Divide them by their sum.": _shares_by(_real, lambda *_: 1),
+        "The divisor counts padding, so the shares do not add up to 1.": _shares_by(
+            _real, lambda _, targets: targets.numel()
+        ),
+    },
+)
+
+EXERCISES = LOGIT_BYTES, TILED_LOSS, LOSS_SHARES

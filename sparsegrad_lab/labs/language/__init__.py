@@ -1,0 +1,1 @@
+"""`LanguageLab`: what each remedy buys a small language model, and a plan for a budget."""

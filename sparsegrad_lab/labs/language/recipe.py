@@ -1,0 +1,80 @@
+"""One training step of a small language model, with each remedy, under the meter."""
+
+from collections import Counter
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import sparsegrad_lab as sg
+from sparsegrad_lab.labs._shared.recipe import seed
+from sparsegrad_lab.reference.tiled_loss import TiledLoss
+
+
+def decoder_and_text(vocabulary: int) -> tuple[Any, Tensor]:
+    """The words are random. Memory and work depend on their number alone."""
+    seed()
+    return sg.models.decoder(vocabulary), torch.randint(vocabulary, (8, 128))
+
+
+def tiled(model: Any, ids: Tensor) -> Tensor:
+    targets = F.pad(ids[:, 1:], (0, 1), value=-100).flatten()
+    return TiledLoss.apply(model.hidden(ids).flatten(0, 1), model.head.weight, targets, 128)
+
+
+class Cost(NamedTuple):
+    peak_bytes: int
+    parts: dict[str, int]  # of the peak
+    flops: int
+    timeline: list[int]  # the bytes in use after each allocation and release
+    plan: Any = None
+
+    def __str__(self) -> str:
+        return f"peak {self.peak_bytes / 2**20:.0f} MiB, {self.flops / 1e9:.1f} GFLOP"
+
+
+def cost_of(model: Any, ids: Tensor, tiles: bool = False, micro_batches: int = 1) -> Cost:
+    def step() -> None:
+        model.zero_grad()
+        for part in ids.chunk(micro_batches):
+            loss = tiled(model, part) if tiles else model(part, labels=part)["loss"]
+            (loss / micro_batches).backward()
+
+    report, parts = sg.measure(step, repeats=1), Counter[str]()
+    for tensor in report.live():
+        if tensor.op:  # the others were there before the step
+            is_logits = (tensor.shape or (0,))[-1] == model.head.out_features
+            is_a_gradient = tensor.kind == "gradients" or tensor.shape == model.head.weight.shape
+            kind = "gradients" if is_a_gradient else "activations"
+            parts["logits" if is_logits else kind] += tensor.bytes
+    floor = sum(event.bytes for event in report.timeline if event.phase == "before")
+    timeline = [event.live_bytes - floor for event in report.timeline if event.phase != "before"]
+    return Cost(report.peak_bytes, dict(parts), report.flops, timeline)
+
+
+def by_hand(
+    vocabulary: int,
+    checkpoints: bool = False,
+    tiles: bool = False,
+    micro_batches: int = 1,
+    frozen: int = 0,
+) -> Cost:
+    """`frozen` counts the first blocks, which are frozen together with the embeddings."""
+    model, ids = decoder_and_text(vocabulary)
+    for block in model.blocks if checkpoints else ():
+        block.forward = partial(sg.checkpoint, block.forward)
+    for module in (model.words, model.places, *model.blocks[:frozen]) if frozen else ():
+        module.requires_grad_(False)
+    return cost_of(model, ids, tiles, micro_batches)
+
+
+def within(vocabulary: int, budget_bytes: int, planner: Any = sg.fit_budget) -> Cost:
+    model, ids = decoder_and_text(vocabulary)
+    fit = partial(planner, model, {"ids": ids, "labels": ids})
+    try:
+        fitted = fit(budget_bytes)
+    except ValueError as error:
+        fitted = fit(vars(error)["smallest"])  # as near as can be
+    return cost_of(fitted, ids)._replace(plan=fitted.plan)
