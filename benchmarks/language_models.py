@@ -19,7 +19,7 @@ import transformers
 from common import allocator_peak, describe_machine, table
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.batches import forward
+from sparsegrad_lab.batches import forward, take
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.timing import seconds, side_by_side
 
@@ -33,12 +33,11 @@ def large(name, depth=8):
     return model.train(), {"input_ids": inputs["input_ids"], "labels": inputs["input_ids"]}
 
 
-def step(model, inputs, loss_fn=None, parts=1):
+def step(model, inputs, parts=1):
     model.zero_grad()
     for i in range(parts):
-        part = inputs if parts == 1 else {key: x.chunk(parts)[i] for key, x in inputs.items()}
-        loss = forward(model, part).loss if loss_fn is None else loss_fn(forward(model, part))
-        (loss / parts).backward()
+        part = take(inputs, slice(i, None, parts)) if parts > 1 else inputs
+        (model(**part).loss / parts).backward()
     model.zero_grad()
 
 
@@ -93,7 +92,7 @@ def rivals(name):
             for share in (1.0, 0.5, 0.1)
         },
     }
-    times = side_by_side(steps, 7)
+    times = side_by_side(steps, 5)
     for label, run in steps.items():
         ratios = (times[label] / times[base] for base in ("plain", "its own checkpointing"))
         yield label, f"{allocator_peak(run) / MIB:.0f}", *(f"{ratio:.2f}×" for ratio in ratios)

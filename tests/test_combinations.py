@@ -207,7 +207,7 @@ def assert_per_sample_is_right(model, module, x):
 def test_per_sample_gradients_of_a_layer(kind):
     model, x = model_of(kind), torch.randn(5, WIDTH)
     route = assert_per_sample_is_right(model, model, x)
-    assert route == {"Linear": "rules", "BlockSparseLinear": "vmap"}.get(kind, "loop")
+    assert route == ("rules" if kind == "Linear" else "loop")
     refusal = pytest.raises(RuntimeError, match=r"no per-sample rule for \w+ '2")
     with nullcontext() if route == "rules" else refusal, sg.expand_weights(model, 5):
         model(x).sum().backward()

@@ -49,6 +49,8 @@ STEPS = {
     "flops": lambda model, x: count_flops(lambda: model(x)),
     "fit_budget": lambda model, x: sg.fit_budget(model, x, 2**30),
     "a step on a budget": lambda model, x: loss_fn(model(x)).sum().backward(),
+    "fit_budget by blocks": lambda model, x: sg.fit_budget(model, x, 2**21),
+    "a step by blocks": lambda model, x: model(x).backward(),
     "sparsify's trial": lambda model, x: _call_order(model, [block[0] for block in model], x),
 }
 
@@ -98,7 +100,26 @@ def run(step, interrupt_at=None):
     return moments, False
 
 
+class OwnLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        blocks = (nn.Sequential(nn.Linear(8, 128), nn.Tanh(), nn.Linear(128, 8)) for _ in range(2))
+        self.blocks, self.head = nn.ModuleList(blocks), nn.Linear(8, 256)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + block(x)
+        return nn.functional.cross_entropy(self.head(x), torch.arange(len(x)) % 256)
+
+
 def prepared(name):
+    if name.endswith("by blocks"):
+        model, x = OwnLoss(), torch.randn(1024, 8)
+        if name.startswith("a step"):
+            model = sg.fit_budget(model, x, 1.6 * 2**20)
+            assert model.plan.head
+            assert model.plan.blocks[0].action != "store"
+        return model, x
     blocks = (
         nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64).eval(), nn.GELU())
         for _ in range(2 if name == "fit_budget" else 4)

@@ -18,14 +18,14 @@ def no_collector():
 
 
 class Scale(nn.Module):
-    """A weight in plain arithmetic has no rule."""
+    """PReLU has no rule."""
 
     def __init__(self):
         super().__init__()
         self.weight = nn.Parameter(torch.rand(8))
 
     def forward(self, x):
-        return x * self.weight
+        return nn.functional.prelu(x, self.weight)
 
 
 class Replayed(Scale):

@@ -1,9 +1,12 @@
 """What `fit_budget` returns is the user's model, wherever they take it."""
 
 import copy
+import gc
 import inspect
 import io
 import pickle
+import weakref
+from functools import partial
 
 import pytest
 import real_models
@@ -169,3 +172,40 @@ def test_a_forward_that_is_assigned_stays_with_its_owner():
     planned = fitted.forward
     fitted.forward = lambda x: planned(x) + 1
     assert_close((model(x), fitted(x)), (2 * model[0](x), 2 * model[0](x) + 1))
+
+
+def test_nothing_waits_for_the_garbage_collector(trio):
+    _, fitted, inputs = trio
+    norm, made = [*fitted.modules()][-2], []
+    gc.disable()
+    try:
+        with norm.register_forward_hook(lambda *args: made.append(weakref.ref(args[2]))):
+            fitted(**inputs)
+            output = fitted(**inputs)
+        output.loss.backward()
+        made.append(weakref.ref(output.logits.view(-1, 2000) + 0 * output.logits.sum()))
+        del output
+        assert [each() for each in made] == [None] * len(made)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: partial(sg.checkpoint, model),
+        lambda model: sg.recompute()(model.forward),
+        lambda model: torch.compile(model, backend="aot_eager"),
+    ],
+    ids=["checkpoint", "recompute", "compile"],
+)
+def test_inside_another_technique(wrap):
+    model, ids = sg.models.decoder(500, 16, 3), torch.randint(500, (4, 64))
+    fitted = tight(model, inputs := {"ids": ids, "labels": ids})
+    assert fitted.plan.head
+    found, exact = (
+        torch.autograd.grad(module(**inputs)["loss"], [*model.parameters()])
+        for module in (wrap(fitted), model)
+    )
+    torch.compiler.reset()
+    assert_close(found, exact)

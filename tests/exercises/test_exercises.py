@@ -264,6 +264,27 @@ class RealThing:
         weights = {"up_weight": U, "up_bias": c, "down_weight": D, "down_bias": torch.zeros(len(D))}
         return torch.func.functional_call(sg.GridMLP(len(D), len(U), size), weights, x)
 
+    def logit_bytes(samples, tokens, vocabulary):
+        W = torch.randn(vocabulary, 1, requires_grad=True)
+        h, targets = torch.randn(samples * tokens, 1), torch.zeros(samples * tokens).long()
+        live = sg.measure(lambda: F.cross_entropy(h @ W.T, targets).backward(), repeats=1).live()
+        return sum(tensor.bytes for tensor in live if tensor.shape == (len(h), vocabulary))
+
+    def tiled_loss(h, W, targets, size):
+        return TiledLoss.apply(h, W, targets, size)
+
+    @torch.enable_grad()
+    def loss_shares(targets, size):
+        """One sample's gradient from the whole batch, over that from its own micro-batch."""
+        logits = torch.randn(
+            len(targets), 9, targets.shape[1], dtype=torch.float64
+        ).requires_grad_()
+        parts = sum(map(F.cross_entropy, logits.split(size), targets.split(size)))
+        whole, own = (
+            torch.autograd.grad(y, logits)[0] for y in (F.cross_entropy(logits, targets), parts)
+        )
+        return (whole / own)[::size, 0, 0].float()
+
     def keep_largest(g, K):
         rows = []
         for row, count in zip(g, K.tolist(), strict=True):
@@ -395,18 +416,3 @@ def test_an_interrupt_gets_through_and_bad_arguments_are_named():
     with pytest.raises(ValueError, match="stage must be from 1 to 2, got 3"):
         hint("T", 3)
     assert "must return a number" in check(lambda n, c: "five", "T").message
-
-
-def test_the_count_of_logits_is_the_meter_s_and_a_loss_with_no_replay_passes():
-    h, W, targets = torch.randn(600, 2), torch.randn(900, 2, requires_grad=True), torch.arange(600)
-    peak = sg.measure(lambda: F.cross_entropy(h @ W.T, targets).backward()).peak_bytes
-    assert as_in_the_lesson("logit_bytes", str)(6, 100, 900) == pytest.approx(peak, rel=0.01)
-    assert check(TiledLoss.apply, "tiled_loss").passed
-
-
-def test_the_shares_make_micro_batches_add_up():
-    logits, targets = torch.randn(5, 7, 4), torch.randint(7, (5, 4))
-    targets[0, 1:] = targets[3, 2:] = -100
-    parts = torch.stack([*map(F.cross_entropy, logits.split(2), targets.split(2))])
-    shares = as_in_the_lesson("loss_shares", str)(targets, 2)
-    assert parts @ shares == pytest.approx(F.cross_entropy(logits, targets).item())

@@ -72,7 +72,7 @@ def test_figures_equal_those_of_the_code_that_it_gives_and_the_model_is_left_alo
 
 def test_resnet_18_on_an_image_folder(folder):
     data = datasets.ImageFolder(
-        folder, transforms.Compose([transforms.Resize((32, 32)), transforms.ToTensor()])
+        folder, transforms.Compose([transforms.Resize((40, 40)), transforms.ToTensor()])
     )
     model = models.resnet18(num_classes=2)
     lab = ModelLab(model, data=data, batch_size=4, technique="fit_budget").run()
