@@ -7,6 +7,7 @@ computes its own loss.
 
 import statistics
 from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch.nn.functional as F
@@ -46,7 +47,10 @@ def each_tensor(change: Callable[[Tensor], Any], value: Any) -> Any:
 
 def tensors(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
-    each_tensor(found.append, value)
+    has_fields = is_dataclass(value) and not isinstance(value, Mapping)
+    each_tensor(
+        found.append, [getattr(value, f.name) for f in fields(value)] if has_fields else value
+    )
     return found
 
 
@@ -65,13 +69,16 @@ def _field(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
-def own_loss(output: Any) -> Tensor | None:
-    """The output's `loss`, as a key or an attribute. Or a bare number, alone or ahead of others."""
+def own_loss(output: Any, *, anywhere: bool = False) -> Tensor | None:
+    """The output's `loss`, as a key or an attribute. Or a bare number, alone or ahead of others.
+
+    One that comes later may be a mere penalty, so it counts only with `anywhere`.
+    """
     if isinstance(loss := _field(output, "loss"), Tensor):
         return loss
-    first = output[0] if isinstance(output, tuple | list) and output else output
-    is_a_number = isinstance(first, Tensor) and first.dim() == 0 and first.is_floating_point()
-    return first if is_a_number else None
+    items = output if isinstance(output, tuple | list) else [output]
+    found = [x for x in items if isinstance(x, Tensor) and x.dim() == 0 and x.is_floating_point()]
+    return found[0] if found and (found[0] is items[0] or (anywhere and len(found) == 1)) else None
 
 
 def scores(output: Any) -> Tensor | None:
@@ -100,7 +107,7 @@ def loss_of(
     """By `loss_fn`. With none, the model's own, or else the `usual` one of its scores."""
     if loss_fn is not None:
         return loss_fn(output, targets)
-    if (loss := own_loss(output)) is not None:
+    if (loss := own_loss(output, anywhere=targets is None)) is not None:
         return loss
     if targets is None or (found := scores(output)) is None:
         raise ValueError(

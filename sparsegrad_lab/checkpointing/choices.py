@@ -80,10 +80,22 @@ class Chooser:
                 for c, a in zip(self.cut.blocks, actions, strict=True)
             )
             plan = BlockPlan(
-                blocks=tuple(blocks), head=self.head, keywords=self.cut.recording.keywords
+                blocks=tuple(blocks),
+                calls=self._calls,
+                head=self.head,
+                keywords=self.cut.recording.keywords,
             )
             self.trials[actions] = Trial(self.rehearsal, plan)
         return self.trials[actions]
+
+    @cached_property
+    def _calls(self) -> dict[str, int]:
+        """Of the blocks' modules, and of any of the same classes that layer drop has skipped."""
+        counts, names = self.cut.recording.calls, {block.name for block in self.cut.blocks} - {""}
+        modules = dict(self.rehearsal.model.named_modules())
+        kinds = {(name.rpartition(".")[0], type(modules[name])) for name in names}
+        alike = (name for name, m in modules.items() if (name.rpartition(".")[0], type(m)) in kinds)
+        return {name: counts[name] for name in alike if name}
 
     def all(self, action: str) -> Trial:
         return self.trial((action,) * len(self.cut.blocks))

@@ -28,6 +28,7 @@ from sparsegrad_lab.checkpointing.recompute.tracer import recompute
 from sparsegrad_lab.checkpointing.schedule import Schedule
 
 STORE, CHEAP, REPLAY = "store", "replay cheap ops", "replay all"
+MAY_EXCEED = "so the step may exceed its budget"
 MADE_WHOLE = (
     "the plan tiles the logits with their cross-entropy, but something else has read them, so the "
     "step may exceed its budget; give fit_budget the labels and the loss_fn that you train with"
@@ -49,7 +50,14 @@ class Plan:
             private.backward_pass() is None and assumed.check(model, inputs)
         ):
             assumed = None  # it has warned, or this is a replay
-        kwargs |= {key: value for key, value in self.keywords.items() if inputs.get(key) is None}
+        if model.training or inputs.get("labels") is not None:  # and not in a decoding loop
+            for key, value in self.keywords.items():
+                if inputs.get(key) is None:
+                    kwargs[key] = value
+                elif inputs[key] != value and assumed:
+                    warn(
+                        f"the plan counts on {key}={value}, {MAY_EXCEED}; put {key} in its example"
+                    )
         with Undo() as undo, undo:
             if self.head is not None:
                 self.head.defer(undo, model, partial(warn, MADE_WHOLE) if assumed else tuple)
@@ -115,6 +123,7 @@ def _cheaply(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 @dataclass(frozen=True, kw_only=True, repr=False)
 class BlockPlan(Plan):
     blocks: tuple[Block, ...]
+    calls: dict[str, int]  # how often each of their modules ran, with 0 for one that was skipped
     spans: dict[Block, range] | None = None  # on trial: filled with each one's autograd nodes
 
     def forward(self, undo: Undo, model: nn.Module, plain: Any, args: Any, kwargs: Any) -> Any:
@@ -129,6 +138,9 @@ class BlockPlan(Plan):
                 return forward(*args, **kwargs)
             found = blocks.get((name, calls[name]))
             calls[name] += 1
+            if calls[name] > self.calls.get(name, 1):
+                found = [Block(name, 0, None, REPLAY)]
+                warn(f"{name!r} runs more often than it did on the example, {MAY_EXCEED}")
             # Another checkpoint, such as the model's own, would replay the block without us.
             if not found or private.who_hooks_saves() is not hooks:
                 return forward(*args, **kwargs)
@@ -136,11 +148,10 @@ class BlockPlan(Plan):
                 return self._follow(found[0], forward, args, kwargs)
             return self._in_parts(found, modules[name], _only(*args, **kwargs))
 
-        names, modules = {name for name, _ in blocks}, dict(model.named_modules())
+        modules = dict(model.named_modules())
         undo.add(outside.clear)
-        if names:
-            undo.enter(private.without_compiler())
-        for name in (names & {*modules}) - {""}:
+        undo.enter(private.without_compiler())
+        for name in (self.calls.keys() & modules.keys()) - {""}:
             around_forward(undo, modules[name], partial(call, name))
         return call("", plain, *args, **kwargs)
 

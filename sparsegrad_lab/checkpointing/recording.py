@@ -102,7 +102,7 @@ class Recording(OpWatcher):
         self.saves: list[tuple[int, Piece, list[Call]]] = []  # when, what, and inside which calls
         self.gradients: dict[int, tuple[int, int]] = {}  # by weight: its last use, and its bytes
         self._pieces: WhileAlive[Piece] = WhileAlive()
-        self._open, self._numbers = [(self.root, 0.0)], Counter[str]()
+        self._open, self.calls = [(self.root, 0.0)], Counter[str]()
         undo.add(self._pieces.clear)
         for name, module in model.named_modules():
             if name and not isinstance(module, torch.jit.ScriptModule):
@@ -146,9 +146,9 @@ class Recording(OpWatcher):
         given: list[Tensor] = []
         with unseen():
             Objects().note_arguments((args, kwargs), given.append)
-        arguments, number = {*map(self._piece, given)}, self._numbers[name]
+        arguments, number = {*map(self._piece, given)}, self.calls[name]
         del given
-        self._numbers[name] += 1
+        self.calls[name] += 1
         call = Call(name, number, (kind, len(self._open)), arguments, self.now, chain=chain)
         self._open[-1][0].children.append(call)
         self._open.append((call, self._work()))

@@ -1,18 +1,22 @@
 """Running a user's training step, over and over, and leaving no trace."""
 
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sparsegrad_lab._graph import nodes_under
 from sparsegrad_lab._objects import Objects
 from sparsegrad_lab._state import give_shapes, mode, untouched
 from sparsegrad_lab._torch_private import BatchNorm, without_compiler
 from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.batches import arguments, count, each_tensor, own_loss, tensors
+from sparsegrad_lab.checkpointing.head.deferred import Logits
 from sparsegrad_lab.checkpointing.head.deferring import Deferring
 from sparsegrad_lab.checkpointing.snapshot import Snapshot, writable
 from sparsegrad_lab.checkpointing.watcher import watch
@@ -27,7 +31,13 @@ def usual_loss(output: Any) -> Tensor:
     """The model's own, or else a mean square, which stands for the user's."""
     if (loss := own_loss(output)) is not None:
         return loss
-    squares = [y.square().mean() for y in tensors(output) if y.requires_grad]
+    rest = [y for y in tensors(output) if y.requires_grad]
+    if (loss := own_loss(output, anywhere=True)) is not None:  # or is it only a penalty?
+        reached = nodes_under([loss.grad_fn])
+        rest = [
+            y for y in rest if not (y.product.scored if type(y) is Logits else y.grad_fn in reached)
+        ]
+    squares = tensors(loss) + [y.square().mean() for y in rest]
     if not squares:
         raise ValueError(
             "model must return a tensor that has a gradient, alone or in a tuple or a mapping, or "
@@ -103,6 +113,8 @@ class Rehearsal:
         """Gives fresh copies of the example's args and kwargs, and forgets what is done inside."""
         with Undo() as undo, undo:
             undo.add(self.elsewhere.roll_back)
+            undo.add(random.setstate, random.getstate())
+            undo.add(np.random.set_state, np.random.get_state())
             undo.add(torch.clear_autocast_cache)
             torch.clear_autocast_cache()
             for module in (self.model, self.loss_fn):

@@ -1,6 +1,7 @@
 """`fit_budget` on models that are no chain: their blocks, their plans and their gradients."""
 
 import copy
+import dataclasses
 import itertools
 import random
 import re
@@ -331,3 +332,46 @@ def test_bare_layers_with_no_blocks_still_save(kind, line):
     plain, expected = peak(twin, x, total), outcome(twin)
     assert peak(fitted, x, total) <= budget < 0.7 * plain
     assert_close(outcome(fitted), expected, rtol=0, atol=0)
+
+
+def test_a_cache_that_is_asked_for_is_given():
+    model, inputs, _ = real_models.llama(depth=2)
+    fitted = sg.fit_budget(model, inputs, smallest(model, inputs))
+    with pytest.warns(UserWarning, match="counts on use_cache=False"):
+        assert fitted(**inputs, use_cache=True).past_key_values is not None
+    assert fitted.eval()(inputs["input_ids"]).past_key_values is not None  # a decoding loop
+
+
+def test_a_block_that_the_example_skipped_is_replayed_with_a_warning():
+    def some(net, x):
+        random.random()
+        for block in net.blocks[: net.depth]:
+            x = block(x)
+        return x
+
+    model, x = Net(some, 8), torch.randn(256, 32)
+    model.depth, state = 6, random.getstate()
+    fitted = sg.fit_budget(model, x, smallest(model, x))
+    assert random.getstate() == state
+    model.depth, twin = 7, copy.deepcopy(model)
+    with pytest.warns(UserWarning, match=r"'blocks.6' runs more often"):
+        ours = count_flops(partial(step, fitted, x, torch.mean))
+    twin.depth, replays = 7, sum(block.action == "replay all" for block in fitted.plan.blocks) + 1
+    assert ours >= count_flops(partial(step, twin, x, torch.mean)) + replays * 2 * 256 * 32 * 128
+    assert_close(*([p.grad for p in m.parameters()] for m in (model, twin)))
+
+
+@dataclasses.dataclass
+class Result:
+    y: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [(Result, lambda result: result.y), (lambda y: (y, y[0].sum() * 0), lambda pair: pair[0])],
+)
+def test_a_heavy_loss_on_any_kind_of_output_warns(pack, unpack):
+    model, x = Net(lambda net, x: pack(in_a_row(net, x))), torch.randn(256, 32)
+    fitted = sg.fit_budget(model, x, smallest(model, x))
+    with pytest.warns(UserWarning, match="pass loss_fn="):
+        step(fitted, x, lambda output: unpack(output).repeat(1, 40).square().mean())

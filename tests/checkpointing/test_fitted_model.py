@@ -176,14 +176,14 @@ def test_a_forward_that_is_assigned_stays_with_its_owner():
 
 def test_nothing_waits_for_the_garbage_collector(trio):
     _, fitted, inputs = trio
-    norm, made = [*fitted.modules()][-2], []
+    head, made = fitted.get_output_embeddings(), []
     gc.disable()
     try:
-        with norm.register_forward_hook(lambda *args: made.append(weakref.ref(args[2]))):
+        with head.register_forward_pre_hook(lambda _, x: made.append(weakref.ref(x[0]))):
             fitted(**inputs)
             output = fitted(**inputs)
         output.loss.backward()
-        made.append(weakref.ref(output.logits.view(-1, 2000) + 0 * output.logits.sum()))
+        made.append(weakref.ref(output.logits.view(-1, 2000).actual()))
         del output
         assert [each() for each in made] == [None] * len(made)
     finally:

@@ -205,10 +205,11 @@ def test_logits_that_are_read_after_the_update_are_those_of_their_own_step(head,
     assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-def test_logits_whose_weights_changed_with_no_backward_are_an_error():
+@pytest.mark.parametrize("unseen", [False, True])
+def test_logits_whose_weights_changed_with_no_backward_are_an_error(unseen):
     model, ids = Decoder(F.linear), torch.randint(1000, (4, 200))
     logits = sg.fit_budget(model, ids, 2**21)(ids)["logits"]
-    nn.init.zeros_(model.embed.weight)
+    nn.init.zeros_(model.embed.weight.data if unseen else model.embed.weight)
     with pytest.raises(RuntimeError, match="has changed since"):
         logits.sum()
 
@@ -242,3 +243,25 @@ def test_a_chain_keeps_its_nested_schedule_and_tiles_its_head_at_no_cost():
     tiled = sg.fit_budget(model, ids, plain - logits, loss_fn=loss_fn)
     assert count_flops(partial(step, tiled)) == count_flops(partial(step, model))
     assert sg.fit_budget(model, ids, 1.05 * plain, loss_fn=loss_fn).plan.head is None
+
+
+def test_a_loss_that_comes_last_is_tiled_and_reading_before_backward_warns():
+    class LossLast(Decoder):
+        def forward(self, ids):
+            return tuple(super().forward(ids).values())[::-1]
+
+    model, ids = LossLast(F.linear), torch.randint(1000, (4, 200))
+    logits, loss = sg.fit_budget(model, ids, 2**21)(ids)
+    loss = loss + logits.logsumexp(-1).mean()
+    with pytest.warns(UserWarning, match="something else has read them"):
+        loss.backward()
+    assert_close(sg.evaluate(model, [{"ids": ids}]).loss, model(ids)[1].item())
+
+
+def test_targets_may_be_overwritten_before_backward():
+    x, layer, targets = problem()
+    losses = partial(F.cross_entropy, reduction="none")
+    exact = gradients(losses(layer(x).mT, targets), x, layer)
+    ours = both(lambda y: losses(y.mT, targets), x, layer)[0]
+    targets.zero_()
+    assert_close(gradients(ours, x, layer), exact)

@@ -24,7 +24,7 @@ from sparsegrad_lab.checkpointing.head.product import (
     Link,
     Product,
     Step,
-    after_backward,
+    in_backward,
     through,
 )
 from sparsegrad_lab.checkpointing.head.tiled import Scoring, TiledLoss
@@ -119,8 +119,8 @@ class Logits(Tensor):
         plain = target.dtype == torch.long and target.shape == rows.shape and self.classes == 1
         if legacy or not plain or reduction not in ("mean", "sum", "none"):
             return None
-        targets, device, cast = target.flatten(), self.device.type, autocast_dtype(self.device.type)
-        steps = self.per_row
+        targets, weight = each_tensor(Tensor.clone, (target.flatten(), weight))  # for backward
+        steps, device, cast = self.per_row, self.device.type, autocast_dtype(self.device.type)
 
         def loss(logits: Tensor, targets: Tensor) -> Tensor:
             with torch.autocast(device, cast, bool(cast)):
@@ -133,7 +133,9 @@ class Logits(Tensor):
             divisor = counted.sum() if weight is None else weight[targets[counted]].sum()
         product = self.product
         x, *weights = product.inputs
-        after = partial(after_backward, weakref.ref(product))
+        after = partial(
+            in_backward, weakref.ref(product), product.was_made, product.listener.on_read
+        )
         scoring = Scoring(rows.flatten(), targets, loss, divisor, after)
         product.check()
         product.scored = True

@@ -28,10 +28,10 @@ class Head(NamedTuple):
     classes: int
     bytes: int  # of the logits, as the loss reads them
 
-    def defer(self, undo: Undo, model: nn.Module, on_unscored: Listener = tuple) -> "Deferring":
+    def defer(self, undo: Undo, model: nn.Module, on_read: Listener = tuple) -> "Deferring":
         """Until `undo` ends it. The weight is looked up anew, since it may have been replaced."""
         weights = model.named_parameters(remove_duplicate=False)
-        mode = Deferring({id(p): name for name, p in weights if name == self.weight}, on_unscored)
+        mode = Deferring({id(p): name for name, p in weights if name == self.weight}, on_read)
         undo.push(mode)
         return mode
 
@@ -47,9 +47,9 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:
 class Deferring(Interceptor):
     """Puts off each product with one of `weights`, which maps their ids to their names."""
 
-    def __init__(self, weights: dict[int, str], on_unscored: Listener = tuple) -> None:
+    def __init__(self, weights: dict[int, str], on_read: Listener = tuple) -> None:
         super().__init__()
-        self.weights, self.on_unscored = weights, on_unscored
+        self.weights, self.on_read = weights, on_read
         self.on_product: Listener = tuple
         self.heads: dict[str, Head] = {}
         self.read: set[str] = set()  # those whose logits were made after all
@@ -60,8 +60,8 @@ class Deferring(Interceptor):
 
     def made_whole(self, product: Product) -> None:
         self.read.add(product.name)
-        if not product.scored:
-            self.on_unscored()
+        if not product.scored:  # if it is, no harm is done until backward comes
+            self.on_read()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

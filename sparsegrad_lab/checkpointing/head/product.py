@@ -25,10 +25,13 @@ class Product:
         self.copies: list[Tensor] = []
         self.whole: Tensor | None = None
         self.scored = False
+        self.was_made: list[bool] = []  # for the loss's backward step, which may outlive this
+        self.first_row = self.inputs[1].detach()[0].clone()  # a fused optimizer bumps no version
 
     def check(self) -> None:
         now = tensors_in(self.inputs)[: 1 if self.copies else None]
-        if any(map(int.__ne__, map(version, now), self.versions)):
+        is_moved = len(now) > 1 and not torch.allclose(now[1][0], self.first_row, 0, 0, True)
+        if is_moved or any(map(int.__ne__, map(version, now), self.versions)):
             raise RuntimeError(
                 "The logits were put off to save memory, and the output layer or its input has "
                 "changed since. Read them before that, or call backward first."
@@ -44,6 +47,7 @@ class Product:
     def make(self) -> Tensor:
         if self.whole is None:
             self.whole = self.compute()
+            self.was_made.append(True)
             self.listener.made_whole(self)
         return self.whole
 
@@ -58,11 +62,13 @@ class Product:
                 self.copies = [t.detach().clone() if t.requires_grad else t for t in weights]
 
 
-def after_backward(product: weakref.ref[Product]) -> None:
+def in_backward(product: weakref.ref[Product], was_made: list[bool], warn: Any) -> None:
     def if_still_held() -> None:
         if (alive := product()) is not None:
             alive.outlast_the_update()
 
+    if was_made:
+        warn()
     private.after_this_pass(if_still_held)
 
 

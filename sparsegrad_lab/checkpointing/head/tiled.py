@@ -40,7 +40,7 @@ class Scoring(NamedTuple):
     targets: Tensor  # (N,)
     loss: Callable[[Tensor, Tensor], Tensor]  # of (n, classes) logits and their targets: (n,)
     divisor: Tensor | int | None  # of the losses' sum; None if they are not summed
-    after_backward: Callable[[], None]
+    in_backward: Callable[[], None]
 
     def reduce(self, losses: Tensor) -> Tensor:
         if self.divisor is None:
@@ -104,7 +104,7 @@ class TiledLoss(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         inputs, scoring, needed = ctx.saved_tensors, ctx.scoring, ctx.needs_input_grad
         grads, ctx.grads = ctx.grads, None  # they are scaled in place, and so serve only once
-        scoring.after_backward()
+        scoring.in_backward()
         if not graph_is_retained():
             ctx.scoring = None
         if torch.is_grad_enabled():  # a gradient of the gradient needs the whole graph
