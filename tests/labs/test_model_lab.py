@@ -252,5 +252,6 @@ def test_a_language_model_with_a_tokenizer_s_batch():
     found = costs(lab)
     assert [name for name in found if found[name].exact][:4] == [*TECHNIQUES][:4]
     assert found["fit_budget"].peak_bytes <= 0.4 * found["plain"].peak_bytes
-    assert {"micro-batches", "sparsify", "clipped_grads"} <= {*found}
+    assert found["micro-batches"].cosine > 0.9999  # one text is padded
+    assert {"sparsify", "clipped_grads"} <= {*found}
     assert "Around each of 4 blocks" in lab.result.rows["checkpoint"].note  # the last is a norm

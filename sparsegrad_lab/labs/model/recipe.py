@@ -22,13 +22,20 @@ def backward(model: nn.Module, inputs: Any, targets: Tensor, loss_fn: Any) -> No
     loss_fn(forward(model, inputs), targets).backward()
 
 
+def labels_in(inputs: Any, targets: Any) -> int:
+    """What a mean loss divides by. Padding is marked with -100, and does not count."""
+    labels = inputs.get("labels") if targets is None and isinstance(inputs, dict) else targets
+    return int((labels != -100).sum()) if isinstance(labels, Tensor) else count((inputs, targets))
+
+
 def micro_backward(model: nn.Module, inputs: Any, targets: Any, loss_fn: Any) -> None:
     """The batch in four parts, whose gradients add up in .grad."""
     samples, is_a_sum = count((inputs, targets)), getattr(loss_fn, "reduction", "") == "sum"
     for start in range(0, samples, size := math.ceil(samples / 4)):
         part = take((inputs, targets), slice(start, start + size))
-        share = 1 if is_a_sum else count(part) / samples
-        (share * loss_fn(forward(model, part[0]), part[1])).backward()
+        if labels := labels_in(*part):
+            share = 1 if is_a_sum else labels / labels_in(inputs, targets)
+            (share * loss_fn(forward(model, part[0]), part[1])).backward()
 
 
 def clipped_backward(model: nn.Module, inputs: Any, targets: Any, loss_fn: Any) -> None:

@@ -29,7 +29,7 @@ def _colour(ratio: float) -> str:
 
 def _size(cost: Cost) -> str:
     unit, size = bytes_unit(total := cost.peak_bytes + cost.optimizer_bytes)
-    return f"{total / size:.1f} {unit}"
+    return f"{total / size:,.{int(total < 100 * size)}f} {unit}"
 
 
 class SurveyView(View[SurveyResult]):
