@@ -86,3 +86,13 @@ def test_they_open_pretrained_distilgpt2(unavailable):
     assert lab.controls["segments"].max > 6
     rows = ModelLab(model, batch).result.rows
     assert all(rows[name].recipe for name in ("checkpoint", "fit_budget", "sparsify"))
+
+
+def test_memory_lab_takes_an_output_that_only_the_loss_can_read():
+    class Gaussian(torch.nn.Linear):
+        def forward(self, x):
+            return torch.distributions.Normal(super().forward(x), 1.0)
+
+    x, y = torch.randn(16, 4), torch.randn(16, 2)
+    lab = MemoryLab(Gaussian(4, 2), (x, y), lambda normal, y: -normal.log_prob(y).mean())
+    assert lab.result.timeline.saved_bytes >= x.nbytes

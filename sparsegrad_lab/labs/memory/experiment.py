@@ -94,13 +94,16 @@ class MemoryResult:
         )
 
 
-def _blocks(model: Any, batch: Any) -> tuple[str, ...]:
-    return () if is_chain(model) else tuple(find_blocks(model, first(batch)[0]))
+def _blocks(model: Any, batch: Any, loss_fn: Any) -> tuple[str, ...]:
+    if is_chain(model):
+        return ()
+    inputs, targets = first(batch)
+    return tuple(find_blocks(model, inputs, lambda output: loss_fn(output, targets)))
 
 
 def blocks(work: Workload) -> tuple[str, ...]:
     """What there is to checkpoint in a model that is no chain."""
-    return call(_blocks, *work[work.name][:2]).kept().run()
+    return call(_blocks, *work[work.name]).kept().run()
 
 
 def _report(work: Workload, settings: MemorySettings) -> Call[Any]:
