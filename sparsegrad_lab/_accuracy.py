@@ -5,13 +5,12 @@ a score is compared with: a causal language model's takes the label of the *next
 """
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sparsegrad_lab.batches import LossFn, class_axes, own_loss, scores
+from sparsegrad_lab.batches import LossFn, class_axes, labels_of, own_loss, scores
 
 
 def _is_torch_loss(output: Any, loss_fn: LossFn | None) -> bool:
@@ -26,7 +25,7 @@ def _is_torch_loss(output: Any, loss_fn: LossFn | None) -> bool:
 
 def hits(output: Any, inputs: Any, targets: Any, loss_fn: LossFn | None) -> tuple[float, int]:
     """How many labels the highest score got right, and of how many. Ignored ones do not count."""
-    labels = inputs.get("labels") if targets is None and isinstance(inputs, Mapping) else targets
+    labels = labels_of(inputs, targets)
     found = scores(output)
     if not isinstance(labels, Tensor) or labels.is_floating_point() or found is None:
         return math.nan, 0

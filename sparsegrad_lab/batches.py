@@ -33,6 +33,11 @@ def split(batch: Any) -> tuple[Any, Any]:
     return (batch[0], batch[1]) if is_pair else (batch, None)
 
 
+def labels_of(inputs: Any, targets: Any) -> Any:
+    """The targets, or else the inputs' `labels`, if they have any."""
+    return inputs.get("labels") if targets is None and isinstance(inputs, Mapping) else targets
+
+
 def each_tensor(change: Callable[[Tensor], Any], value: Any) -> Any:
     """`value` with each tensor changed. A mapping comes back as a dict, and other values as is."""
     if isinstance(value, Tensor):

@@ -255,3 +255,8 @@ def test_a_language_model_with_a_tokenizer_s_batch():
     assert found["micro-batches"].cosine > 0.9999  # one text is padded
     assert {"sparsify", "clipped_grads"} <= {*found}
     assert "Around each of 4 blocks" in lab.result.rows["checkpoint"].note  # the last is a norm
+
+
+def test_repeated_samples_do_not_hide_what_micro_batches_do_to_batch_norm():
+    model = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32))
+    assert not costs(ModelLab(model, regression(8), batch_size=32).run())["micro-batches"].exact

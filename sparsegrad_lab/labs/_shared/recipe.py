@@ -11,7 +11,16 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.batches import cross_entropy, each_tensor, forward, loss_of, scores, split, take
+from sparsegrad_lab.batches import (
+    count,
+    cross_entropy,
+    each_tensor,
+    forward,
+    loss_of,
+    scores,
+    split,
+    take,
+)
 
 OPTIMIZERS: dict[str, Any] = {
     "SGD": partial(torch.optim.SGD, lr=0.01),
@@ -32,6 +41,14 @@ def built_in(make: Callable[[], nn.Module], number: int = 0) -> nn.Module:
 def first(batch: Any, samples: int | None = None) -> Any:
     """A copy of the first samples of a batch, or of its inputs."""
     return each_tensor(lambda tensor: tensor.detach().clone(), take(batch, slice(samples)))
+
+
+def resized(batch: Any, samples: int) -> Any:
+    """The first samples of a batch. If it has too few, each is repeated beside itself.
+
+    Starting over instead would give every micro-batch the statistics of the whole.
+    """
+    return first(take(batch, torch.arange(samples) * count(batch) // max(samples, count(batch))))
 
 
 def with_no_targets(inputs: Any) -> tuple[Any, None]:

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab.batches import count, forward, take, tensors
+from sparsegrad_lab.batches import count, forward, tensors
 from sparsegrad_lab.labs._shared.calls import Call, call
-from sparsegrad_lab.labs._shared.recipe import first
+from sparsegrad_lab.labs._shared.recipe import resized
 from sparsegrad_lab.labs._shared.workload import Workload, fashion
 from sparsegrad_lab.labs.masks import recipe
 from sparsegrad_lab.labs.masks.result import LayerResult, MaskResult, MaskSettings
@@ -109,7 +109,7 @@ def _strides(model: nn.Module, batch: Any) -> dict[str, int]:
         if isinstance(layer, nn.Linear) or factors(layer):
             layer.register_forward_hook(partial(note, name))
     for samples in (2, 3):
-        inputs, _ = first(take(batch, torch.arange(samples) % count(batch)))
+        inputs, _ = resized(batch, samples)
         with suppress(Exception):  # a model that takes one size of batch tells nothing
             forward(model, inputs)
     return {

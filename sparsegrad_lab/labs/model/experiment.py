@@ -17,7 +17,7 @@ from sparsegrad_lab._torch_private import members
 from sparsegrad_lab.batches import count, forward
 from sparsegrad_lab.labs._shared.calls import Cache, Call, call
 from sparsegrad_lab.labs._shared.limits import BUTTON, PROBE
-from sparsegrad_lab.labs._shared.recipe import first
+from sparsegrad_lab.labs._shared.recipe import first, resized
 from sparsegrad_lab.labs._shared.workload import Workload
 from sparsegrad_lab.labs.model import reasons, recipe
 from sparsegrad_lab.labs.model.anatomy import Anatomy
@@ -72,7 +72,7 @@ def batch_sizes(model: nn.Module, batch: Any) -> list[int]:
     given = count(batch)
     sizes = {given} | {given >> i for i in range(1, 5) if given >> i > 1}
     with suppress(ValueError), untouched(model):
-        probe = recipe.resized(batch, PROBE)[0]
+        probe = resized(batch, PROBE)[0]
         for size in (2 * given, 4 * given, 8 * given):
             BUTTON.check_batch(model, lambda _: forward(model, first(probe)), size)
             sizes.add(size)
@@ -85,7 +85,7 @@ class Survey:
     def __init__(self, work: Workload, name: str, samples: int, **options: Any) -> None:
         model, batch, loss_fn = work[name]
         self.anatomy = call(Anatomy, model, batch, loss_fn).kept(8).run()
-        batch = call(recipe.resized, batch, samples).named("part")
+        batch = call(resized, batch, samples).named("part")
         self.setting = Setting(
             model, batch, loss_fn, work.overwrites_inputs(name), samples, **options
         )

@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.batches import count, forward, take
+from sparsegrad_lab.batches import count, forward, labels_of, take
 from sparsegrad_lab.labs._shared.recipe import OPTIMIZERS, first, seed
 
 
@@ -24,7 +23,7 @@ def backward(model: nn.Module, inputs: Any, targets: Tensor, loss_fn: Any) -> No
 
 def labels_in(inputs: Any, targets: Any) -> int:
     """What a mean loss divides by. Padding is marked with -100, and does not count."""
-    labels = inputs.get("labels") if targets is None and isinstance(inputs, dict) else targets
+    labels = labels_of(inputs, targets)
     return int((labels != -100).sum()) if isinstance(labels, Tensor) else count((inputs, targets))
 
 
@@ -52,11 +51,6 @@ def clipped_backward(model: nn.Module, inputs: Any, targets: Any, loss_fn: Any) 
     each = None if loss_fn is None else losses  # None stands for the model's own
     for name, total in sg.clipped_grads(model, each, inputs, targets, max_norm=1.0).items():
         model.get_parameter(name).grad = total.div_(count((inputs, targets)))
-
-
-def resized(batch: Any, samples: int) -> Any:
-    """The first samples of a batch, which starts over if it has too few."""
-    return first(take(batch, torch.arange(samples) % count(batch)))
 
 
 def step_of(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab._undo import Undo
-from sparsegrad_lab.batches import count, forward, loss_of, take, tensors
+from sparsegrad_lab.batches import count, forward, labels_of, loss_of, take, tensors
 from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs._shared.recipe import models_own_loss
 from sparsegrad_lab.labs._shared.workload import Workload
@@ -82,9 +82,8 @@ def _are_classes(labels: Any) -> bool:
 
 def _labels(samples: recipe.Ranked, names: list[str] | None) -> list[str]:
     """Where a sample has no one label, its place in the batch stands in."""
-    labels = samples.inputs.get("labels") if isinstance(samples.inputs, dict) else None
-    labels = labels if samples.labels is None else samples.labels
-    if labels is None or not _are_classes(labels):
+    labels = labels_of(samples.inputs, samples.labels)
+    if not _are_classes(labels):
         return [f"#{place}" for place in samples.order.tolist()]
     return [names[label] if names else str(label) for label in labels.tolist()]
 
