@@ -165,6 +165,12 @@ _IN_PLACE = "add sub mul div truediv floordiv mod pow matmul and or xor lshift r
 _OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE.split())}
 
 
+def op_name(func: Any) -> str:
+    """A property, such as `weight.T`, arrives as its getter or setter."""
+    name = getattr(func, "__name__", "")
+    return str(func.__self__.__name__ if name in ("__get__", "__set__") else name)
+
+
 def assigns_data(func: Any, name: str) -> bool:
     """Is this call `tensor.data = ...`?"""
     return name == "__set__" and func.__self__.__name__ == "data"

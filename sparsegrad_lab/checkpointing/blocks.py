@@ -15,19 +15,11 @@ from typing import Any
 
 from torch import nn
 
-from sparsegrad_lab.checkpointing.recording import Call, Piece, Recording
+from sparsegrad_lab.checkpointing.recording import Call, Piece, Recording, overwritten, size_of
 from sparsegrad_lab.checkpointing.rehearsal import OutputLoss, rehearsing
 
 BETTER, MUCH_BETTER = 1.1, 1.4
 TRIFLE = 0.02  # of what the largest block saves
-
-
-def _size(pieces: Any) -> int:
-    return sum(piece.bytes for piece in pieces)
-
-
-def _overwrites(call: Call, since: int) -> bool:
-    return any(moment >= since for piece in call.arguments for moment in piece.written)
 
 
 def _halved(chain: Call, first: int, last: int, depth: int) -> Call:
@@ -38,8 +30,8 @@ def _halved(chain: Call, first: int, last: int, depth: int) -> Call:
     whole = Call(chain.name, chain.number, (slice, depth), row[0].arguments, row[0].start)
     whole.end, whole.part, whole.children = row[-1].end, (first, last), row
     whole.saves, whole.work = set().union(*(c.saves for c in row)), sum(c.work for c in row)
-    before = [0, *accumulate(_size(call.saves) for call in row)]
-    safe = [i for i in range(1, len(row)) if not _overwrites(row[i], row[i].start)]
+    before = [0, *accumulate(size_of(call.saves) for call in row)]
+    safe = [i for i in range(1, len(row)) if not overwritten(row[i].arguments, row[i].start)]
     if safe:
         middle = first + min(safe, key=lambda i: abs(2 * before[i] - before[-1]))
         whole.children = [
@@ -57,7 +49,7 @@ def _group_rows(call: Call) -> None:
             last = first + len(members := [*row])
             grouped += [_halved(call, first, last, call.kind[1])] if is_bare else members
             first = last
-        call.children, call.chain = grouped, -1
+        call.children = grouped
 
 
 def _leaves(block: Call) -> Iterator[Call]:
@@ -70,7 +62,7 @@ def _leaves(block: Call) -> Iterator[Call]:
 
 def _open(call: Call, kinds: set[Any]) -> Iterator[Call]:
     for child in call.children:
-        if child.kind in kinds or child.holds_the_head or _overwrites(child, child.end):
+        if child.kind in kinds or child.holds_the_head or overwritten(child.arguments, child.end):
             yield from _open(child, kinds)
         elif child.inner:
             yield child
@@ -104,8 +96,8 @@ class Cut:
         given = (
             p for p in block.arguments - pieces - saved - lasting if self.held[p] == block.start
         )
-        copies = (p for p in block.arguments if any(m >= block.start for m in p.written))
-        return _size(more) - _size(given) - _size(copies)
+        copies = overwritten(block.arguments, block.start)
+        return size_of(more) - size_of(given) - size_of(copies)
 
     def _held_by(self, held: dict[Piece, int]) -> Callable[[int], int]:
         return _running_total((moment, piece.bytes) for piece, moment in held.items())

@@ -20,7 +20,7 @@ import numpy as np
 from sparsegrad_lab.checkpointing.blocks import Cut
 from sparsegrad_lab.checkpointing.head.deferring import Head
 from sparsegrad_lab.checkpointing.plans import CHEAP, REPLAY, STORE, Block, BlockPlan
-from sparsegrad_lab.checkpointing.recording import FLOPS_PER_BYTE, Call
+from sparsegrad_lab.checkpointing.recording import FLOPS_PER_BYTE, Call, overwritten, size_of
 from sparsegrad_lab.checkpointing.rehearsal import Rehearsal
 from sparsegrad_lab.checkpointing.trial import Trial
 
@@ -117,10 +117,9 @@ class Chooser:
     def _options(self, block: Call, with_replay: int, without: int) -> list[Option]:
         store = Option(STORE, self.cut.kept(block, block.saves), without, 0)
         stored, replayed = block.cheap()
-        work = FLOPS_PER_BYTE * sum(piece.bytes for piece in replayed)
+        work = FLOPS_PER_BYTE * size_of(replayed)
         cheap = Option(CHEAP, self.cut.kept(block, stored), without, work)
-        is_safe = not any(moment >= block.end for piece in stored for moment in piece.written)
-        pays = is_safe and cheap.kept < store.kept
+        pays = cheap.kept < store.kept and not overwritten(stored, block.end)
         return [store, *[cheap] * pays, Option(REPLAY, 0, with_replay, block.work)]
 
     def _reckon(self, chosen: list[Option]) -> int:
@@ -152,7 +151,7 @@ class Chooser:
     def cheap_throughout(self) -> Iterator[Trial]:
         """For a forward that calls bare layers and functions itself, and so has few blocks."""
         recording = self.cut.recording
-        stored = sum(piece.bytes for piece in recording.root.cheap()[0])
+        stored = size_of(recording.root.cheap()[0])
         if stored < self.cut.activations(recording.now):
             blocks = (Block("", 0, None, CHEAP),)
             yield Trial(self.rehearsal, replace(self.all(REPLAY).plan, blocks=blocks))

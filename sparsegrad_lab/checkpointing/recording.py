@@ -1,7 +1,7 @@
 """One forward pass as data: which modules it calls, and what memory each makes and saves."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -39,7 +39,7 @@ class Piece:
     bytes: int
     born: int
     parents: list["Piece"] | None  # if `recompute` would make it again from these
-    written: list[int] = field(default_factory=list)  # the moments at which it is overwritten
+    written: int = -1  # the last moment at which it is overwritten
     readers: list[list["Piece"]] = field(default_factory=list)  # the `parents` that it is among
 
     def overwrite(self, moment: int) -> None:
@@ -48,7 +48,15 @@ class Piece:
         for parents in self.readers:
             parents[:] = [old if parent is self else parent for parent in parents]
         self.parents, self.readers = None, []
-        self.written.append(moment)
+        self.written = moment
+
+
+def size_of(pieces: Iterable[Piece]) -> int:
+    return sum(piece.bytes for piece in pieces)
+
+
+def overwritten(pieces: Iterable[Piece], since: int) -> list[Piece]:
+    return [piece for piece in pieces if piece.written >= since]
 
 
 @dataclass(eq=False)
@@ -70,7 +78,7 @@ class Call:
 
     @cached_property
     def inner(self) -> int:
-        return sum(piece.bytes for piece in self.saves - self.arguments)
+        return size_of(self.saves - self.arguments)
 
     def cheap(self) -> tuple[set[Piece], set[Piece]]:
         """What `recompute` around this call would store, and what it would replay."""
@@ -127,7 +135,7 @@ class Recording(OpWatcher):
     def untiled_peak(self, head: Head) -> float:
         """A little under that of the plain step, whose loss needs three copies of the logits."""
         copies = 3 + self.returns_logits
-        return 0.98 * (sum(piece.bytes for piece in self.root.saves) + copies * head.bytes)
+        return 0.98 * (size_of(self.root.saves) + copies * head.bytes)
 
     def _work(self) -> float:
         return self._counter.flops + FLOPS_PER_BYTE * self.made

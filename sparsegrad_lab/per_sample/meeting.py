@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegrad_lab._ops import read_by_call, written_by_call
+from sparsegrad_lab._ops import op_name, read_by_call, written_by_call
 from sparsegrad_lab._torch_private import tree_map, unwrapped
 from sparsegrad_lab.per_sample import refusals, taps
 from sparsegrad_lab.per_sample.moves import Axis
 from sparsegrad_lab.per_sample.rewrites import rewritten
-from sparsegrad_lab.per_sample.rules import RULES, op_name
+from sparsegrad_lab.per_sample.rules import RULES
 from sparsegrad_lab.per_sample.weights import ExpandedWeight, derive
 
 _ARITHMETIC = (

@@ -12,11 +12,10 @@ from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab._layers import OwnProducts
-from sparsegrad_lab._ops import assigns_data
+from sparsegrad_lab._ops import assigns_data, op_name
 from sparsegrad_lab._torch_private import BatchNorm, gradient_hooks, tensors_in, will_run
 from sparsegrad_lab.per_sample.hooks import TwoWayTracker
 from sparsegrad_lab.per_sample.moves import BATCH_NORM, Axis, Where
-from sparsegrad_lab.per_sample.rules import op_name
 
 STRAY = (
     "a weight is used outside any rule: by a custom autograd.Function, or through a reference "

@@ -32,11 +32,6 @@ def register_rule(*ops: Callable[..., Any]) -> Callable[[Rule], Rule]:
     return register
 
 
-def op_name(op: Any) -> str:
-    """A property, such as `weight.T`, arrives as its getter or setter."""
-    return str(op.__self__.__name__ if op.__name__ in ("__get__", "__set__") else op.__name__)
-
-
 def rows(tensor: Tensor, features: int = 1) -> Tensor:
     """(B, *anything, *features) as (B, T, *features)."""
     if (between := tensor.dim() - 1 - features) == 0:

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from sparsegrad_lab._ops import op_name
 from sparsegrad_lab._torch_private import saves_are_hooked, version, view_base, will_run
 from sparsegrad_lab.per_sample import refusals
 from sparsegrad_lab.per_sample.moves import Axis
-from sparsegrad_lab.per_sample.rules import RULES, Rule, op_name
+from sparsegrad_lab.per_sample.rules import RULES, Rule
 from sparsegrad_lab.per_sample.terms import Dense, Term, regroup
 from sparsegrad_lab.per_sample.weights import ExpandedWeight, to_parameters
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsegrad_lab._layers import autocast_dtype
-from sparsegrad_lab._ops import storage_of
+from sparsegrad_lab._ops import op_name, storage_of
 from sparsegrad_lab._torch_private import tensors_in, tree_map, unwrapped, version
 from sparsegrad_lab.batches import each_tensor
 from sparsegrad_lab.checkpointing.head.product import (
@@ -36,11 +36,6 @@ ABOUT += "is_leaf is_cpu is_cuda is_sparse is_nested is_meta nbytes grad_fn"
 RESHAPES = "view reshape flatten unflatten squeeze unsqueeze transpose permute movedim narrow "
 RESHAPES += "contiguous __getitem__ mT T"
 ROW_BY_ROW = "float double half bfloat16 to type_as add sub mul div tanh __rmul__ __truediv__"
-
-
-def _name(func: Any) -> str:
-    name = getattr(func, "__name__", "")
-    return func.__self__.__name__ if name == "__get__" else name
 
 
 def _step(func: Any, args: Any, kwargs: Any) -> Step:
@@ -144,7 +139,7 @@ class Logits(Tensor):
         return result if divisor is not None else result.view(target.shape)
 
     def _put_off(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
-        name, operands = _name(func), tensors_in([args, kwargs])
+        name, operands = op_name(func), tensors_in([args, kwargs])
         if self.product.whole is not None or any(isinstance(t, Logits) for t in operands):
             return None
         if name == "clone" and self.is_linked:
@@ -163,7 +158,7 @@ class Logits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with unwrapped():
-            if _name(func) in ABOUT.split():
+            if op_name(func) in ABOUT.split():
                 return func(*args, **kwargs)
             if args and isinstance(args[0], cls):
                 with suppress(Exception):  # if the call is at fault, the real tensor will say so
