@@ -1,9 +1,10 @@
-"""What the benchmarks share: saying where they ran, and printing a Markdown table."""
+"""What the benchmarks share: the machine's name, Markdown tables, and an independent peak."""
 
+import gc
 import platform
-from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,8 +27,34 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def allocator_peak(step: Callable[[], object]) -> int:
-    """The peak by the profiler's raw memory events, with none of this library's code."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    """The peak by the profiler's raw memory events, with none of this library's code.
+
+    The profiler also reports the release of blocks from earlier profiles, so releases are matched
+    by address. The garbage collector is held off, since it runs at no fixed moment.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.profiler.profile(profile_memory=True) as profile:
+            step()
+        events = [*_memory_events(profile.profiler.kineto_results.experimental_event_tree())]
+    finally:
+        if was_collecting:
+            gc.enable()
+    live: dict[int, int] = {}
+    total = peak = 0
+    for _, size, address in sorted(events, key=lambda event: event[0]):
+        total -= live.pop(address, 0)
+        if size > 0:
+            live[address] = size
+            total += size
+        peak = max(peak, total)
+    return peak
+
+
+def _memory_events(nodes: Iterable[Any]) -> Iterator[tuple[int, int, int]]:
+    """Time, bytes (negative for a release) and address."""
+    for node in nodes:
+        if node.name == "[memory]":
+            yield node.start_time_ns, node.extra_fields.alloc_size, node.extra_fields.ptr
+        yield from _memory_events(node.children)

@@ -1,11 +1,12 @@
+import gc
 import os
 import subprocess
 import sys
 from collections import Counter
-from itertools import accumulate
 
 import pytest
 import torch
+from common import allocator_peak
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -24,16 +25,35 @@ def step_of(model, x, forward=None, optimizer=None):
     return step
 
 
-def allocator_peak(step, device):
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+def peak_on(device, step):
+    if device.type != "cuda":
+        return allocator_peak(step)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def test_the_allocator_s_peak_leaves_out_what_an_earlier_step_left():
+    def step():
+        left.clear()  # as zero_grad does, or the garbage collector
+        torch.empty(1000, dtype=torch.uint8)
+
+    left = []
+    assert allocator_peak(lambda: left.append(torch.empty(900, dtype=torch.uint8))) == 900
+    assert allocator_peak(step) == 1000
+
+
+def test_the_allocator_s_peak_does_not_depend_on_when_garbage_is_collected():
+    def step():
+        cycle = [torch.empty(900, dtype=torch.uint8)]
+        cycle.append(cycle)
+        del cycle
+        [[] for _ in range(10**5)]  # enough to set the collector off
+        torch.empty(1000, dtype=torch.uint8)
+
+    assert allocator_peak(step) == 1900
+    assert gc.isenabled()
 
 
 MODELS = {
@@ -54,7 +74,7 @@ def test_peak_matches_the_allocator(make, device):
     step()
     report = sg.measure(step)
     assert report.device.type == device.type
-    assert report.peak_bytes == pytest.approx(allocator_peak(step, device), rel=0.05)
+    assert report.peak_bytes == pytest.approx(peak_on(device, step), rel=0.05)
 
 
 def test_peak_of_known_allocations():
