@@ -6,12 +6,14 @@ Each lab is built by its lesson's own cell. Claims about seconds are left to the
 import ast
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import nbformat
 import numpy as np
 import pytest
 
 from sparsegrad_lab import labs
+from sparsegrad_lab.labs.model.techniques import TECHNIQUES, DoesNotApply
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 
@@ -22,8 +24,10 @@ def cells_of(path):
 
 def opened(lesson, name):
     (path,) = NOTEBOOKS.glob(f"{lesson}_*.ipynb")
-    (cell,) = (cell for cell in cells_of(path) if re.search(rf"^{name} = \w+Lab\(", cell, re.M))
-    exec(cell, names := {**vars(labs)})
+    cells, names = cells_of(path), {**vars(labs)}
+    (cell,) = (cell for cell in cells if re.search(rf"^{name} = \w+Lab\(", cell, re.M))
+    imports = re.findall(r"^(?:import|from) .*", cells[0], re.M)
+    exec("\n".join([*imports, cell]), names)
     return names[name]
 
 
@@ -246,6 +250,18 @@ def test_09_replays_save_memory_and_sparse_gradients_do_not():
     assert flops == pytest.approx((2 / 3, 1 / 2), abs=0.05)
     notch(lab, "budget", -2)
     assert [name for name in costs if not lab.result.rows[name].cost] == ["fit_budget"]
+
+
+def test_09_resnet_saves_more_at_a_larger_batch(monkeypatch):
+    def saving():
+        return 1 - lab.run().result.rows["fit_budget"].cost.memory
+
+    for name in TECHNIQUES.keys() - {"plain", "fit_budget"}:  # all ten would take minutes
+        monkeypatch.setitem(TECHNIQUES, name, Mock(side_effect=DoesNotApply("not measured")))
+    lab = opened("09", "resnet")
+    small = saving()
+    lab.set(batch_size=64)
+    assert small < 0.15 < saving()
 
 
 def test_10_the_logits_are_the_peak_and_each_remedy_has_its_part():
