@@ -41,6 +41,10 @@ def _facts(model: nn.Module, inputs: dict[str, Any]) -> dict[str, tuple[Any, ...
     return {name: (tuple(t.shape), t.dtype, t.requires_grad) for name, t in found.items()}
 
 
+def _classes(model: nn.Module) -> dict[str, str]:
+    return {name: type(module).__name__ for name, module in model.named_modules() if name}
+
+
 def _autocast(inputs: dict[str, Any]) -> Any:
     return next(filter(None, (autocast_dtype(x.device.type) for x in tensors(inputs))), "off")
 
@@ -63,11 +67,13 @@ class Assumptions(NamedTuple):
     autocast: Any
     training: frozenset[int]
     loss_room: tuple[float, float]  # as in `Needs`
+    classes: tuple[tuple[str, str], ...] = ()  # each module's name, and that of its class
 
     @staticmethod
     def of(model: nn.Module, example: Any, room: Needs, training: frozenset[int]) -> "Assumptions":
         inputs = by_name(model.forward, *arguments(example))
-        return Assumptions(_facts(model, inputs), _autocast(inputs), training, (room[0], room[1]))
+        facts, classes = _facts(model, inputs), tuple(_classes(model).items())
+        return Assumptions(facts, _autocast(inputs), training, (room[0], room[1]), classes)
 
     @staticmethod
     def of_a_shape(model: nn.Module, shape: torch.Size, loss_room: float) -> "Assumptions":
@@ -92,6 +98,10 @@ class Assumptions(NamedTuple):
                 found.append(f"{name} now needs a gradient")
         if self.autocast not in (None, autocast := _autocast(inputs)):
             found.insert(0, f"autocast is {autocast} and not {self.autocast}")
+        now = _classes(model)
+        for name, planned in self.classes:
+            if now.get(name, planned) != planned:
+                found.append(f"{name!r} is now a {now[name]} and not a {planned}")
         for i, (name, module) in enumerate(model.named_modules()):
             if module.training and i not in self.training:
                 found.append(f"{name!r} is now in training mode")

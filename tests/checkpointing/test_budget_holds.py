@@ -185,6 +185,11 @@ CHANGES = {
     ),
     "autocast is torch.bfloat16 and not off": lambda f, x: torch.autocast("cpu")(f)(x),
     "'6' is now in training mode": lambda f, x: nn.Module.train(f[6]) and f(x),
+    "'0.0' is now a SparseGradLinear and not a Linear": lambda f, x: (
+        sg.sparsify(f, sg.Fixed(0.5)),
+        f(x),
+    ),
+    "'5.1' is now a Mish and not a GELU": lambda f, x: f[5].add_module("1", nn.Mish()) or f(x),
 }
 
 
