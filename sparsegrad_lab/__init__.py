@@ -23,7 +23,7 @@ from sparsegrad_lab.per_sample.rules import register_rule
 from sparsegrad_lab.sparse.convert import densify, sparsify
 from sparsegrad_lab.sparse.layers import SparseGradConv1d, SparseGradConv2d, SparseGradLinear
 from sparsegrad_lab.sparse.observers import record
-from sparsegrad_lab.sparse.policies import Fixed, TinyProp
+from sparsegrad_lab.sparse.policies import Fixed, Policy, TinyProp
 from sparsegrad_lab.training import evaluate, fit
 
 __version__ = "0.1.0"
@@ -33,6 +33,7 @@ __all__ = [
     "Fixed",
     "GridLinear",
     "GridMLP",
+    "Policy",
     "ReplayMismatch",
     "SparseGradConv1d",
     "SparseGradConv2d",

@@ -13,13 +13,14 @@ class OwnProducts(nn.Module):
 
 def autocast_dtype(device: str) -> torch.dtype | None:
     """What autocast casts to on this kind of device, if it is on."""
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    is_known = device == "cpu" or torch.amp.is_autocast_available(device)
+    is_on = is_known and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_on else None
 
 
 def autocast(x: Tensor, *parameters: Tensor | None) -> list[Any]:
     """Cast as autocast would, but ahead of a Function, so that backward sees one dtype."""
-    if (dtype := autocast_dtype(x.device.type)) is None:
+    if (dtype := autocast_dtype("cpu" if x.is_cpu else x.device.type)) is None:  # `device` is slow
         return [x, *parameters]
     eligible = (torch.float32, torch.float16, torch.bfloat16)
     return [t.to(dtype) if t is not None and t.dtype in eligible else t for t in (x, *parameters)]

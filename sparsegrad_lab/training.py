@@ -55,6 +55,9 @@ class History:
     train: list[Score] = field(default_factory=list)  # averaged while the weights were moving
     test: list[Score] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)  # training alone
+    # The sparse layers' backward products that were kept, over those of dense layers in their
+    # place. This is how papers count, and it does not depend on the path that ran.
+    work: list[float] = field(default_factory=list)
     layers: dict[str, LayerHistory] = field(default_factory=dict)
 
 
@@ -181,6 +184,8 @@ def fit(
                 score = run_epoch(model, batches, loss_fn, _device(model), optimizer, after_batch)
             history.seconds.append(time.perf_counter() - start)
             history.train.append(score)
+            dense = sum(sums.dense_products for sums in tallies.values())
+            history.work.append(sum(s.products for s in tallies.values()) / dense if dense else 1.0)
             for name, sums in tallies.items():
                 layer = history.layers.setdefault(name, LayerHistory())
                 layer.ratio.append(sums.mean(sums.ratio))

@@ -13,7 +13,6 @@ import mmap
 import random
 import sys
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -22,12 +21,13 @@ from torch.testing import assert_close
 import sparsegrad_lab as sg
 from sparsegrad_lab.blocksparse import kernels as blocks
 from sparsegrad_lab.blocksparse import products
-from sparsegrad_lab.sparse.kernels import COMPILED, conv, linear, select
+from sparsegrad_lab.sparse.kernels import COMPILED, conv, entries, linear, select, shares
 from sparsegrad_lab.sparse.paths import force_path
-from sparsegrad_lab.sparse.selection import select as selection_of
+from sparsegrad_lab.sparse.picks import Marked, Sampled, Top
+from sparsegrad_lab.sparse.shares import Budget
 
 SPECIAL = [0.0, -0.0, 1e-45, -1e-40, 1e-38, 3e38, float("inf"), -float("inf"), float("nan")]
-SIZES = [1, 2, 3, 7, 8, 9, 15, 16, 31, 33, 63, 64, 65, 100, 128, 129, 200, 321]
+SIZES = [1, 2, 3, 7, 8, 9, 15, 16, 31, 33, 63, 64, 65, 100, 128, 129, 200, 321, 1100]
 REFUSED = ValueError, RuntimeError, IndexError, TypeError
 counts = Counter()
 
@@ -50,11 +50,17 @@ def fence(module, name):
 
     def call(*arguments):
         counts[f"{module.__name__.rpartition('.')[2]}.{name}"] += 1
-        copies = [fenced(a) if isinstance(a, np.ndarray) else a for a in arguments]
-        result = kernel(*copies)
-        for original, copied in zip(arguments, copies, strict=True):
-            if isinstance(original, np.ndarray):
-                original[...] = copied
+        pairs = []
+
+        def fence_in(argument):
+            if isinstance(argument, np.ndarray):
+                pairs.append((argument, fenced(argument)))
+                return pairs[-1][1]
+            return tuple(map(fence_in, argument)) if isinstance(argument, tuple) else argument
+
+        result = kernel(*fence_in(arguments))
+        for original, copied in pairs:
+            original[...] = copied
         return result
 
     setattr(module, name, call)
@@ -70,7 +76,7 @@ def values(*shape, among=SPECIAL):
 class Wild(sg.Fixed):
     def share(self, Y, Y_max, depth):
         draws = np.random.default_rng(len(Y) + depth)
-        return draws.choice([-1e300, -1, 0, 0.3, 1, 7, np.inf, np.nan][: 5 + depth], len(Y))
+        return draws.choice([-1e-7, 0, 1e-300, 0.3, 1, 1 + 1e-7, 7, np.nan][: 5 + depth], len(Y))
 
 
 def sparse_layer():
@@ -126,14 +132,18 @@ def sparse_abuse():
 def false_selection():
     samples, units, inputs = random.choices(SIZES, k=3)
     g = values(samples, units)
-    K = np.array(
-        random.choices([-(2**63), -1, 0, 1, units, 2**63 - 1], k=random.choice([samples, 1]))
-    )
-    mask = select.top_mask(g, K)
-    kept = selection_of(g, sg.SparseGradLinear(1, 1, policy=sg.Fixed(0.2)), COMPILED)
+    wild = [-(2**63), -1, 0, 1, units, 2**63 - 1][random.choice([0, 2]) : random.choice([5, 6])]
+    K = np.array(random.choices(wild, k=random.choice([samples, samples, 1])))
+    select.top_mask(g, K)
     bytes_ = torch.randint(4, g.shape, dtype=torch.uint8).view(torch.bool)
-    kept = replace(
-        kept, mask=random.choice([mask, bytes_]), K=random.choice([kept.K, kept.K * 0 + units])
+    lots = values(random.choice([samples + units, samples + units, units]))
+    budget = Budget(None, 0.0, None, K, units, True)
+    kept = random.choice(
+        [
+            Top(g, K, budget, COMPILED),
+            Marked(g, K, budget, bytes_),
+            Sampled(g, K, budget, random.choice([*SPECIAL, 1.0]), lots),
+        ]
     )
     linear.linear_gradients(kept, values(samples, inputs), values(units, inputs))
 
@@ -142,7 +152,7 @@ def block_layer():
     layout = torch.rand(random.randint(1, 6), random.randint(1, 6)) < random.random()
     b = random.choice([1, 2, 3, 4, 7, 8, 16, 20, 32, 40])
     layer = sg.BlockSparseLinear(layout, b, gated=random.random() < 0.5)
-    return layer, torch.randn(random.choice(SIZES), layer.in_features, requires_grad=True)
+    return layer, torch.randn(random.choice(SIZES[:-1]), layer.in_features, requires_grad=True)
 
 
 def block_gradients():
@@ -197,7 +207,9 @@ if __name__ == "__main__":
     torch.ones(10**6).sum()  # the second thread starts now, and never flushes
     products.TINY = 0
     for module, names in {
-        select: ["_errors", "_top_mask"],
+        select: ["_survey", "_top_mask", "_split_at", "_count_drawn"],
+        shares: ["_on_a_line"],
+        entries: ["_list"],
         linear: ["_gradients"],
         conv: ["_gradients"],
         blocks: ["_multiply", "_add_outers"],

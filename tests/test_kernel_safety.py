@@ -13,7 +13,7 @@ def test_no_kernel_leaves_its_arrays():
     done = subprocess.run([sys.executable, SCRIPT, "0", "100"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     counts = ast.literal_eval(done.stdout)
-    assert len(counts) == 6 + 2  # the kernels, the results compared and the refusals
+    assert len(counts) == 10 + 2  # the kernels, the results compared and the refusals
     assert min(counts.values()) >= 20
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sparsegrad_lab._torch_private import library_path, transform_is_active
 
 MOST_ENTRIES = 2**31 - 1  # of a tensor, since the kernels list places as int32
+_PLAIN = Tensor, nn.Parameter
 
 try:  # the address of the function that hands work to torch's threads
     OPENMP = ctypes.cast(ctypes.CDLL(library_path()).GOMP_parallel, ctypes.c_void_p).value or 0
@@ -26,17 +27,16 @@ def threads() -> int:
 
 def can_take(*tensors: Tensor | None) -> bool:
     """Kernels read plain float32 memory, and autograd cannot see into them."""
-    return (
-        not torch.is_grad_enabled()  # in backward, that means create_graph=True
-        and not (torch.compiler.is_compiling() or transform_is_active())
-        and all(
-            type(t) in (Tensor, nn.Parameter)
-            and (t.is_cpu and t.dtype == torch.float32 and t.layout == torch.strided)
+    if torch.is_grad_enabled():  # in backward, that means create_graph=True
+        return False
+    for t in tensors:
+        if t is not None and not (
+            type(t) in _PLAIN
+            and (t.is_cpu and t.dtype is torch.float32 and t.layout is torch.strided)
             and 0 < t.numel() <= MOST_ENTRIES
-            for t in tensors
-            if t is not None
-        )
-    )
+        ):
+            return False
+    return not (torch.compiler.is_compiling() or transform_is_active())
 
 
 def check_shapes(**pairs: tuple[Sequence[int], Sequence[int]]) -> None:

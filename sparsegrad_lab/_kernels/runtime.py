@@ -23,6 +23,7 @@ from torch import Tensor
 from sparsegrad_lab._kernels import OPENMP, threads
 
 Team = tuple[int, int]  # the address of OpenMP's GOMP_parallel, and how many threads to use
+ALONE: Team = 0, 1
 SMALL = 20_000  # below this many steps, waking a thread costs more than it saves
 PATIENCE = 300  # seconds to wait for another process to compile a kernel
 
@@ -30,8 +31,8 @@ inline = numba.njit(inline="always")
 compiled = numba.njit(fastmath={"reassoc"})  # sums may be reordered, so that they vectorise
 
 
-def team(steps: int) -> Team:
-    return OPENMP, threads() if steps >= SMALL else 1
+def team(steps: int, most: int = 2**31) -> Team:
+    return (OPENMP, min(threads(), most)) if steps >= SMALL else ALONE
 
 
 def kernel(arguments: str) -> Callable[[Any], Any]:

@@ -14,9 +14,12 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model
 
 NO_SIGN = np.int32(0x7FFFFFFF)  # all other bits of a float
+# Floats in the widest register. Numba's cache is kept apart by these same features.
+LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
 
 
 class Lanes(types.Type):
@@ -31,10 +34,45 @@ class _InRegisters(models.PrimitiveModel):
         super().__init__(manager, lanes, lanes.llvm)
 
 
+def address(context: Any, builder: Any, kind: Any, array: Any, offset: Any, of: Any) -> Any:
+    """Of `array[offset]`, as a pointer to the LLVM type `of`."""
+    data = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [offset]), of.as_pointer())
+
+
 def _address(context: Any, builder: Any, signature: Any, values: Any, vector: Any) -> Any:
-    """Of `array[offset]`, which are the call's first two arguments."""
-    data = context.make_array(signature.args[0])(context, builder, values[0]).data
-    return builder.bitcast(builder.gep(data, [values[1]]), vector.as_pointer())
+    """Where the array and the offset are the call's first two arguments."""
+    return address(context, builder, signature.args[0], values[0], values[1], vector)
+
+
+def repeated(builder: Any, value: Any, count: int) -> Any:
+    """A vector with the value in every lane."""
+    empty = ir.Constant(ir.VectorType(value.type, count), None)
+    first = builder.insert_element(empty, value, cgutils.int32_t(0))
+    all_first = ir.Constant(ir.VectorType(cgutils.int32_t, count), None)
+    return builder.shuffle_vector(first, first, all_first)
+
+
+def multiply_add(builder: Any, total: Any, scale: Any, vector: Any) -> Any:
+    fused = ["contract"]  # allows one instruction for both, where there is one
+    scales = repeated(builder, scale, vector.type.count)
+    return builder.fadd(total, builder.fmul(scales, vector, flags=fused), flags=fused)
+
+
+def transposed(builder: Any, rows: list[Any]) -> list[Any]:
+    """Of a square of vectors. It swaps the off-diagonal quarters of each 2×2, each 4×4, ..."""
+    size = len(rows)
+    for bit in (2**power for power in range(size.bit_length() - 1)):
+        picks = [size + j - bit if j & bit else j for j in range(size)]
+        orders = [
+            ir.Constant(ir.VectorType(cgutils.int32_t, size), [p + shift for p in picks])
+            for shift in (0, bit)
+        ]
+        rows = [
+            builder.shuffle_vector(rows[i & ~bit], rows[i | bit], orders[i & bit > 0])
+            for i in range(size)
+        ]
+    return rows
 
 
 @intrinsic(prefer_literal=True)
@@ -59,12 +97,7 @@ def add_scaled(typing: Any, total: Any, scale: Any, lanes: Any) -> Any:
     """total + scale * lanes"""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = total.llvm
-        first = builder.insert_element(ir.Constant(vector, None), values[1], cgutils.int32_t(0))
-        all_first = ir.Constant(ir.VectorType(cgutils.int32_t, vector.count), None)
-        scales = builder.shuffle_vector(first, first, all_first)
-        fused = ["contract"]  # allows one instruction for both, where there is one
-        return builder.fadd(values[0], builder.fmul(scales, values[2], flags=fused), flags=fused)
+        return multiply_add(builder, *values)
 
     return total(total, types.float32, total), build
 
@@ -92,38 +125,50 @@ def transpose_8x8(
             offsets = (builder.add(first, builder.mul(apart, apart.type(i))) for i in range(8))
             return [_address(context, builder, signature, (array, o), vector) for o in offsets]
 
-        lanes = [builder.load(address, align=4) for address in rows(*values[:3])]
-        for bit in (1, 2, 4):  # swap the off-diagonal quarters of each 2×2, 4×4 and 8×8 square
-            picks = [8 + j - bit if j & bit else j for j in range(8)]
-            orders = [
-                ir.Constant(ir.VectorType(cgutils.int32_t, 8), [p + shift for p in picks])
-                for shift in (0, bit)
-            ]
-            lanes = [
-                builder.shuffle_vector(lanes[i & ~bit], lanes[i | bit], orders[i & bit > 0])
-                for i in range(8)
-            ]
-        for row, address in zip(lanes, rows(*values[3:]), strict=True):
-            builder.store(row, address, align=4)
+        lanes = transposed(builder, [builder.load(at, align=4) for at in rows(*values[:3])])
+        for row, to in zip(lanes, rows(*values[3:]), strict=True):
+            builder.store(row, to, align=4)
         return context.get_dummy_value()
 
     return types.void(source, types.intp, types.intp, out, types.intp, types.intp), build
 
 
 @intrinsic
-def nonzero_bits(typing: Any, array: Any, offset: Any) -> Any:
-    """Bit i says whether array[offset + i] is non-zero, for 64 floats or booleans."""
+def stream(typing: Any, array: Any, offset: Any, total: Any) -> Any:
+    """`store`, straight to memory, which spares reading the old values into the cache first.
+
+    The address must be a multiple of 64, and `end_streams` must follow.
+    """
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        is_float = array.dtype == types.float32
-        vector = ir.VectorType(ir.IntType(32 if is_float else 8), 64)
+        to = _address(context, builder, signature, values, total.llvm)
+        hint = builder.module.add_metadata([cgutils.int32_t(1)])
+        builder.store(values[2], to, align=64).set_metadata("nontemporal", hint)
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp, total), build
+
+
+@intrinsic
+def end_streams(typing: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return types.void(), build
+
+
+@intrinsic
+def set_bits(typing: Any, flags: Any, offset: Any) -> Any:
+    """Bit i says whether flags[offset + i] is True, for 64 of them."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = ir.VectorType(cgutils.int8_t, 64)
         loaded = builder.load(_address(context, builder, signature, values, vector), align=1)
-        if is_float:  # as integers, which no floating-point mode has a say in
-            loaded = builder.and_(loaded, ir.Constant(vector, [int(NO_SIGN)] * 64))
         differs = builder.icmp_unsigned("!=", loaded, ir.Constant(vector, None))
         return builder.bitcast(differs, ir.IntType(64))
 
-    return types.int64(array, types.intp), build
+    return types.int64(flags, types.intp), build
 
 
 @intrinsic

@@ -14,8 +14,11 @@ from sparsegrad_lab.sparse.layers import (
     SparseGradLayer,
     SparseGradLinear,
 )
+from sparsegrad_lab.sparse.picks import Marked, Selection
 from sparsegrad_lab.sparse.policies import Policy, TinyProp, check_policy
-from sparsegrad_lab.sparse.selection import IN_TORCH, Budget, Ranking, Selection, errors, select
+from sparsegrad_lab.sparse.ranking import IN_TORCH, Ranking, survey
+from sparsegrad_lab.sparse.selection import select
+from sparsegrad_lab.sparse.shares import Budget
 
 
 @dataclass(eq=False)
@@ -88,29 +91,31 @@ class TinyPropLayer(SparseGradLayer):
 
         def share(Y: Any, Y_max: float, depth: int) -> Any:
             self.Y_max = Y_max
-            return torch.as_tensor(self.BPR(params, torch.from_numpy(Y))).numpy(force=True)
+            given = torch.as_tensor(self.BPR(params, torch.from_numpy(Y)))
+            return given.numpy(force=True).clip(0, 1)  # a subclass's BPR may count on K's clamp
 
         policy = SimpleNamespace(share=share, pick="top", decay=1.0)
         rule: Any = SimpleNamespace(policy=policy, depth=self.depth, Y_max=self.Y_max)
-        mask = self._counted(select(grad_output, rule, IN_TORCH)).mask
+        Y, _ = survey(grad_output, False)
+        mask = self._counted(select(grad_output, Y, rule, IN_TORCH)).mask
         order = grad_output.detach().abs().argsort(dim=1, descending=True, stable=True)
         samples, ranks = mask.gather(1, order).nonzero().T
         indices = torch.stack([samples, order[samples, ranks]])
         return indices, grad_output[*indices]
 
-    def choose(self, g: Tensor, ranking: Ranking) -> Selection:
+    def choose(self, g: Tensor, Y: Any, ranking: Ranking) -> Selection:
         """Backward goes by way of the two published methods only if a subclass has changed one."""
         kind = type(self)
         if (kind.BPR, kind.selectGradients) == (TinyPropLayer.BPR, TinyPropLayer.selectGradients):
-            return self._counted(select(g, self, ranking))
+            return self._counted(select(g, Y, self, ranking))
         flat = g.flatten(1)
         indices, kept = self.selectGradients(flat, self.tpParams)
         places = tuple(indices.long())
         mask = torch.zeros_like(flat, dtype=torch.bool).index_put_(places, g.new_ones(()).bool())
         K, N = mask.sum(1).cpu().numpy(), flat.shape[1]
-        budget = Budget(errors(g), self.Y_max, K / N, K, N, finite=True)
+        budget = Budget(Y, self.Y_max, K / N, K, N, finite=True)
         values = torch.zeros_like(flat).index_put(places, kept)
-        return Selection(values.reshape(g.shape), mask.reshape(g.shape), K, budget)
+        return Marked(values.reshape(g.shape), K, budget, mask.reshape(g.shape))
 
     def _counted(self, kept: Selection) -> Selection:
         if len(kept.K):

@@ -30,26 +30,26 @@ class SparseLinear(torch.autograd.Function):
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         # A computed weight (normalised, say) passes its gradient on to ops that need it dense.
         # So does DistributedDataParallel, which expects sparse gradients from embeddings alone.
-        ctx.row_sparse = sparse_grad and needs_weight and weight.is_leaf and not inside_ddp()
-        ctx.rule, ctx.fan_in, ctx.dtype = rule, weight.shape[1], weight.dtype
+        row_sparse = sparse_grad and needs_weight and weight.is_leaf and not inside_ddp()
+        ctx.settings = rule, weight.shape[1], weight.dtype if row_sparse else None
         return F.linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Gradients:
         x, weight = ctx.saved_tensors
-        if weight is not None and weight.dtype != g.dtype:  # autocast, with a row-sparse gradient
+        rule, fan_in, row_dtype = ctx.settings
+        if row_dtype and weight is not None:  # autocast has left the weight as it is
             weight = weight.to(g.dtype)
 
-        kept = ctx.rule.choose(g, choose_ranking(g, ctx.fan_in))
-        path = choose_path(kept, x, weight, ctx.fan_in)
-        notify(ctx.rule, g, kept, path.name)
+        ranking = choose_ranking(g, x, weight, fan_in)
+        Y, grad_bias = ranking.survey(g, ctx.needs_input_grad[2])  # no product, so nothing to save
+        kept = rule.choose(g, Y, ranking)
+        path = choose_path(kept, ranking, fan_in)
+        notify(rule, g, kept, path.name, fan_in * ((x is not None) + (weight is not None)))
 
-        if ctx.row_sparse:
-            grad_x, grad_weight = path.row_sparse(kept, x, weight, ctx.dtype)
-        else:
-            grad_x, grad_weight = path.linear(kept, x, weight)
-        grad_bias = g.sum(0) if ctx.needs_input_grad[2] else None  # no product, so nothing to save
-        return grad_x, grad_weight, grad_bias, None, None
+        if row_dtype:
+            return *path.row_sparse(kept, x, weight, row_dtype), grad_bias, None, None
+        return *path.linear(kept, x, weight), grad_bias, None, None
 
 
 class SparseConv(torch.autograd.Function):
@@ -60,15 +60,17 @@ class SparseConv(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rule: Rule, geometry: Geometry
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.rule, ctx.geometry, ctx.fan_in = rule, geometry, weight.shape[1:].numel()
+        ctx.settings = rule, geometry, weight.shape[1:].numel()
         return geometry.convolve(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Gradients:
-        x, weight = ctx.saved_tensors
+        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        rule, geometry, fan_in = ctx.settings
 
-        kept = ctx.rule.choose(g, choose_ranking(g, ctx.fan_in))
-        path = choose_path(kept, x, weight, ctx.fan_in, ctx.geometry.groups)
-        notify(ctx.rule, g, kept, path.name)
+        ranking = choose_ranking(g, x, weight, fan_in)
+        kept = rule.choose(g, ranking.survey(g, False)[0], ranking)
+        path = choose_path(kept, ranking, fan_in, weight.shape[1], geometry.groups)
+        notify(rule, g, kept, path.name, fan_in * sum(needs[:2]))
 
-        return *path.conv(kept, x, weight, ctx.geometry, ctx.needs_input_grad[:3]), None, None
+        return *path.conv(kept, x, weight, geometry, needs), None, None

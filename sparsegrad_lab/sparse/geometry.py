@@ -18,10 +18,10 @@ class Geometry(NamedTuple):
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return (F.conv1d if len(self.stride) == 1 else F.conv2d)(x, weight, bias, *self)
 
-    def output_shape(self, x: Tensor, weight: Tensor) -> tuple[int, ...]:
-        sides = zip(x.shape[2:], weight.shape[2:], *self[:3], strict=True)
+    def output_shape(self, x: tuple[int, ...], weight: tuple[int, ...]) -> tuple[int, ...]:
+        sides = zip(x[2:], weight[2:], *self[:3], strict=True)
         spans = ((n + 2 * pad - gap * (taps - 1), step) for n, taps, step, pad, gap in sides)
-        return len(x), len(weight), *((span - 1) // step + 1 for span, step in spans)
+        return x[0], weight[0], *((span - 1) // step + 1 for span, step in spans)
 
     def gradients(
         self, g: Tensor, x: Tensor, weight: Tensor, needs_x: bool, needs_weight: bool

@@ -151,7 +151,7 @@ class _SparseGradConv(CustomConvolution, SparseGradLayer):
             x = F.pad(x, pads, "constant" if self.padding_mode == "zeros" else self.padding_mode)
             padding = (0,) * len(padding)
 
-        geometry = Geometry(self.stride, padding, self.dilation, self.groups)
+        geometry = Geometry(tuple(self.stride), padding, tuple(self.dilation), self.groups)
         output = SparseConv.apply(*autocast(x, weight, bias), self, geometry)
         return output.squeeze(0) if unbatched else output
 

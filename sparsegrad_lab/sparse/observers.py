@@ -14,20 +14,22 @@ from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab._undo import Undo
-from sparsegrad_lab.sparse.selection import Rule, Selection
+from sparsegrad_lab.sparse.picks import Selection
+from sparsegrad_lab.sparse.selection import Rule
 
-Observer = Callable[[Tensor, Selection, str], None]  # the gradient, what was kept, and the path
+# Of the gradient, what was kept, the path, and the multiply-adds that one entry costs.
+Observer = Callable[[Tensor, Selection, str, int], None]
 _observers: dict[Rule, list[Observer]] = {}
 
 
-def notify(rule: Rule, g: Tensor, kept: Selection, path: str) -> None:
+def notify(rule: Rule, g: Tensor, kept: Selection, path: str, cost: int) -> None:
     for observer in _observers.get(rule, ()):
-        observer(g, kept, path)
+        observer(g, kept, path, cost)
 
 
 @contextmanager
 def _observe(model: nn.Module, observer: Callable[..., None]) -> Iterator[list[str]]:
-    """Call `observer(name, g, kept, path)` in each backward pass. Yields the layers' names."""
+    """Call an `Observer`, with a name first, in each backward pass. Yields the layers' names."""
     _checks.module("model", model)
     layers: dict[str, Rule] = {n: m for n, m in model.named_modules() if isinstance(m, Rule)}
     attached = {layer: partial(observer, name) for name, layer in layers.items()}
@@ -67,8 +69,9 @@ def record(model: nn.Module) -> Iterator[dict[str, list[SeenMask]]]:
     """
     seen: dict[str, list[SeenMask]] = {}
 
-    def keep(name: str, g: Tensor, kept: Selection, path: str) -> None:
-        K, ratio, Y = map(torch.tensor, (kept.K, kept.budget.ratio, kept.budget.Y))
+    def keep(name: str, g: Tensor, kept: Selection, path: str, cost: int) -> None:
+        K, ratio = torch.tensor(kept.K), torch.tensor(kept.budget.ratio)
+        Y = torch.tensor(kept.budget.Y, dtype=torch.float64)
         gradient, mask = g.detach().clone(), kept.mask.contiguous()
         seen[name].append(SeenMask(gradient, mask, K, ratio, Y, kept.budget.Y_max, path))
 
@@ -85,6 +88,8 @@ class Tally:
     ratio: float = 0.0
     K: int = 0
     N: int = 0
+    products: int = 0  # multiply-adds of the kept entries
+    dense_products: int = 0
 
     def mean(self, total: float) -> float:
         return total / self.samples if self.samples else float("nan")
@@ -95,12 +100,14 @@ def tally(model: nn.Module) -> Iterator[dict[str, Tally]]:
     """Like `record`, but keeps only running sums, so it can stay on for a whole epoch."""
     tallies: dict[str, Tally] = {}
 
-    def add(name: str, g: Tensor, kept: Selection, path: str) -> None:
+    def add(name: str, g: Tensor, kept: Selection, path: str, cost: int) -> None:
         sums = tallies[name]
         sums.samples += len(kept.K)
-        sums.ratio += float(kept.budget.ratio.sum())
+        sums.ratio += sum(kept.budget.ratio.tolist())
         sums.K += kept.count
-        sums.N += kept.mask.numel()
+        sums.N += g.numel()
+        sums.products += kept.count * cost
+        sums.dense_products += g.numel() * cost
 
     with _observe(model, add) as names:
         tallies.update({name: Tally() for name in names})

@@ -11,21 +11,24 @@ the zeros too. The other two turn dropped entries into time. `record` shows whic
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
+from functools import cache
+from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sparsegrad_lab import _checks
-from sparsegrad_lab._kernels import can_take, threads
+from sparsegrad_lab._kernels import can_take
 from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.sparse.geometry import Geometry
-from sparsegrad_lab.sparse.selection import IN_TORCH, Ranking, Selection
+from sparsegrad_lab.sparse.picks import Marked, Selection
+from sparsegrad_lab.sparse.ranking import IN_TORCH, Ranking
 
 Gradients = tuple[Any, ...]  # of the input, the weight and a convolution's bias; None if unwanted
 Needs = tuple[bool, ...]  # whether each of those is wanted
-TINY = 500_000  # multiply-adds in a dense product; below this, compiling is not worth the wait
+TINY = 50_000  # multiply-adds in a dense product; below this, compiling is not worth the wait
 
 
 def dense_products(g: Tensor, x: Tensor | None, weight: Tensor | None) -> Gradients:
@@ -56,12 +59,17 @@ class Path:
         self, kept: Selection, x: Tensor, weight: Tensor | None, dtype: torch.dtype
     ) -> Gradients:
         """`linear`, with the weight's gradient as a sparse tensor of the rows that were kept."""
-        shape = kept.mask.shape[1], x.shape[1]
-        units, kept, weight = _kept_units(kept, weight)
-        grad_x, rows = self.linear(kept, x, weight)
+        grad_x, units, rows = self.kept_rows(kept, x, weight)
+        shape = kept.g.shape[1], x.shape[1]
         return grad_x, torch.sparse_coo_tensor(
-            units[None], rows.to(dtype), shape, is_coalesced=True, check_invariants=False
+            units, rows.to(dtype), shape, is_coalesced=True, check_invariants=False
         )
+
+    def kept_rows(self, kept: Selection, x: Tensor, weight: Tensor | None) -> Gradients:
+        """The input's gradient, the units that were kept as (1, units), and their rows."""
+        units, kept, weight = _kept_units(kept, weight)
+        grad_x, rows = MASKED.linear(kept, x, weight)
+        return grad_x, units[None], rows
 
 
 MASKED = Path()
@@ -84,28 +92,28 @@ class Narrow(Path):
         grad_x, *by_unit = MASKED.conv(narrowed, x, weight, geometry, needs)
         return grad_x, *(_spread(rows, units, kept) for rows in by_unit)
 
-    def row_sparse(
-        self, kept: Selection, x: Tensor, weight: Tensor | None, dtype: torch.dtype
-    ) -> Gradients:
-        return MASKED.row_sparse(kept, x, weight, dtype)  # which is narrow already
-
 
 class Kernel(Path):
-    """Imports its kernels on first use: Numba takes a second to load, and more to compile."""
-
     name = "kernel"
 
     def linear(self, kept: Selection, x: Tensor | None, weight: Tensor | None) -> Gradients:
-        from sparsegrad_lab.sparse.kernels import linear_gradients
-
-        return linear_gradients(kept, x, weight)
+        return _kernels().linear_gradients(kept, x, weight)
 
     def conv(
         self, kept: Selection, x: Tensor, weight: Tensor, geometry: Geometry, needs: Needs
     ) -> Gradients:
-        from sparsegrad_lab.sparse.kernels import conv_gradients
+        return _kernels().conv_gradients(kept, x, weight, geometry, needs)
 
-        return conv_gradients(kept, x, weight, geometry, needs)
+    def kept_rows(self, kept: Selection, x: Tensor, weight: Tensor | None) -> Gradients:
+        units = np.flatnonzero(kept.mask.numpy().any(0))
+        grad_x, rows = _kernels().linear_gradients(kept, x, weight, units)
+        return grad_x, torch.from_numpy(units[None]), rows
+
+
+@cache
+def _kernels() -> Any:
+    """On first use: Numba takes a second to load, and more to compile."""
+    return import_module("sparsegrad_lab.sparse.kernels")
 
 
 NARROW, KERNEL = Narrow(), Kernel()
@@ -115,17 +123,18 @@ _forced: ContextVar[Path | None] = ContextVar("forced_path", default=None)
 
 def _kept_units(kept: Selection, weight: Tensor | None) -> tuple[Tensor, Selection, Any]:
     """The units that any sample kept, and the selection and the weight cut down to them."""
-    units = kept.mask.any(0).nonzero()[:, 0] if kept.units is None else kept.units
+    units = getattr(kept, "units", None)
+    units = kept.mask.any(0).nonzero()[:, 0] if units is None else units
     values, mask = kept.values.index_select(1, units), kept.mask.index_select(1, units)
     rows = None if weight is None else weight.index_select(0, units)
-    return units, replace(kept, values=values, mask=mask, units=None), rows
+    return units, Marked(values, kept.K, kept.budget, mask), rows
 
 
 def _spread(rows: Tensor | None, units: Tensor, whole: Selection) -> Tensor | None:
     """The kept units' rows, among zeros for the others."""
     if rows is None:
         return None
-    return rows.new_zeros(whole.mask.shape[1], *rows.shape[1:]).index_copy_(0, units, rows)
+    return rows.new_zeros(whole.g.shape[1], *rows.shape[1:]).index_copy_(0, units, rows)
 
 
 @contextmanager
@@ -138,30 +147,23 @@ def force_path(path: str) -> Iterator[None]:
         yield
 
 
-def _compilable(*tensors: Tensor | None) -> bool:
-    return _forced.get() in (None, KERNEL) and can_take(*tensors)
-
-
-def choose_ranking(g: Tensor, fan_in: int) -> Ranking:
-    if (g.numel() * fan_in >= TINY or _forced.get()) and _compilable(g):
-        from sparsegrad_lab.sparse.kernels import COMPILED
-
-        return COMPILED
-    return IN_TORCH
+def choose_ranking(g: Tensor, x: Tensor | None, weight: Tensor | None, fan_in: int) -> Ranking:
+    """`fan_in` is the multiply-adds that one kept entry costs in each product."""
+    forced = _forced.get()
+    wanted = forced is KERNEL if forced else g.numel() * fan_in >= TINY
+    return _kernels().COMPILED if wanted and can_take(g, x, weight) else IN_TORCH
 
 
 def choose_path(
-    kept: Selection, x: Tensor | None, weight: Tensor | None, fan_in: int, groups: int = 1
+    kept: Selection, ranking: Ranking, fan_in: int, depth: int | None = None, groups: int = 1
 ) -> Path:
-    """`fan_in` is the multiply-adds that one kept entry costs in each product."""
-    g, density, forced = kept.values, kept.density, _forced.get()
-    shared = kept.units is not None or g.shape[:-1] == (1,)  # one row shares with itself
-    if shared and groups == 1 and forced in (None, NARROW) and (forced or density <= 0.6):
+    """A convolution's filters have `depth` input channels."""
+    forced, density, samples = _forced.get(), kept.density, len(kept.K)
+    can_narrow = groups == 1 and forced in (None, NARROW) and (forced or density <= 0.6)
+    if can_narrow and getattr(kept, "units", None) is not None:
         return NARROW
-    # Measured: per multiply-add the kernels are 2.5 times slower than dense code, and listing
-    # an entry costs as much as 100 of them. Depthwise filters are too short to vectorise.
-    slower = 2.5 * torch.get_num_threads() / threads()
-    pays = slower * density * (fan_in + 100) < fan_in and (groups == 1 or fan_in >= 32)
-    if (forced or (pays and g.numel() * fan_in >= TINY)) and _compilable(g, x, weight):
+    if ranking is not IN_TORCH and (
+        forced or density < _kernels().break_even(samples, fan_in, depth, groups)
+    ):
         return KERNEL
-    return MASKED
+    return NARROW if can_narrow and depth is None and samples == 1 else MASKED  # one row shares

@@ -83,6 +83,53 @@ def test_convolutions(data, policy, wanted, ties):
     assert_paths_agree(plain, shape, policy, wanted, ties)
 
 
+@pytest.mark.parametrize(
+    ("channels", "side", "options"),
+    [
+        ((150, 20), 5, {"kernel_size": 1}),  # several planes to a slab, and a short last slab
+        ((40, 33), 2, {"kernel_size": 3, "padding": 1}),  # maps smaller than a register
+        ((3, 8), 70, {"kernel_size": 7, "stride": 2, "padding": 3}),  # many tiles to an image
+        ((17, 5), 3, {"kernel_size": 2, "padding": 9, "dilation": 5}),  # more padding than image
+    ],
+)
+@pytest.mark.parametrize("pick", ["top", "sampled"])
+def test_every_way_of_filling_the_canvas(channels, side, options, pick):
+    plain = nn.Conv2d(*channels, **options)
+    assert_paths_agree(
+        plain, (130 if side < 9 else 3, channels[0], side, side), sg.Fixed(0.1, pick=pick)
+    )
+
+
+@pytest.mark.parametrize("step", [9, 2, 1000])
+@pytest.mark.parametrize("share", [0.001, 0.05, 0.6])
+def test_a_long_row_whose_sample_misleads(step, share):
+    """The kernel guesses a long row's cut from every ninth entry."""
+    x, g = torch.randn(4, 20, requires_grad=True), torch.randn(4, 3000)
+    g[:2, ::step] *= 100
+    g[2, ::step], g[3] = 0, g[3].round()
+    plain, policy = nn.Linear(20, 3000), sg.Fixed(share)
+    ours, exact = (backward(plain, x, g, policy, path)[0] for path in ("kernel", "masked"))
+    assert_close(ours, exact, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("width", [1024, 1030])
+def test_a_gradient_that_is_streamed_to_memory_if_its_rows_are_aligned(width):
+    assert_paths_agree(nn.Linear(width, 1100), (40, width), sg.Fixed(0.1))
+
+
+@given(st.floats(0, 1), st.floats(0, 1), st.floats(0, 1), st.floats(0.1, 1), st.integers(0, 5))
+def test_the_compiled_shares_are_the_policy_s_to_the_last_bit(a, b, zeta, decay, depth):
+    policy = sg.TinyProp(min(a, b), max(a, b), zeta, decay=decay)
+    gradients, seen = torch.randn(3, 6, 50) * torch.rand(3, 1, 1), []
+    for path in ("kernel", "masked"):
+        layer = sg.SparseGradLinear(2, 50, policy=policy, depth=depth)
+        with sg.record(layer) as records, force_path(path):
+            for g in gradients:
+                layer(torch.ones(6, 2)).backward(g)
+        seen.append([(use.Y_max, use.ratio.tolist(), use.K.tolist()) for use in records[""]])
+    assert seen[0] == seen[1]
+
+
 @pytest.mark.parametrize("wanted", [(True, True), (True, False), (False, True)])
 def test_the_narrow_path_for_every_kind_of_layer(wanted):
     shared = sg.Fixed(0.3, pick="shared")
@@ -119,7 +166,7 @@ def test_the_kernels_pass_non_finite_values_on(pick, bad):
     ("size", "policy", "dtype", "path"),
     [
         (512, sg.Fixed(0.05), torch.float32, "kernel"),
-        (512, sg.Fixed(0.8), torch.float32, "masked"),
+        (512, sg.Fixed(0.9), torch.float32, "masked"),
         (512, sg.Fixed(0.05), torch.float64, "masked"),
         (512, sg.Fixed(0.05, pick="shared"), torch.float64, "narrow"),
         (16, sg.Fixed(0.05), torch.float32, "masked"),

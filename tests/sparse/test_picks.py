@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.sparse.selection import keep_probability
+from sparsegrad_lab.sparse.paths import force_path
 
 LAYERS = {
     "linear": lambda policy: (sg.SparseGradLinear(3, 20, policy=policy), torch.randn(4, 3)),
@@ -43,15 +43,31 @@ def test_only_sampled_is_unbiased(make, pick, unbiased):
     assert masks.float().mean().item() == pytest.approx(0.2, abs=0.005)
 
 
-@given(st.integers(1, 60), st.floats(0, 4), st.floats(0, 1))
-def test_probabilities_match_a_search_for_the_cut(total, skew, zeros):
-    magnitude = torch.rand(60, dtype=torch.float64) ** (10 * skew) * (torch.rand(60) > zeros)
+@given(st.integers(1, 59), st.floats(0, 1), st.floats(0, 1), st.sampled_from(["masked", "kernel"]))
+def test_probabilities_match_a_search_for_the_cut(total, skew, zeros, path):
+    g = torch.rand(1, 60) ** (10 * skew) * (torch.rand(60) > zeros)
     low, high = -700.0, 10.0
     for _ in range(60):
         middle = (low + high) / 2
-        enough = (magnitude / torch.e**middle).clamp(max=1).sum() >= total
+        enough = (g.double() / torch.e**middle).clamp(max=1).sum() >= total
         low, high = (middle, high) if enough else (low, middle)
-    assert_close(keep_probability(magnitude, total), (magnitude / torch.e**low).clamp(max=1))
+    p = (g.double() / torch.e**low).clamp(max=1).float()
+
+    layer = sg.SparseGradLinear(1, 60, policy=sg.Fixed(total / 60, pick="sampled"))
+    with sg.record(layer) as records, force_path(path):
+        layer(torch.ones(1, 1)).backward(g)
+    expected = (g / p).where(records[""][0].mask, 0)
+    assert_close(layer.weight.grad.T, expected, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("path", ["masked", "kernel"])
+def test_sampled_has_the_variance_of_independent_draws(path):
+    """Entries share their random numbers by row and by column, which no sum of them may notice."""
+    layer = sg.SparseGradLinear(1, 8, policy=sg.Fixed(0.25, pick="sampled"))
+    with force_path(path):
+        _, masks = draws(layer, torch.randn(6, 1), torch.ones(6, 8), 2000)
+    covariance = masks.flatten(1).float().T.cov()
+    assert_close(covariance, 0.25 * 0.75 * torch.eye(48), atol=0.025, rtol=0)
 
 
 @each_layer

@@ -52,14 +52,17 @@ def test_policies_are_immutable_values():
         (lambda Y: np.where(Y, 0.5, np.nan), "nan for Y = 0"),
         (lambda Y: Y[:1], r"shape \(1,\)"),
         (lambda Y: None, "None"),
+        (lambda Y: np.where(Y, 0.5, 1.01), r"1\.01 for Y = 0"),
+        (lambda Y: -0.2, r"-0\.2"),
+        (lambda Y: np.inf, "inf"),
     ],
 )
 def test_a_share_that_is_no_share_names_the_policy(share, got):
-    class Relative(sg.Fixed):
+    class Relative(sg.Policy):
         def share(self, Y, Y_max, depth):
             return share(Y)
 
-    layer, g = sg.SparseGradLinear(512, 512, policy=Relative(0.1)), torch.randn(8, 512)
+    layer, g = sg.SparseGradLinear(512, 512, policy=Relative()), torch.randn(8, 512)
     g[3] = 0
     with pytest.raises(ValueError, match=rf"Relative\.share must return.*8 samples, got.*{got}"):
         layer(torch.randn(8, 512)).backward(g)

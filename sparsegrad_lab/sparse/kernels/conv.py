@@ -1,164 +1,214 @@
-"""A convolution's gradients, as the same row sums over patches of the input.
+"""A convolution's gradients, for a register's worth of input channels at a time.
 
-With channels last, the part of a patch under one row of the filter is one *run* of consecutive
-floats, so no patch is ever copied. A kept entry (channel, position) adds its patch to that
-channel's weight gradient, and that channel's filter to the patch's input gradient.
-
-Each group of channels counts as an image of its own, and a 1-D signal as an image of one row.
+A kept entry (channel, position) adds its patch of the input to that channel's weight gradient,
+and that channel's filter to the patch's input gradient. On the `canvas`, a 3×3 patch is nine
+registers. The entries are regrouped by channel within tiles of the canvas, so that a filter stays
+in the registers and a tile in the cache. Threads take different slabs of the input's channels.
 """
 
-import math
+from typing import Any
 
 import numpy as np
-import torch
+from numba import uintp
 from numpy import ndarray
 from torch import Tensor
 
-from sparsegrad_lab._kernels import check_shapes
+from sparsegrad_lab._kernels.planes import add_from, add_into, load_patch, store_patch, take
 from sparsegrad_lab._kernels.runtime import (
     Team,
     array,
     compiled,
-    empty,
+    inline,
     kernel,
     my_range,
     spread,
     team,
 )
+from sparsegrad_lab._kernels.simd import LANES
 from sparsegrad_lab.meters.flops import add_flops
 from sparsegrad_lab.sparse.geometry import Geometry
-from sparsegrad_lab.sparse.kernels.entries import Entries, list_entries, transposed
-from sparsegrad_lab.sparse.kernels.rows import sum_rows
-from sparsegrad_lab.sparse.selection import Selection
+from sparsegrad_lab.sparse.kernels.canvas import PATCH, Places, Plan, lay_out, move
+from sparsegrad_lab.sparse.kernels.entries import ENTRIES, Entries, listed, regroup
+from sparsegrad_lab.sparse.picks import Selection
 
-CHUNK_FLOATS = 2**19  # of padded input at a time, so that the copy stays in the cache
+# Entries as `regroup` leaves them: where each list starts, their pixels, and their values.
+Lists = tuple[ndarray, ndarray, ndarray]
+IN_A_ROW = LANES * np.arange(PATCH, dtype=np.int64)
+UNWANTED, NO_BIAS = np.empty((0, 0, 0), np.float32), np.empty(0, np.float32)
 
-# In both loops `images` is (images, pixels, in_channels), and `filters` is (groups, runs,
-# out_channels, run length). A patch starts at a corner, and its runs `runs` pixels after that.
 
-
-@compiled
-def add_to_filters(
-    part: int, parts: int, entries: Entries, runs: ndarray, images: ndarray, filters: ndarray
+@inline
+def _products(
+    canvas: ndarray,
+    taps: ndarray,
+    filters: ndarray,
+    lists: Lists,
+    of_weight: bool,
+    part: Any,
+    size: int,
 ) -> None:
-    """`entries` has a row per (image, channel), and corners for columns."""
-    start, corner, value = entries
-    (_, pixels, depth), (groups, _, channels, length) = images.shape, filters.shape
-    for image in range(len(images)):
-        for channel in my_range(part, parts, channels):
-            row = image * channels + channel
-            terms = corner, value, start[row], start[row + 1]
-            for r in range(len(runs) if start[row] < start[row + 1] else 0):
-                to = ((image % groups * len(runs) + r) * channels + channel) * length
-                origin = (image * pixels + runs[r]) * depth
-                sum_rows((filters, to), (images, origin), depth, terms, True, length)
+    """For `size` registers of each patch, from register `part` on."""
+    (start, pixel, value), offsets = lists, take(taps, part, size)
+    in_a_row = take(IN_A_ROW, 0, size)
+    for channel in range(len(filters)):
+        begin, end = uintp(start[channel]), uintp(start[channel + 1])
+        if begin < end:
+            at = channel * filters.shape[1] + part * LANES
+            held = load_patch(filters, at, in_a_row)
+            if of_weight:
+                for j in range(begin, end):
+                    held = add_from(canvas, pixel[j] * LANES, offsets, value[j], held)
+                store_patch(filters, at, in_a_row, held)
+            else:
+                for j in range(begin, end):
+                    add_into(canvas, pixel[j] * LANES, offsets, value[j], held)
 
 
 @compiled
-def add_to_images(
+def _tile(canvas: ndarray, taps: ndarray, filters: ndarray, lists: Lists, of_weight: bool) -> None:
+    """Adds the entries' patches to `filters`, or their filters to the patches."""
+    done = 0
+    while len(taps) - done >= PATCH:
+        _products(canvas, taps, filters, lists, of_weight, done, PATCH)
+        done += PATCH
+    while len(taps) - done >= 4:
+        _products(canvas, taps, filters, lists, of_weight, done, 4)
+        done += 4
+    for rest in range(done, len(taps)):
+        _products(canvas, taps, filters, lists, of_weight, rest, 1)
+
+
+@compiled
+def _regroup(
     part: int,
     parts: int,
+    plan: Plan,
     entries: Entries,
     corners: ndarray,
-    runs: ndarray,
-    images: ndarray,
-    filters: ndarray,
+    channels: int,
+    lists: Lists,
 ) -> None:
-    """`entries` has a row per (image, position), and channels for columns."""
-    start, channel, value = entries
-    (_, pixels, depth), (groups, _, channels, length) = images.shape, filters.shape
-    for image in my_range(part, parts, len(images)):
-        images[image].fill(0)
-        for r in range(len(runs)):
-            origin = (image % groups * len(runs) + r) * channels * length
-            for position in range(len(corners)):
-                row = image * len(corners) + position
-                if start[row] < start[row + 1]:
-                    terms = channel, value, start[row], start[row + 1]
-                    to = (image * pixels + corners[position] + runs[r]) * depth
-                    sum_rows((images, to), (filters, origin), length, terms, True, length)
+    (start, pixel, value), tiles = lists, (plan.shift, channels)
+    for chunk in my_range(part, parts, len(start)):
+        images = range(chunk * plan.chunk, min((chunk + 1) * plan.chunk, len(entries[1])))
+        own = entries[0][images.start]
+        regroup(entries, images, corners, plan.frame, tiles, start[chunk], pixel[own:], value[own:])
+        for i in range(start.shape[1]):
+            start[chunk, i] += own
+
+
+@compiled
+def _slabs(
+    part: int, parts: int, plan: Plan, places: Places, lists: Lists, tensors: Any, room: ndarray
+) -> None:
+    (start, pixel, value), (x, weight, grad_x, grad_weight, others) = lists, tensors
+    channels, depth, area = weight.shape
+    outputs, slabs, each = channels // plan.groups, -(-depth // plan.width), plan.width * area
+    flat, canvas = room[part, : outputs * each], room[part, outputs * each :]
+    filters = flat.reshape(outputs, each)
+    image_steps, filter_steps = (plan.frame * LANES, plan.pixels * LANES), (each, area * LANES)
+    for job in my_range(part, parts, plan.groups * slabs * plan.shares):
+        (group, slab), share = divmod(job // plan.shares, slabs), job % plan.shares
+        low, high = slab * plan.width, min((slab + 1) * plan.width, depth)
+        top, taps = group * outputs, places.taps[: -(-(high - low) // LANES) * area]
+        mine = top, top + outputs, low, high
+        for of_weight in (True, False):
+            if not (grad_weight.size if of_weight else grad_x.size):
+                continue
+            canvas.fill(0)
+            if of_weight:
+                flat.fill(0)
+            else:
+                move(weight, mine, flat, places.of_filter, filter_steps, not of_weight)
+            for chunk in my_range(share, plan.shares, len(start)):
+                first, last = chunk * plan.chunk, min((chunk + 1) * plan.chunk, len(x))
+                images = first, last, group * depth + low, group * depth + high
+                if of_weight:
+                    move(x, images, canvas, places.of_image, image_steps, of_weight)
+                for tile in range(top, start.shape[1] - 1, channels):
+                    _tile(canvas, taps, filters, (start[chunk, tile:], pixel, value), of_weight)
+                if not of_weight:
+                    move(grad_x, images, canvas, places.of_image, image_steps, of_weight)
+                    canvas.fill(0)
+            if of_weight:
+                target = others[share - 1] if share else grad_weight
+                move(target, mine, flat, places.of_filter, filter_steps, not of_weight)
+
+
+@compiled
+def _sum_channels(lists: Lists, sums: ndarray) -> None:
+    start, _, value = lists
+    for channel in range(len(sums)):
+        total = 0.0
+        for chunk in range(len(start)):
+            for i in range(channel, start.shape[1] - 1, len(sums)):
+                for j in range(uintp(start[chunk, i]), uintp(start[chunk, i + 1])):
+                    total += value[j]
+        sums[channel] = total
 
 
 @kernel(
-    "float32[:, ::1], boolean[:, ::1], int64[::1], int64[::1], float32[:, :, ::1], "
-    "float32[:, :, :, ::1], float32[:, :, :, ::1], float32[::1], float32[:, :, ::1]"
+    f"UniTuple(int64, 7), UniTuple(int64[::1], 4), {ENTRIES}, {4 * 'float32[:, :, ::1], '}"
+    "float32[::1], float32[::1]"
 )
 def _gradients(
     team: Team,
-    g: ndarray,
-    mask: ndarray,
-    corners: ndarray,
-    runs: ndarray,
-    images: ndarray,  # holds the input on the way in, and its gradient on the way out
-    filters: ndarray,  # empty if the input needs no gradient
-    grad_filters: ndarray,  # empty if the weight needs none
+    numbers: tuple[int, ...],
+    tables: tuple[ndarray, ...],
+    entries: Entries,
+    x: ndarray,
+    weight: ndarray,
+    grad_x: ndarray,  # each gradient is empty if it is not wanted
+    grad_weight: ndarray,
     grad_bias: ndarray,
     room: ndarray,
 ) -> int:
-    start, column, value = by_channel = list_entries(team, g, mask, room[0])
-    for row in range(len(g)):
-        for j in range(start[row], start[row + 1]):
-            grad_bias[row % len(grad_bias)] += value[j]
-    if grad_filters.size:
-        corner = room[1, 0].view(np.int32)
-        for j in range(start[-1]):
-            corner[j] = corners[column[j]]
-        spread(team, add_to_filters, ((start, corner, value), runs, images, grad_filters))
-    if filters.size:
-        by_position = transposed(team, by_channel, filters.shape[2], len(corners), room[1])
-        spread(team, add_to_images, (by_position, corners, runs, images, filters))
-    return start[-1]
+    plan, places, channels, most = Plan(*numbers), Places(*tables), len(weight), len(entries[3])
+    tiles, free = (plan.pixels - 1 >> plan.shift) + 1, len(room) - 2 * most
+    start = np.empty((-(-len(x) // plan.chunk), tiles * channels + 1), np.int64)
+    lists = start, room[free : free + most].view(np.int32), room[free + most :]
+    spread(team, _regroup, (plan, entries, places.corners, channels, lists))
+    of_threads = free - (plan.shares - 1) * weight.size
+    others = room[of_threads:free].reshape((plan.shares - 1, *weight.shape))
+    tensors = x, weight, grad_x, grad_weight, others
+    spread(team, _slabs, (plan, places, lists, tensors, room[:of_threads].reshape(team[1], -1)))
+
+    summed = grad_weight.reshape(-1)
+    for first in range(of_threads, free, weight.size):
+        for i in range(len(summed)):
+            summed[i] += room[uintp(first + i)]
+    _sum_channels(lists, grad_bias)
+    count = 0
+    for chunk in range(len(start)):
+        count += start[chunk, -1] - start[chunk, 0]
+    return count
 
 
 def conv_gradients(
     kept: Selection, x: Tensor, weight: Tensor, geometry: Geometry, needs: tuple[bool, ...]
 ) -> tuple[Tensor | None, ...]:
     """The gradients of input, weight and bias, each if `needs` asks for it."""
+    images, filters = array(x), array(weight)
+    fan_in = filters.size // len(filters)
+    crew = team(kept.count * fan_in)
+    plan, places, floats = lay_out(images.shape, filters.shape, kept.g.shape, geometry, crew[1])
+    entries, room = listed(kept, spare=floats + 2 * kept.count)
 
-    def pair(sizes: tuple[int, ...], first: int = 1) -> tuple[int, ...]:
-        return (first, *sizes)[-2:]
-
-    def pixels(counts: tuple[int, ...], steps: tuple[int, ...]) -> ndarray:
-        rows, columns = (
-            np.arange(n, dtype=np.int64) * step for n, step in zip(counts, pair(steps), strict=True)
-        )
-        return (rows[:, None] * (width + 2 * left) + columns).ravel()
-
-    check_shapes(
-        gradient=(kept.values.shape, geometry.output_shape(x, weight)),
-        mask=(kept.mask.shape, kept.values.shape),
-        input=(x.shape, (len(x), weight.shape[1] * geometry.groups, *x.shape[2:])),
+    grad_x = x.new_empty(*images.shape) if needs[0] else None
+    grad_weight = x.new_empty(*filters.shape) if needs[1] else None
+    grad_bias = x.new_empty(len(filters)) if needs[2] else None
+    images, filters = (each.reshape(*each.shape[:2], -1) for each in (images, filters))
+    count = _gradients(
+        crew,
+        plan,
+        places,
+        entries,
+        images,
+        filters,
+        UNWANTED if grad_x is None else grad_x.numpy().reshape(images.shape),
+        UNWANTED if grad_weight is None else grad_weight.numpy().reshape(filters.shape),
+        NO_BIAS if grad_bias is None else grad_bias.numpy(),
+        room,
     )
-    (height, width), (top, left) = pair(x.shape[2:]), pair(geometry.padding, 0)
-    groups, depth, taps = geometry.groups, weight.shape[1], pair(weight.shape[2:])
-    cuts = 1 if geometry.dilation[-1] == 1 else taps[1]  # dilation cuts a run into its taps
-    corners = pixels(pair(kept.mask.shape[2:]), geometry.stride)
-    runs = pixels((taps[0], cuts), geometry.dilation)
-
-    by_tap = weight.reshape(groups, -1, depth, taps[0], cuts, taps[1] // cuts)
-    filters = by_tap.permute(0, 3, 4, 1, 5, 2).contiguous()
-    grad_filters, grad_bias = torch.zeros_like(filters), weight.new_zeros(len(weight))
-    sums = [
-        array(t).reshape(groups, len(runs), by_tap.shape[1], -1)[: groups * wanted]
-        for t, wanted in zip((filters, grad_filters), needs[:2], strict=True)
-    ] + [array(grad_bias)]
-    grad_x = x.new_empty(x.shape) if needs[0] else None
-
-    frame = (height + 2 * top, width + 2 * left, depth)
-    chunk, fan_in = max(CHUNK_FLOATS // (groups * math.prod(frame)), 8), weight[0].numel()
-    for first in range(0, len(x), chunk):
-        part = slice(first, first + chunk)
-        padded = x.new_zeros(len(x[part]) * groups, *frame)
-        inside = padded[:, top : top + height, left : left + width].permute(0, 3, 1, 2)
-        if needs[1]:
-            inside.copy_(x[part].reshape(inside.shape))
-        g, mask = (array(t[part]).reshape(-1, len(corners)) for t in (kept.values, kept.mask))
-        most, images = int(kept.K[part].sum()), array(padded.flatten(1, 2))
-        crew = team(most * fan_in // 8)
-        count = _gradients(crew, g, mask, corners, runs, images, *sums, empty(2, 2, most))
-        add_flops(2 * count * fan_in * sum(needs[:2]))
-        if grad_x is not None:
-            grad_x[part].view(inside.shape).copy_(inside)
-
-    grad_weight = grad_filters.permute(0, 3, 5, 1, 2, 4).reshape(weight.shape) if needs[1] else None
-    return grad_x, grad_weight, grad_bias if needs[2] else None
+    add_flops(2 * count * fan_in * sum(needs[:2]))
+    return grad_x, grad_weight, grad_bias

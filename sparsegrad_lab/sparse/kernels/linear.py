@@ -1,137 +1,145 @@
 """A linear layer's gradients: two products of a sparse matrix and a dense one.
 
-With so little arithmetic left, the time goes into fetching rows. So both loops work on a strip of
-columns at a time, copied into a buffer: in place, rows a power of two apart evict each other.
+With so little arithmetic left, the time goes into fetching rows. So a product works on one block
+of the dense matrix at a time, copied into a buffer: in place, rows a power of two apart evict
+each other from the cache.
 """
 
 import numpy as np
-from numba import uintp
 from numpy import ndarray
 from torch import Tensor
 
 from sparsegrad_lab._kernels import check_shapes
-from sparsegrad_lab._kernels.runtime import (
-    Team,
-    array,
-    compiled,
-    empty,
-    inline,
-    kernel,
-    my_range,
-    spread,
-    team,
-)
-from sparsegrad_lab._kernels.simd import add_scaled, load, prefetch, store
+from sparsegrad_lab._kernels.runtime import Team, array, compiled, kernel, spread, team
+from sparsegrad_lab._kernels.simd import end_streams, load, prefetch, store
 from sparsegrad_lab.meters.flops import add_flops
-from sparsegrad_lab.sparse.kernels.entries import Entries, list_entries, transposed
-from sparsegrad_lab.sparse.kernels.rows import Place, sum_rows
-from sparsegrad_lab.sparse.selection import Selection
+from sparsegrad_lab.sparse.kernels.entries import ENTRIES, Entries, listed, regroup
+from sparsegrad_lab.sparse.kernels.rows import ADD, BLOCK, STREAM, WRITE, sum_rows
+from sparsegrad_lab.sparse.picks import Selection
 
-CACHE_FLOATS = 32 * 1024  # a part of the L2 cache that a strip can count on
-CHUNK = 320  # samples at a time, so that a strip fits however large the batch
-UNWANTED = np.empty((0, 0), np.float32)
-
-
-@inline
-def copy_rows(
-    source: Place, pitch: int, target: Place, new_pitch: int, rows: int, size: int
-) -> None:
-    for row in range(rows):
-        for i in range(0, size, 16):
-            at = source[1] + row * pitch + i
-            prefetch(source[0], at + 8 * pitch)  # the hardware cannot foresee a jump this long
-            store(target[0], target[1] + row * new_pitch + i, load(source[0], at, 16))
+TALL = 512  # rows in a block, at most
+CACHE_FLOATS = TALL * BLOCK  # a part of the L2 cache that a block can count on
+STREAMED_FLOATS = 2**20  # a gradient this large would not stay in the caches anyway
+UNWANTED, ALL_UNITS = np.empty((0, 0), np.float32), np.empty(0, np.int64)
 
 
 @compiled
-def gather(
-    part: int, parts: int, entries: Entries, dense: ndarray, out: ndarray, cache: ndarray, add: bool
+def _multiply(
+    part: int,
+    parts: int,
+    lists: tuple[ndarray, ndarray, ndarray],
+    dense: ndarray,
+    out: ndarray,
+    cache: ndarray,
+    how: int,
 ) -> None:
-    """out = entries @ dense, a row of `out` at a time, with a strip of `dense` in the cache."""
-    (start, column, value), (height, width) = entries, dense.shape
-    reused = start[-1] > 2 * height and 64 * height <= CACHE_FLOATS  # else, not worth a copy
-    strip = (-(-width // parts) + 63) // 64 * 64
-    if reused:
-        strip = min(strip, CACHE_FLOATS // height // 64 * 64)
+    """Row r's entries for block b run from bounds[b, r] to bounds[b + 1, r]."""
+    (bounds, column, value), (height, width) = lists, dense.shape
+    tall, mine = -(-height // (len(bounds) - 1)), part * CACHE_FLOATS
+    strip = -(-width // (parts * BLOCK)) * BLOCK
+    copied = len(cache) > 0 and bounds[-1, -1] - bounds[0, 0] > 2 * height
+    if copied:
+        strip = min(strip, TALL // tall * BLOCK)
     for left in range(part * strip, width, parts * strip):
         size = min(strip, width - left)
-        rows, pitch = (dense, left), width
-        if reused and size % 16 == 0:
-            rows, pitch = (cache, part * cache.shape[1]), size
-            copy_rows((dense, left), width, rows, pitch, height, size)
-        for row in range(len(out)):
-            for i in range(0, min(size, 256), 16):
-                prefetch(out, (row + 2) * width + left + i)
-            terms = column, value, start[row], start[row + 1]
-            sum_rows((out, row * width + left), rows, pitch, terms, add, size)
+        for block in range(len(bounds) - 1):
+            source, origin, pitch, top = dense.reshape(-1), left, width, block * tall
+            if copied and size >= 16:
+                source, pitch = cache, -(-size // 16) * 16  # so that every row is aligned
+                origin = mine - top * pitch
+                for row in range(top, min(top + tall, height)):
+                    for step in range(0, size, 16):
+                        i = min(step, size - 16)
+                        at = row * width + left + i
+                        prefetch(dense, at + 8 * width)  # the hardware cannot foresee this jump
+                        store(cache, origin + row * pitch + i, load(dense, at, 16))
+            for row in range(len(out)):
+                for i in range(0, min(size, 256) * (how != STREAM), 16):
+                    prefetch(out, (row + 2) * width + left + i)
+                terms = column, value, bounds[block, row], bounds[block + 1, row]
+                to = out, row * width + left
+                sum_rows(to, (source, origin), pitch, terms, ADD if block else how, size)
+    end_streams()
 
 
 @compiled
-def scatter(
-    part: int, parts: int, entries: Entries, dense: ndarray, out: ndarray, cache: ndarray
-) -> None:
-    """out = entries.T @ dense, a row of `dense` at a time, with a strip of `out` in the cache."""
-    (start, column, value), (height, width) = entries, dense.shape
-    mine = part * cache.shape[1]
-    for strip in my_range(part, parts, -(-width // 64)):
-        left = min(64 * strip, width - 64)  # the last strip may repeat part of its neighbour
-        cache[part, : 64 * len(out)] = 0
-        for row in range(height):
-            for i in range(0, 64, 16):
-                prefetch(dense, (row + 8) * width + left + i)
-            lanes = load(dense, row * width + left, 64)
-            for j in range(uintp(start[row]), uintp(start[row + 1])):
-                at = mine + 64 * column[j]
-                store(cache, at, add_scaled(load(cache, at, 64), value[j], lanes))
-        copy_rows((cache, mine), 64, (out, left), width, len(out), 64)
+def _product(team: Team, entries: Entries, dense: ndarray, out: ndarray, cache: ndarray) -> None:
+    """out = entries @ dense"""
+    (start, stop, column, value), blocks = entries, -(-len(dense) // TALL)
+    bounds, tall = np.empty((blocks + 1, len(out)), np.int64), -(-len(dense) // blocks)
+    for row in range(len(out)):
+        j = bounds[0, row] = start[row]
+        for block in range(1, blocks):
+            while j < stop[row] and column[j] < block * tall:
+                j += 1
+            bounds[block, row] = j
+        bounds[blocks, row] = stop[row]
+    aligned = out.ctypes.data % 64 == 0 and out.shape[1] % 16 == 0
+    how = STREAM if aligned and blocks == 1 and out.size >= STREAMED_FLOATS else WRITE
+    spread(team, _multiply, ((bounds, column, value), dense, out, cache, how))
 
 
-@kernel("boolean[:, ::1], float32[:, :, ::1], " + 6 * "float32[:, ::1], ")
+@kernel(f"{ENTRIES}, int64, int64[::1], {4 * 'float32[:, ::1], '} float32[::1]")
 def _gradients(
     team: Team,
-    mask: ndarray,
-    room: ndarray,
-    g: ndarray,
+    entries: Entries,
+    units: int,
+    rows: ndarray,  # the units that `grad_weight` has a row for, unless it has one for each
     x: ndarray,
     weight: ndarray,
     grad_x: ndarray,
     grad_weight: ndarray,
-    cache: ndarray,
+    room: ndarray,
 ) -> int:
-    samples, units = g.shape
-    count, chunks = 0, -(-samples // CHUNK)
-    for chunk in range(chunks):
-        rows = slice(samples * chunk // chunks, samples * (chunk + 1) // chunks)
-        by_sample = list_entries(team, g[rows], mask[rows], room[0])
-        size, listed = len(g[rows]), by_sample[0][-1]
-        by_unit = transposed(team, by_sample, size, units, room[1])
-        # The shorter matrix stays in the cache, and the taller one streams past it.
-        if size < units < listed and weight.shape[1] >= 64:
-            spread(team, scatter, (by_unit, weight, grad_x[rows], cache))
-        elif grad_x.size:
-            spread(team, gather, (by_sample, weight, grad_x[rows], cache, np.bool_(False)))
-        if x.size:
-            spread(team, gather, (by_unit, x[rows], grad_weight, cache, chunk > 0))
-        count += listed
+    start, stop, _, value = entries
+    count, most = 0, len(value)
+    for sample in range(len(stop)):
+        count += stop[sample] - start[sample]
+    if grad_x.size:
+        _product(team, entries, weight, grad_x, room[: len(room) - 2 * most])
+    if grad_weight.size:
+        lists, one_position = np.empty(units + 1, np.int64), np.zeros(1, np.int64)
+        cache, rest = room[: len(room) - 2 * most], room[len(room) - 2 * most :]
+        samples, values = rest[:most].view(np.int32), rest[most:]
+        regroup(entries, range(len(x)), one_position, 1, (62, units), lists, samples, values)
+        for i in range(len(rows)):  # the other units' lists are empty
+            lists[i + 1] = lists[rows[i] + 1]
+        _product(team, (lists, lists[1:], samples, values), x, grad_weight, cache)
     return count * (x.shape[1] + weight.shape[1])
 
 
 def linear_gradients(
-    kept: Selection, x: Tensor | None, weight: Tensor | None
+    kept: Selection, x: Tensor | None, weight: Tensor | None, rows: ndarray | None = None
 ) -> tuple[Tensor | None, Tensor | None]:
-    """masked @ weight and masked.T @ x, each if its factor is given."""
-    samples, units = kept.mask.shape
-    check_shapes(
-        gradient=(kept.values.shape, (samples, units)),
-        input=((), ()) if x is None else (x.shape, (samples, x.shape[-1])),
-        weight=((), ()) if weight is None else (weight.shape, (units, weight.shape[-1])),
+    """masked @ weight and masked.T @ x, each if its factor is given.
+
+    `rows` are the units that any sample kept, in order. The second result then has those alone.
+    """
+    samples, units = kept.g.shape
+    inputs = UNWANTED if x is None else array(x)
+    weights = UNWANTED if weight is None else array(weight)
+    width, grad_x, grad_weight, reused = max(inputs.shape[-1], weights.shape[-1]), None, None, 0
+    if x is not None:
+        check_shapes(input=(inputs.shape, (samples, width)))
+        grad_weight = x.new_empty(units if rows is None else len(rows), width)
+        reused = samples * (kept.count > 2 * samples)
+    if weight is not None:
+        check_shapes(weight=(weights.shape, (units, width)))
+        grad_x = weight.new_empty(samples, width)
+        reused = max(reused, units * (kept.count > 2 * units))
+    crew = team((kept.count + units) * width // 8)
+    cache = crew[1] * CACHE_FLOATS * (reused * width > CACHE_FLOATS)  # or else not worth a copy
+    entries, room = listed(kept, spare=cache + 2 * kept.count)
+    count = _gradients(
+        crew,
+        entries,
+        units,
+        ALL_UNITS if rows is None else rows,
+        inputs,
+        weights,
+        UNWANTED if grad_x is None else grad_x.numpy(),
+        UNWANTED if grad_weight is None else grad_weight.numpy(),
+        room,
     )
-    grad_x = None if weight is None else weight.new_empty(samples, weight.shape[1])
-    grad_weight = None if x is None else x.new_empty(units, x.shape[1])
-    dense = [UNWANTED if t is None else array(t) for t in (x, weight, grad_x, grad_weight)]
-    width = max(dense[0].shape[1], dense[1].shape[1])
-    crew = team(kept.count * width // 8)
-    cache = empty(crew[1], CACHE_FLOATS)
-    room = empty(2, 2, min(kept.count, CHUNK * int(kept.K.max())))
-    add_flops(2 * _gradients(crew, array(kept.mask), room, array(kept.values), *dense, cache))
+    add_flops(2 * count)
     return grad_x, grad_weight

@@ -1,4 +1,8 @@
-"""The compiled twins of `selection.errors` and `selection.top_mask`."""
+"""The compiled twins of the passes in `ranking`.
+
+Nothing is sorted. Without its sign, a float's bits order like an integer, so a row's K-th largest
+magnitude is found by bisecting on how many entries reach a value.
+"""
 
 import numpy as np
 import torch
@@ -19,49 +23,101 @@ from sparsegrad_lab._kernels.runtime import (
 from sparsegrad_lab._kernels.simd import NO_SIGN
 
 
+@inline
+def reaches(bits: int, cut: int) -> bool:
+    return np.int32(bits & NO_SIGN) >= np.int32(cut)  # type: ignore[return-value]
+
+
 @compiled
-def sum_magnitudes(part: int, parts: int, g: ndarray, Y: ndarray) -> None:
+def count_from(bits: ndarray, cut: int) -> int:
+    count = np.int32(0)
+    for i in range(len(bits)):  # compiles to a register's worth of comparisons an instruction
+        count = np.int32(count + reaches(bits[i], cut))
+    return int(count)
+
+
+@compiled
+def bisect(bits: ndarray, K: int, most: int) -> tuple[int, int]:
+    """A cut that K to `most` entries reach, and how many do. Ties with it may make that more."""
+    count, largest = np.int32(0), np.int32(0)
+    for i in range(len(bits)):
+        count = np.int32(count + reaches(bits[i], 1))
+        largest = max(largest, np.int32(bits[i] & NO_SIGN))
+    if count < K:
+        return 0, len(bits)
+    low, high, found, step = 1, int(largest) + 1, int(count), 2**24
+    while found > most and high - low > 1:
+        middle = max((low + high) // 2, high - step)  # the cut is seldom far below the largest
+        reaching = count_from(bits, middle)
+        if reaching >= K:
+            low, found = middle, reaching
+        else:
+            high, step = middle, min(2 * step, 2**31)
+    return low, found
+
+
+@inline
+def is_drawn(value: float, cut: float, of_sample: float, of_place: float) -> bool:
+    uniform = of_sample - of_place
+    return (uniform + np.float32(uniform < 0)) * cut < abs(value)  # type: ignore[return-value]
+
+
+@compiled
+def survey_rows(part: int, parts: int, g: ndarray, Y: ndarray, sums: ndarray) -> None:
     for row in my_range(part, parts, len(g)):
         total = 0.0
         for i in range(g.shape[1]):
             total += abs(g[row, i])
         Y[row] = total
-
-
-@inline
-def count_from(bits: ndarray, cut: int) -> int:
-    count, least = np.int32(0), np.int32(cut)
-    for i in range(len(bits)):  # compiles to eight comparisons an instruction
-        count = np.int32(count + (np.int32(bits[i] & NO_SIGN) >= least))
-    return int(count)
+        for i in range(sums.shape[1]):
+            sums[part, i] += g[row, i]
 
 
 @compiled
 def mark_top(part: int, parts: int, g: ndarray, K: ndarray, mask: ndarray) -> None:
-    """No sorting: without its sign, a float's bits order like an integer, so bisect."""
     for row in my_range(part, parts, len(g)):
         bits, marks = g[row], mask[row]
-        low, high, count = 0, 2**31, len(bits)  # `count` entries, at least K, reach `low`
-        while count > K[row] and high - low > 1:
-            middle = (low + high) // 2
-            reaching = count_from(bits, middle)
-            if reaching >= K[row]:
-                low, count = middle, reaching
-            else:
-                high = middle
+        cut, count = bisect(bits, K[row], K[row])
         for i in range(len(bits)):
-            marks[i] = np.int32(bits[i] & NO_SIGN) >= np.int32(low)
+            marks[i] = reaches(bits[i], cut)
         i = len(bits)
         while count > K[row] and i:  # too many tie with the cut: the last ones lose
             i -= 1
-            tied = (bits[i] & NO_SIGN) == low
+            tied = (bits[i] & NO_SIGN) == cut
             marks[i] &= not tied
             count -= tied
 
 
-@kernel("float32[:, ::1], float32[::1]")
-def _errors(team: Team, g: ndarray, Y: ndarray) -> None:
-    spread(team, sum_magnitudes, (g, Y))
+@compiled
+def split_rows(part: int, parts: int, g: ndarray, cut: float, sums: ndarray) -> None:
+    for row in my_range(part, parts, len(g)):
+        count, rest = np.int32(0), np.float64(0)
+        for i in range(g.shape[1]):
+            over = abs(g[row, i]) > cut
+            count = np.int32(count + over)
+            rest += np.float32(0) if over else abs(g[row, i])
+        sums[0, row], sums[1, row] = count, rest
+
+
+@compiled
+def count_rows(part: int, parts: int, g: ndarray, cut: float, lots: ndarray, K: ndarray) -> None:
+    of_place = lots[len(g) :]
+    for row in my_range(part, parts, len(g)):
+        count = np.int32(0)
+        for i in range(g.shape[1]):
+            count = np.int32(count + is_drawn(g[row, i], cut, lots[row], of_place[i]))
+        K[row] = count
+
+
+@kernel("float32[:, ::1], float32[::1], float32[::1]")
+def _survey(team: Team, g: ndarray, Y: ndarray, totals: ndarray) -> None:
+    sums = np.zeros((team[1], len(totals)))
+    spread(team, survey_rows, (g, Y, sums))
+    for part in range(1, len(sums)):
+        for i in range(len(totals)):
+            sums[0, i] += sums[part, i]
+    for i in range(len(totals)):
+        totals[i] = sums[0, i]
 
 
 @kernel("int32[:, ::1], int64[::1], boolean[:, ::1]")
@@ -69,15 +125,49 @@ def _top_mask(team: Team, g: ndarray, K: ndarray, mask: ndarray) -> None:
     spread(team, mark_top, (g, K, mask))
 
 
-def errors(g: Tensor) -> ndarray:
-    Y = np.empty(len(g), np.float32)
-    _errors(team(g.numel()), array(g).reshape(len(Y), -1), Y)
-    return Y
+@kernel("float32[:, ::1], float32")
+def _split_at(team: Team, g: ndarray, cut: float) -> tuple[int, float]:
+    sums = np.empty((2, len(g)))
+    spread(team, split_rows, (g, cut, sums))
+    count, rest = 0.0, 0.0
+    for row in range(len(g)):
+        count, rest = count + sums[0, row], rest + sums[1, row]
+    return int(count), rest
+
+
+@kernel("float32[:, ::1], float32, float32[::1], int64[::1]")
+def _count_drawn(team: Team, g: ndarray, cut: float, lots: ndarray, K: ndarray) -> None:
+    spread(team, count_rows, (g, cut, lots, K))
+
+
+def rows_of(g: Tensor) -> ndarray:
+    values = array(g)
+    return values if values.ndim == 2 else values.reshape(len(values), -1)
+
+
+def survey(g: Tensor, summed: bool) -> tuple[ndarray, Tensor | None]:
+    rows = rows_of(g)
+    Y, sums = np.empty(len(rows), np.float32), g.new_empty(rows.shape[1]) if summed else None
+    _survey(team(rows.size), rows, Y, Y[:0] if sums is None else sums.numpy())
+    return Y, sums
 
 
 def top_mask(scores: Tensor, K: ndarray) -> Tensor:
-    mask = torch.empty(scores.shape, dtype=torch.bool, device="cpu")
-    check_shapes(K=(K.shape, scores.shape[:1]))
-    bits = array(scores).view(np.int32).reshape(len(K), -1)
+    bits = rows_of(scores).view(np.int32)
+    check_shapes(K=(K.shape, bits.shape[:1]))
+    mask = scores.new_empty(scores.shape, dtype=torch.bool)
     _top_mask(team(bits.size), bits, K, mask.numpy().reshape(bits.shape))
     return mask
+
+
+def split_at(g: Tensor, cut: float) -> tuple[int, float]:
+    rows = rows_of(g)
+    return _split_at(team(rows.size), rows, cut)
+
+
+def count_drawn(g: Tensor, cut: float, lots: Tensor) -> ndarray:
+    rows = rows_of(g)
+    check_shapes(lots=(lots.shape, (sum(rows.shape),)))
+    K = np.empty(len(rows), np.int64)
+    _count_drawn(team(rows.size), rows, cut, array(lots), K)
+    return K

@@ -1,0 +1,39 @@
+"""Up to which share the kernels beat dense products on the masked gradient.
+
+The costs follow from the processor and the threads, and are never timed. So a run repeats on one
+machine, rounding and all. They count in the time of one dense multiply-add, and are fitted to
+the break-even table of `benchmarks/sparse_speed.py`.
+"""
+
+import platform
+
+import torch
+from llvmlite.binding import get_host_cpu_name
+
+from sparsegrad_lab._kernels import threads
+from sparsegrad_lab._kernels.simd import LANES
+
+# Torch's matrix product is MKL's on x86-64, which uses 512-bit registers on Intel's processors
+# alone, and is then twice as fast. Of other kinds of processor we assume as much.
+_NARROW_PRODUCTS = platform.machine() in ("x86_64", "AMD64") and (
+    LANES < 16 or get_host_cpu_name().startswith("znver")
+)
+# What the kernels pay for a multiply-add, and for listing an entry.
+LINEAR = (1.5, 400) if _NARROW_PRODUCTS else (3.0, 800)
+CONV = (2.3, 300) if LANES == 16 else (2.0, 200)
+MASKING = 30  # what the masked path pays for each entry, kept or not
+
+
+def break_even(samples: int, fan_in: int, depth: int | None = None, groups: int = 1) -> float:
+    """`fan_in` is a kept entry's multiply-adds. A convolution's filters have `depth` channels."""
+    if depth is None:
+        (multiplying, listing), busy = LINEAR, threads()
+        dense = fan_in * (1 + 4 / samples)  # with few rows, it waits for the weight
+    elif groups > 1 and depth < 4:  # the registers would be all but empty
+        return 0.0
+    else:
+        slabs = -(-depth // LANES)
+        (multiplying, listing), busy = CONV, min(threads(), groups * slabs * samples)
+        dense = fan_in = fan_in // depth * slabs * LANES  # both sides work on whole registers
+    share = (dense + MASKING) / (multiplying * fan_in + listing)
+    return min(share * busy / torch.get_num_threads(), 0.8)
