@@ -12,7 +12,6 @@ from common import describe_machine, table
 from torch.utils.data import TensorDataset
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.labs.race.recipe import layer_costs
 
 TRAIN, TEST = sg.load_dataset("fashion-mnist")
 OLD, NEW = TensorDataset(*TRAIN[:5000]), TensorDataset(*TRAIN[5000:])
@@ -43,14 +42,12 @@ def train(make, policy, fine_tune):
     results = []
     for seed in range(3):
         model = copy.deepcopy((pretrained if fine_tune else fresh)(make, seed))
-        costs = layer_costs(model, TRAIN[:2][0])
         if policy:
             sg.sparsify(model, policy)
             copy.deepcopy(model)(TRAIN[:32][0]).sum().backward()  # load the kernels off the clock
         data, lr = (NEW, 1e-3) if fine_tune else (TRAIN, 3e-3)
         history = sg.fit(model, data, lr=lr, seed=seed, progress=False)
-        kept = [statistics.mean(layer.kept) for layer in history.layers.values()]
-        work = statistics.fmean(kept, [costs[name] for name in history.layers]) if kept else 1
+        work = statistics.mean(history.work)
         results.append((100 * sg.evaluate(model, TEST).accuracy, work, sum(history.seconds)))
     return list(zip(*results, strict=True))
 

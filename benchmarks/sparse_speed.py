@@ -4,7 +4,7 @@ The input, the weight and the bias all get gradients. The output gradient is Gau
 one behind a ReLU it has no zeros for the kernels to skip.
 """
 
-import copy
+from unittest.mock import patch
 
 import torch
 from common import describe_machine, table
@@ -13,6 +13,7 @@ from torch import nn
 import sparsegrad_lab as sg
 from sparsegrad_lab.labs.speed.recipe import backward_of, sparse_twin
 from sparsegrad_lab.meters.timing import side_by_side
+from sparsegrad_lab.sparse import kernels
 
 SHARES = (0.01, 0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 0.9, 1.0)
 
@@ -105,30 +106,19 @@ def scaling(name, plain, shape, pick):
     return name, pick, *peaks, f"{times[1] / times[0]:.1f}×"
 
 
-def on_device():
-    images, labels = sg.load_dataset("fashion-mnist")[0][:1]
-    plain, steps = sg.models.mlp([2048, 2048]), {}
-    for name, sparse_grad in {
-        "dense": None,
-        "5% kept": False,
-        "5% kept, sparse_grad=True": True,
-    }.items():
-        model = copy.deepcopy(plain)
-        if sparse_grad is not None:
-            sg.sparsify(model, sg.Fixed(0.05), sparse_grad=sparse_grad)
-        optimizer = torch.optim.SGD(model.parameters(), 1e-5)
-
-        def step(model=model, optimizer=optimizer):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images), labels).backward()
-            optimizer.step()
-
-        steps[name] = step
-    # Taking turns after every step flushes the caches, which a real training loop does not.
-    stints = {name: lambda step=step: [step() for _ in range(20)] for name, step in steps.items()}
-    single, twenty = side_by_side(steps, rounds=100), side_by_side(stints, rounds=15)
-    for name in steps:
-        yield name, *(f"{times['dense'] / times[name]:.1f}×" for times in (twenty, single))
+def break_even(name, plain, shape):
+    """Where the kernels' time, taken as a line through two shares, meets the masked path's."""
+    (x, g), works = data(plain, shape), {}
+    for share in (0.05, 0.4):
+        backward = backward_of(sparse_twin(plain, sg.Fixed(share)), x, g)
+        for most in (0, 1):  # both paths then select with the compiled passes
+            works[share, most] = patch.object(kernels, "break_even", lambda *_, s=most: s)(backward)
+    times = side_by_side(works, 15)
+    slope = (times[0.4, 1] - times[0.05, 1]) / 0.35
+    measured = 0.05 + ((times[0.05, 0] + times[0.4, 0]) / 2 - times[0.05, 1]) / slope
+    depth = None if isinstance(plain, nn.Linear) else plain.in_channels
+    assumed = kernels.break_even(shape[0], plain.weight[0].numel(), depth)
+    return name, f"{min(measured, 1):.0%}", f"{assumed:.0%}"
 
 
 if __name__ == "__main__":
@@ -140,6 +130,6 @@ if __name__ == "__main__":
     table(["Layer", "Pick", *(f"{s:.0%}" for s in SHARES)], (at_any_share(*c) for c in headline()))
     columns = ["Layer, 5% kept", "Pick", "Peak against dense", "at 10× the batch", "Time at 10×"]
     table(columns, (scaling(*case) for case in headline()))
-    table(
-        ["MLP 784-2048-2048-10, batch 1", "Turns of 20 SGD steps", "Turns of one step"], on_device()
-    )
+    layers = [linear(2048, 2048, 128), linear(512, 512, 256), linear(64, 512, 512)]
+    layers += [conv(128, 128, 16, 16), conv(32, 32, 28, 16), conv(3, 64, 32, 16)]
+    table(["Layer", "Break-even share", "Assumed"], (break_even(*case) for case in layers))

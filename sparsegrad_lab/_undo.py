@@ -17,6 +17,8 @@ from traceback import walk_tb
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
+import torch
+
 from sparsegrad_lab._torch_private import leave_mode, save_hooks
 
 Value = TypeVar("Value")
@@ -65,6 +67,17 @@ class Undo:
         """A TorchFunctionMode or an `OpWatcher`."""
         self.add(leave_mode, mode)
         mode.__enter__()
+
+    def autocast(self, device: str, dtype: torch.dtype | None) -> None:
+        """As `torch.autocast` with no cache; None is off. Stopped half way, torch's own would
+        never clear its cache again, and later steps would use stale weights.
+        """
+        self.add(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        self.add(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+        self.add(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+        torch.set_autocast_cache_enabled(False)
+        torch.set_autocast_enabled(device, dtype is not None)
+        torch.set_autocast_dtype(device, dtype or torch.get_autocast_dtype(device))
 
     def hook_saves(self, pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
         """As `torch.autograd.graph.saved_tensors_hooks` does."""

@@ -24,6 +24,7 @@ from sparsegrad_lab.blocksparse import products
 from sparsegrad_lab.sparse.kernels import COMPILED, conv, entries, linear, select, shares
 from sparsegrad_lab.sparse.paths import force_path
 from sparsegrad_lab.sparse.picks import Marked, Sampled, Top
+from sparsegrad_lab.sparse.ranking import Lots
 from sparsegrad_lab.sparse.shares import Budget
 
 SPECIAL = [0.0, -0.0, 1e-45, -1e-40, 1e-38, 3e38, float("inf"), -float("inf"), float("nan")]
@@ -136,7 +137,7 @@ def false_selection():
     K = np.array(random.choices(wild, k=random.choice([samples, samples, 1])))
     select.top_mask(g, K)
     bytes_ = torch.randint(4, g.shape, dtype=torch.uint8).view(torch.bool)
-    lots = values(random.choice([samples + units, samples + units, units]))
+    lots = Lots(values(random.choice([1, samples, samples, 2]), units), values(samples))
     budget = Budget(None, 0.0, None, K, units, True)
     kept = random.choice(
         [

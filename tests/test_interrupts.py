@@ -62,6 +62,7 @@ def surroundings(model):
         "saves are hooked": x.sin().grad_fn._saved_self is not x,
         "profiler": torch.autograd._profiler_enabled(),
         "grad mode": torch.is_grad_enabled(),
+        "autocast": (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()),
         "collector": gc.isenabled(),
         "standard error": os.fstat(2).st_ino,
         "global hooks": (

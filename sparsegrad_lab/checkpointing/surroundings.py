@@ -31,7 +31,7 @@ class Surroundings:
         contexts: list[AbstractContextManager[Any]] = [torch.enable_grad()]
         for device, then, now in zip(DEVICES, self.autocasts, _autocasts(), strict=True):
             if then or now:
-                contexts.append(torch.autocast(device, then, bool(then), cache_enabled=False))
+                undo.autocast(device, then)
         if self.attention != private.attention_kernels():
             contexts.append(sdpa_kernel(self.attention))
         if self.dual and not private.in_dual_level():

@@ -16,13 +16,14 @@ from sparsegrad_lab.exercises import (
     replay,
     schedules,
     sparse,
+    sweep,
 )
 from sparsegrad_lab.exercises.exercise import Task
 from sparsegrad_lab.exercises.verdict import Verdict
 
 __all__ = ["NAMES", "check", "hint", "solution"]
 
-_TOPICS = memory, sparse, grid, replay, schedules, per_sample, blocks, challenge, language
+_TOPICS = memory, sparse, grid, replay, schedules, per_sample, blocks, challenge, language, sweep
 _TASKS: dict[str, Task] = {task.name: task for topic in _TOPICS for task in topic.EXERCISES}
 NAMES = tuple(_TASKS)
 

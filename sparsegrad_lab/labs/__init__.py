@@ -19,6 +19,7 @@ from sparsegrad_lab.labs.race.lab import RaceLab
 from sparsegrad_lab.labs.recompute.lab import RecomputeLab
 from sparsegrad_lab.labs.schedules.lab import ScheduleLab
 from sparsegrad_lab.labs.speed.lab import SpeedLab
+from sparsegrad_lab.labs.sweep.lab import SweepLab
 
 ALL = [
     MemoryLab,
@@ -35,6 +36,7 @@ ALL = [
     GroupingLab,
     ModelLab,
     LanguageLab,
+    SweepLab,
 ]
 
 __all__ = [
@@ -53,5 +55,6 @@ __all__ = [
     "RecomputeLab",
     "ScheduleLab",
     "SpeedLab",
+    "SweepLab",
     "show_source",
 ]

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsegrad_lab.sparse.ranking import Ranking, drawn, magnitudes
+from sparsegrad_lab.sparse.ranking import Lots, Ranking, drawn, magnitudes
 from sparsegrad_lab.sparse.shares import Budget
 
 
@@ -74,7 +74,7 @@ class Sampled(Selection):
     """An entry is kept with the probability p = min(1, |g| / cut)."""
 
     cut: float
-    lots: Tensor
+    lots: Lots
 
     @cached_property
     def mask(self) -> Tensor:
@@ -111,7 +111,7 @@ def find_cut(g: Tensor, budget: Budget, ranking: Ranking) -> float:
 
 def pick_sampled(g: Tensor, budget: Budget, ranking: Ranking) -> Selection:
     cut = find_cut(g, budget, ranking)
-    lots = torch.rand(g.shape[0] + budget.N, dtype=torch.float32, device=g.device)
+    lots = Lots.draw(len(budget.K), budget.N, g)
     return Sampled(g, ranking.count_drawn(g, cut, lots), budget, cut, lots)
 
 

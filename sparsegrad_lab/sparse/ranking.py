@@ -5,7 +5,7 @@ all those after the first dimension. The kernels have a twin of each pass.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +14,37 @@ from torch import Tensor
 from sparsegrad_lab.sparse.policies import Policy
 from sparsegrad_lab.sparse.shares import Budget, plan_budget
 
+FEW = 2**16  # entries, for which drawing a random number each takes no time worth saving
+
+
+class Lots(NamedTuple):
+    """An entry's uniform number is its place's minus its sample's, modulo 1.
+
+    Even if the samples share one row of places, any two of those are independent, which is all
+    that a gradient's mean and variance depend on.
+    """
+
+    places: Tensor  # (samples, N) or (1, N)
+    samples: Tensor  # (samples,)
+
+    @staticmethod
+    def draw(samples: int, N: int, like: Tensor) -> "Lots":
+        """For a large gradient, a number for every entry would take longer than the products."""
+        kind: Any = {
+            "dtype": torch.promote_types(like.dtype.to_real(), torch.float32),
+            "device": like.device,
+        }
+        if samples * N <= FEW:
+            return Lots(torch.rand(samples, N, **kind), torch.zeros(samples, **kind))
+        return Lots(torch.rand(1, N, **kind), torch.rand(samples, **kind))
+
 
 class Ranking(NamedTuple):
     survey: Callable[[Tensor, bool], tuple[np.ndarray, Tensor | None]]
     plan_budget: Callable[[np.ndarray, int, Policy, float, int], Budget]
     top_mask: Callable[[Tensor, np.ndarray], Tensor]
     split_at: Callable[[Tensor, float], tuple[int, float]]
-    count_drawn: Callable[[Tensor, float, Tensor], np.ndarray]
+    count_drawn: Callable[[Tensor, float, Lots], np.ndarray]
 
 
 def magnitudes(g: Tensor) -> Tensor:
@@ -57,19 +81,13 @@ def split_at(g: Tensor, cut: float) -> tuple[int, float]:
     return int(over.count_nonzero()), float(_row_sums(magnitude.masked_fill_(over, 0)).sum())
 
 
-def drawn(g: Tensor, cut: float, lots: Tensor) -> Tensor:
-    """True with the probability min(1, |g| / cut). `lots` are samples + N uniform numbers.
-
-    An entry's own number is its sample's minus its place's, modulo 1. Any two of those are
-    independent, which is all that a gradient's mean and variance depend on, and drawing a
-    number for every entry would take longer than the products.
-    """
-    magnitude, (of_sample, of_place) = magnitudes(g), (lots[: len(g), None], lots[len(g) :])
-    uniform = (of_sample - of_place).remainder_(1).to(magnitude.dtype)
-    return uniform.mul_(cut).view(g.shape) < magnitude
+def drawn(g: Tensor, cut: float, lots: Lots) -> Tensor:
+    """True with the probability min(1, |g| / cut)."""
+    uniform = (lots.places - lots.samples[:, None]).remainder_(1)
+    return uniform.mul_(cut).view(g.shape) < magnitudes(g)
 
 
-def count_drawn(g: Tensor, cut: float, lots: Tensor) -> np.ndarray:
+def count_drawn(g: Tensor, cut: float, lots: Lots) -> np.ndarray:
     return drawn(g, cut, lots).flatten(1).count_nonzero(1).cpu().numpy()
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import html
+from functools import partial
 from pathlib import Path
 
 import nbformat
@@ -15,7 +16,9 @@ from torch import nn
 import sparsegrad_lab as sg
 from sparsegrad_lab.checkpointing.schedule import Chain, Machine, Stage
 from sparsegrad_lab.exercises import NAMES, check, hint, solution
+from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.reference.tiled_loss import TiledLoss
+from sparsegrad_lab.sparse.paths import force_path
 
 LESSONS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))[1:]
 each_exercise = pytest.mark.parametrize("name", NAMES)
@@ -47,7 +50,7 @@ def as_in_the_lesson(name, edit=None):
 def test_each_lesson_has_two_or_three_or_else_the_challenge():
     found = [*map(exercises_in, LESSONS)]
     assert found.pop(8) == ["challenge"]
-    assert [len(names) in (2, 3) for names in found] == [True] * 9
+    assert [len(names) in (2, 3) for names in found] == [True] * 10
 
 
 @each_exercise
@@ -153,6 +156,12 @@ SLIPS = [
     ("sampled", ".clamp(max=1)", "", "capped"),
     ("sampled", "K * ", "", "Multiply them by K"),
     ("sampled", "torch.where(u < p, g / p, 0)", "(u < p) * g / p", "division by zero"),
+    ("backward_work", "K.shape[1] * ", "", "of a single sample"),
+    ("backward_work", " * cost", "", "weigh them by cost"),
+    ("pareto_front", "return ~", "return ", "runs that are beaten"),
+    ("pareto_front", "dim=0", "dim=1", "beat no other"),
+    ("pareto_front", "no_worse & better", "no_worse", "beats itself"),
+    ("pareto_front", "= work) & (accuracy[:, None] >=", " work) & (accuracy[:, None] >", "ties"),
     ("sum_of_rows", "values[:, :, None] * ", "", "multiplied by its value"),
     ("sum_of_rows", ".sum(dim=1)", "[:, -1]", "replaces the one before"),
     ("sum_of_rows", "dim=1", "dim=0", "sums over the samples"),
@@ -304,6 +313,23 @@ class RealThing:
     def sampled(g, K, u):
         chances = [min(K * abs(entry) / sum(map(abs, g.tolist())), 1) for entry in g.tolist()]
         return [float(v / p) if r < p else 0.0 for v, p, r in zip(g, chances, u, strict=True)]
+
+    def backward_work(K, N, cost):
+        """By the FLOPs that the kernels really do, for a weight gradient with these K."""
+        flops = {"sparse": 0, "dense": 0}
+        for counts, units, inputs in zip(K, N.tolist(), cost.tolist(), strict=True):
+            x, g = torch.randn(len(counts), inputs), torch.randn(len(counts), units)
+            for count, row in zip(counts, g, strict=True):
+                row[count:] = 0
+            sparse = sg.SparseGradLinear(inputs, units, policy=sg.Fixed(1.0))
+            for name, layer in (("sparse", sparse), ("dense", nn.Linear(inputs, units))):
+                with force_path("kernel"):
+                    flops[name] += count_flops(partial(layer(x).backward, g))
+        return flops["sparse"] / flops["dense"]
+
+    def pareto_front(work, accuracy):
+        runs = list(zip(work.tolist(), accuracy.tolist(), strict=True))
+        return [all(w > W or a < A or (w, a) == (W, A) for w, a in runs) for W, A in runs]
 
     def sum_of_rows(values, units, weight):
         return torch.zeros(len(values), len(weight)).scatter(1, units, values) @ weight

@@ -96,11 +96,13 @@ def test_history_leaves_no_trace(lab_class):
 @pytest.mark.parametrize("end", [0, -1])
 @pytest.mark.usefixtures("short_sweeps")
 def test_all_controls_at_one_end_and_the_code_for_it_runs(lab_class, end, capsys, few_images):
-    yours = {"data": few_images} if lab_class is labs.RaceLab else {}  # its script runs all 18
-    lab = lab_class(**yours)
+    yours = {"data": few_images} if lab_class in (labs.RaceLab, labs.SweepLab) else {}
+    lab = lab_class(
+        **yours, **({"shares": [0.1], "zetas": [1]} if lab_class is labs.SweepLab else {})
+    )
     for control in lab.controls.values():
         control.value = stops(control)[end]
-    exec(lab.code(), yours)
+    exec(lab.code().replace("seconds=30", "seconds=0.01"), yours)  # a race's script has 18 runs
     assert capsys.readouterr().out
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from sparsegrad_lab._layers import autocast_dtype
 from sparsegrad_lab._ops import op_name, storage_of
 from sparsegrad_lab._torch_private import tensors_in, tree_map, unwrapped, version
+from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.batches import each_tensor
 from sparsegrad_lab.checkpointing.head.product import (
     Fill,
@@ -118,7 +119,9 @@ class Logits(Tensor):
         steps, device, cast = self.per_row, self.device.type, autocast_dtype(self.device.type)
 
         def loss(logits: Tensor, targets: Tensor) -> Tensor:
-            with torch.autocast(device, cast, bool(cast)):
+            with Undo() as undo, undo:
+                if cast != autocast_dtype(device):
+                    undo.autocast(device, cast)
                 logits = through(steps, logits)
                 return F.cross_entropy(logits, targets, weight, reduction="none", **options)
 

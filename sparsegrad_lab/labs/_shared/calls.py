@@ -86,13 +86,7 @@ class Call(Generic[Value]):
 
     def leaves(self, kind: type[Any]) -> list[Any]:
         """The arguments of this kind, at any depth and each once."""
-        found = []
-        for value in (*self.args, *dict(self.keywords).values()):
-            if isinstance(value, Call):
-                found += value.leaves(kind)
-            elif isinstance(value, kind):
-                found.append(value)
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys(_leaves((*self.args, *dict(self.keywords).values()), kind)))
 
     def turns(self) -> Iterator["Call[Value]"]:
         """The call for every combination of its `Each` arguments. The last one changes fastest."""
@@ -122,6 +116,16 @@ Source = Call[Any] | Yours  # of a model, a batch or a loss
 
 def call(function: Callable[..., Value], /, *args: Any, **keywords: Any) -> Call[Value]:
     return Call(function, args, tuple(keywords.items()))
+
+
+def _leaves(arguments: tuple[Any, ...], kind: type[Any]) -> Iterator[Any]:
+    for value in arguments:
+        if isinstance(value, kind):
+            yield value
+        elif isinstance(value, Call):
+            yield from value.leaves(kind)
+        elif isinstance(value, Each):
+            yield from _leaves(value.values, kind)
 
 
 def _value(argument: Any) -> Any:

@@ -1,6 +1,6 @@
 """The controls that labs are made of. Each says what it means in a tooltip, `about`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ipywidgets as widgets
@@ -80,6 +80,12 @@ def set_options(control: widgets.Widget, options: Sequence[Any]) -> None:
         value = control.value
         control.options = tuple(options)
         control.value = value if value in options else options[0]
+
+
+def keep_in_order(controls: Mapping[str, widgets.Widget], low: str, high: str, moved: str) -> None:
+    """Whichever of the two was moved carries the other, so that `low` is at most `high`."""
+    if moved in (low, high) and controls[low].value > controls[high].value:
+        controls[high if moved == low else low].value = controls[moved].value
 
 
 def approach(control: widgets.Widget, value: Any) -> None:

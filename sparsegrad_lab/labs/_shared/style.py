@@ -29,6 +29,15 @@ TAPE = _colour("#F8E3B8", "#54421A")
 KEPT_SHADES = _colour("#7DBFEA", "#17527A"), KEPT, _colour("#00243A", "#D8F0FF")
 DROPPED_SHADES = _colour("#E2E2E2", "#363636"), _colour("#666666", "#B0B0B0")
 KEPT_ZERO, DROPPED_ZERO = _colour("#D7ECFA", "#142C3D"), _colour("#FAFAFA", "#161616")
+# For the user's own rules. The three after the first are from Paul Tol's muted scheme.
+OWN_COLOURS = (
+    SKY,
+    _colour("#882255", "#D9679F"),
+    _colour("#999933", "#C4C45A"),
+    _colour("#332288", "#9C8CF0"),
+    MUTED,
+    KEPT_SHADES[2],
+)
 
 KIND_COLOURS = {
     "parameters": "#777777",

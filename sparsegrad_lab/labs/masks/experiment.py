@@ -18,6 +18,7 @@ from sparsegrad_lab.labs._shared.workload import Workload, fashion
 from sparsegrad_lab.labs.masks import recipe
 from sparsegrad_lab.labs.masks.result import LayerResult, MaskResult, MaskSettings
 from sparsegrad_lab.sparse.paths import force_path
+from sparsegrad_lab.sparse.policies import Fixed, TinyProp
 from sparsegrad_lab.sparse.projections import factors
 
 BATCH_SIZE = 32
@@ -57,7 +58,7 @@ class MaskExperiment:
         return self._backward(recipe.DENSE, step).named("dense").kept(2)  # with the masked pass
 
     def _masked(self, settings: MaskSettings) -> Call[dict[str, recipe.Backward]]:
-        masked = self._backward(settings.policy, settings.step)
+        masked = self._backward(settings.source or settings.policy, settings.step)
         return masked.having(dense_head=settings.dense_head).named("records").kept(2)
 
     def figures(self, settings: MaskSettings) -> Call[str]:
@@ -131,7 +132,8 @@ def _layer(
 ) -> LayerResult:
     stride = stride or max(len(ours.seen.K) // samples, 1)
     stretch, offset = np.divmod(np.arange(len(ours.seen.K)), stride)
-    seen, (low, high) = ours.seen, ours.policy.share(np.array([0.0, 1.0]), 1.0, ours.depth)
+    # A user's rule may depend on more than Y / Y_max, so only its dots are drawn.
+    seen, is_line = ours.seen, type(ours.policy) in (TinyProp, Fixed)
     return LayerResult(
         name,
         ours.depth,
@@ -142,7 +144,8 @@ def _layer(
         sample=stretch % samples,
         position=stretch // samples * stride + offset,
         Y_max=seen.Y_max,
-        line=(low, high),
+        ratio=seen.ratio.numpy(),
+        line=tuple(ours.policy.share(np.array([0.0, 1.0]), 1.0, ours.depth)) if is_line else (),
         cosine=recipe.cosine(ours, dense),
     )
 

@@ -57,6 +57,13 @@ def train_densely(
     return Trained(untrained, model.state_dict(), optimizer.state_dict(), steps)
 
 
+def with_pick(policy: Any, pick: Any) -> Any:
+    """A copy, so that a rule which keeps count of its calls starts afresh."""
+    policy = copy.deepcopy(policy)
+    object.__setattr__(policy, "pick", pick)  # it may be frozen
+    return policy
+
+
 class Backward(NamedTuple):
     """What one layer did, the first time that backward reached it."""
 

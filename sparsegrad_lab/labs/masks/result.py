@@ -7,18 +7,29 @@ from typing import Any
 
 import numpy as np
 
-from sparsegrad_lab.sparse.policies import TinyProp
+from sparsegrad_lab.labs._shared.rules import name_of
+from sparsegrad_lab.sparse.policies import Policy, TinyProp
 
 MOST_LINES = 12
 
 
 @dataclass(frozen=True)
 class MaskSettings:
-    policy: TinyProp
+    policy: Policy
     layer: str
     step: int
     sample: int
     dense_head: bool = True
+    source: Any = None  # the call that gave the policy
+
+    @property
+    def line(self) -> TinyProp | None:
+        """The policy, if the three sliders set it."""
+        return self.policy if type(self.policy) is TinyProp else None
+
+    @property
+    def pick(self) -> str:
+        return self.policy.pick if isinstance(self.policy.pick, str) else name_of(self.policy.pick)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,12 +38,15 @@ class LayerResult:
     depth: int
     dense: bool
     N: int
-    K: np.ndarray  # (rows,), like the next three; a sequence has a row for each position
+    K: (
+        np.ndarray
+    )  # (rows,), like the next three, and `ratio`; a sequence has a row for each position
     Y: np.ndarray
     sample: np.ndarray
     position: np.ndarray
     Y_max: float
-    line: tuple[float, float]  # the policy's share at Y = 0 and at Y = Y_max
+    ratio: np.ndarray
+    line: tuple[float, ...]  # TinyProp's share at Y = 0 and at Y = Y_max; empty for another rule
     cosine: float  # between this weight gradient and the dense one
 
     @property
@@ -69,18 +83,26 @@ class MaskResult:
     @property
     def formula(self) -> str:
         """The rule for K, and then again with the chosen sample's numbers."""
-        layer, policy = self.chosen, self.settings.policy
+        layer, policy = self.chosen, self.settings.line
         whose, K = f"{layer.whose(self.row).capitalize()} at {layer.name}", layer.K[self.row]
         if layer.dense:
             return f"{whose}:\nthe head is dense, so\nK = N = {layer.N:,}"
-        exact = layer.N * policy.share(layer.Y[self.row], layer.Y_max, layer.depth)
-        rounded = np.clip(np.rint(exact), 1, layer.N)
+        exact = layer.N * layer.ratio[self.row]
+        rounded, Y = np.clip(np.rint(exact), 1, layer.N), layer.Y[self.row]
+        if policy:
+            rule = "(S_min + (S_max − S_min) × Y / Y_max) × zeta^depth"
+            numbers = (
+                f"({policy.S_min:g} + ({policy.S_max:g} − {policy.S_min:g}) × "
+                f"{Y:.4g} / {layer.Y_max:.4g}) × {policy.zeta:g}^{layer.depth}"
+            )
+        else:
+            arguments = f"Y={Y:.4g}, Y_max={layer.Y_max:.4g}, depth={layer.depth}"
+            rule = f"{type(self.settings.policy).__name__}.share({arguments})"
+            numbers = f"{layer.ratio[self.row]:.4g}"
         return (
-            f"{whose}:\nK = round(N × (S_min + (S_max − S_min) × Y / Y_max) × zeta^depth)\n"
-            f"  = round({layer.N:,} × ({policy.S_min:g} + ({policy.S_max:g} − {policy.S_min:g}) × "
-            f"{layer.Y[self.row]:.4g} / {layer.Y_max:.4g}) × {policy.zeta:g}^{layer.depth}) = "
+            f"{whose}:\nK = round(N × {rule})\n  = round({layer.N:,} × {numbers}) = "
             + (f"{rounded:,.0f}" if np.rint(exact) else "0, and K is at least 1")
-            + (f"; `{policy.pick}` kept {K:,} here" if rounded != K else "")
+            + (f"; `{self.settings.pick}` kept {K:,} here" if rounded != K else "")
         )
 
     @property
@@ -100,13 +122,15 @@ class MaskResult:
                 yield x.name, x.depth, *row, x.Y_max, x.N, x.work, x.cosine
 
     def __str__(self) -> str:
-        policy, width = self.settings.policy, max(len(layer.name) for layer in self.layers)
+        line, width = self.settings.line, max(len(layer.name) for layer in self.layers)
         rows = (
             f"  {layer.name:{width}}  depth {layer.depth}  work {layer.work:4.0%}  "
             f"cosine {layer.cosine:.2f}{'  (dense)' if layer.dense else ''}"
             for layer in self.near(MOST_LINES)
         )
-        title = f"S_min {policy.S_min:g}, S_max {policy.S_max:g}, zeta {policy.zeta:g}"
-        title += "" if policy.pick == "top" else f", pick {policy.pick}"
+        title = type(self.settings.policy).__name__
+        if line:
+            title = f"S_min {line.S_min:g}, S_max {line.S_max:g}, zeta {line.zeta:g}"
+        title += "" if self.settings.pick == "top" else f", pick {self.settings.pick}"
         more = [f"  and {len(self.layers) - MOST_LINES} more"] * (len(self.layers) > MOST_LINES)
         return "\n".join([f"{title} at step {self.settings.step}", *rows, *more])

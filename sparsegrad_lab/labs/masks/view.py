@@ -36,8 +36,8 @@ def _layers(result: MaskResult) -> tuple[LayerResult, ...]:
 
 def _draggable(result: MaskResult) -> LayerResult | None:
     """The chosen layer's line has the handles, unless S_min and S_max do not move it."""
-    layers = result.chosen, *reversed(_layers(result))
-    return next((x for x in layers if not x.dense and result.settings.policy.zeta**x.depth), None)
+    layers, line = (result.chosen, *reversed(_layers(result))), result.settings.line
+    return next((x for x in layers if line and not x.dense and line.zeta**x.depth), None)
 
 
 def _stairs(result: MaskResult) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -112,7 +112,8 @@ class MaskView(View[MaskResult]):
         self._draw_cut(result)
         for index, layer in enumerate(_layers(result)):
             colour, marker = LAYER_STYLES[index]
-            self.rule.add_artist(Line2D((0, 1), layer.line, color=colour, linewidth=1.2))
+            if layer.line:
+                self.rule.add_artist(Line2D((0, 1), layer.line, color=colour, linewidth=1.2))
             dots = layer.error[:MOST_DOTS], layer.K[:MOST_DOTS] / layer.N
             self.rule.add_artist(Line2D(*dots, ls="", color=colour, marker=marker, markersize=3.5))
             for offset, value, text, fill in (
@@ -168,8 +169,7 @@ class MaskView(View[MaskResult]):
 
     def regions(self, result: MaskResult) -> Iterator[Region]:
         yield from self.map.regions(result)
-        if handled := _draggable(result):
-            policy = result.settings.policy
+        if (handled := _draggable(result)) and (policy := result.settings.line):
             for x, name in enumerate(ENDS):
                 text = f"{name} = {getattr(policy, name):g}\nDrag up or down"
                 drag = partial(_end, name, policy.zeta**handled.depth)

@@ -10,7 +10,6 @@ import numpy as np
 from sparsegrad_lab.labs._shared.calls import Cache, Call, Each, Source, call
 from sparsegrad_lab.labs.race import recipe
 from sparsegrad_lab.labs.race.recipe import READINGS, Run
-from sparsegrad_lab.sparse.policies import Policy
 
 
 @dataclass(frozen=True)
@@ -18,10 +17,16 @@ class Entrant:
     """Everything that decides a run, but for its seed."""
 
     model: str
-    policy: Policy | None
+    policy: Any  # None for dense, and a `Source` if a script cannot write it out
     dense_head: bool
     outlier: bool
     epochs: int
+    seconds: int  # in place of the epochs, unless it is 0
+    is_yours: bool
+
+    @property
+    def length(self) -> str:
+        return f"{self.seconds} seconds each" if self.seconds else f"epochs {self.epochs}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,15 +47,27 @@ class RaceResult:
         ours, dense = (np.mean([r.flops[-1] for r in self.finished(k)]) for k in (label, "dense"))
         return float(ours / dense)
 
+    def steps(self, label: str) -> float:
+        return float(np.mean([run.steps[-1] for run in self.finished(label)]))
+
     def drawn(self, label: str) -> list[Run]:
         """The finished runs, or else the first as far as it has got."""
         return self.finished(label) or self.runs[label][:1]
 
     def table(self) -> Iterator[tuple[Any, ...]]:
-        yield "policy", "seed", "share of training", "test accuracy", "backward FLOPs", "seconds"
+        yield (
+            "policy",
+            "seed",
+            "share of training",
+            "test accuracy",
+            "backward FLOPs",
+            "seconds",
+            "steps",
+        )
         for label, runs in self.runs.items():
             for seed, run in enumerate(runs):
-                for i, reading in enumerate(zip(run.accuracy, run.flops, run.seconds, strict=True)):
+                readings = zip(run.accuracy, run.flops, run.seconds, run.steps, strict=True)
+                for i, reading in enumerate(readings):
                     yield label, seed, i / READINGS, *reading
 
     def __str__(self) -> str:
@@ -58,7 +75,7 @@ class RaceResult:
         first = self.entrants["dense"]
         done = sum(len(self.finished(label)) for label in self.runs)
         return (
-            f"{first.model}, epochs {first.epochs}: {'; '.join(self.entrants)}\n"
+            f"{first.model}, {first.length}: {'; '.join(self.entrants)}\n"
             f"  {done} of {self.seeds * len(self.entrants)} runs done"
         )
 
@@ -78,6 +95,8 @@ class Race:
         self.job = call(recipe.train_once, model, data, number=number).having(
             sparse=Each("sparse", tuple(ways)), epochs=dense.epochs, outlier=dense.outlier
         )
+        if dense.seconds:
+            self.job = self.job.having(seconds=dense.seconds)
 
     def standings(self, found: Cache) -> RaceResult:
         ways = dict(self.job.keywords)["sparse"].values

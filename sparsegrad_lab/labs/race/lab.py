@@ -4,21 +4,24 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch import nn
 
-from sparsegrad_lab._state import private_rng
-from sparsegrad_lab.batches import split
+from sparsegrad_lab import _checks
 from sparsegrad_lab.labs._shared import controls
-from sparsegrad_lab.labs._shared.calls import Call, Source
+from sparsegrad_lab.labs._shared.calls import Call, call
+from sparsegrad_lab.labs._shared.labelled import labelled
+from sparsegrad_lab.labs._shared.recipe import built_in
+from sparsegrad_lab.labs._shared.rules import source_of
 from sparsegrad_lab.labs._shared.running import Report, RunningLab
-from sparsegrad_lab.labs._shared.workload import FASHION, Models
+from sparsegrad_lab.labs._shared.style import OWN_COLOURS
+from sparsegrad_lab.labs._shared.workload import CLASSIFIERS, Models
 from sparsegrad_lab.labs.race import recipe
 from sparsegrad_lab.labs.race.experiment import Entrant, Race, RaceResult
 from sparsegrad_lab.labs.race.view import RaceView
 from sparsegrad_lab.sparse.policies import PICKS, Fixed, Policy, TinyProp
 
-S_MAX, ZETA = 0.8, 0.9
+ZETA = 0.9
+MODELS = CLASSIFIERS | {"wide CNN": call(built_in, recipe.wide_cnn)}
 RIVALS = (  # in the order of PICKS
     "the largest entries of each sample",
     "entries picked at random",
@@ -27,53 +30,54 @@ RIVALS = (  # in the order of PICKS
 )
 
 
-def _check(data: Any) -> None:
-    wanted = "data must be a pair of data sets (train, test)"
-    if not (isinstance(data, tuple | list) and len(data) == 2):
-        raise TypeError(f"{wanted}, got {data!r:.80}")
-    if isinstance(data[0], DataLoader):
-        raise TypeError(f"{wanted}, got a DataLoader; pass its .dataset")
-    with private_rng(0):
-        inputs, labels = split(next(iter(DataLoader(data[0]))))
-    if labels is None:
-        labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
-        if not isinstance(labels, Tensor) or labels.dim() != 1:
-            raise ValueError(
-                "data must give (inputs, targets), or mappings with one of `labels` a sample, "
-                f"since the race compares accuracies, got {inputs!r:.80}"
-            )
-    if labels.is_floating_point():
-        raise ValueError(
-            f"data must have integer labels, since the race compares accuracies, got {labels.dtype}"
-        )
+def _check(policies: Any) -> None:
+    if not isinstance(policies, Mapping) or not all(isinstance(name, str) for name in policies):
+        raise TypeError(f"policies must be like {{'mine': policy}}, got {policies!r:.80}")
+    if "dense" in policies:
+        raise ValueError("policies must not use the name 'dense', which the baseline has")
+    _checks.at_most("policies", len(policies), len(OWN_COLOURS), "race them in two labs")
 
 
 class RaceLab(RunningLab):
     """Trains a classifier densely and under the ticked policies, over several seeds.
 
-    The four picks keep a fixed `share`, which is also TinyProp's S_min. `model` is the name of a
-    built-in model or your own, and `data` is a (train, test) pair of data sets.
+    The four picks keep a fixed `share`, which is also TinyProp's S_min. `policies` adds your own,
+    by name. `model` is the name of a built-in model or your own, and `data` is a (train, test)
+    pair of data sets. With `seconds` above 0, every run gets that much time in place of `epochs`.
     """
 
     result: RaceResult
 
-    def __init__(self, model: nn.Module | str = "MLP", data: Any = None, **settings: Any) -> None:
-        self._models = models = Models(model)
-        if data is not None:
-            _check(data)
-        self._data: Source = FASHION if data is None else models.yours("data", data)
+    def __init__(
+        self,
+        model: nn.Module | str = "MLP",
+        data: Any = None,
+        *,
+        policies: Mapping[str, Policy] | None = None,
+        **settings: Any,
+    ) -> None:
+        self._models = models = Models(model, MODELS)
+        self._data = labelled(data, models)
+        _check(policies := {} if policies is None else policies)
+        self._own = {
+            name: source_of(policy, f"policies[{name!r}]", models)
+            for name, policy in policies.items()
+        }
         shares, decays = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5], [0.9, 0.99, 1.0]
+        ticked = () if policies else ("top", "sampled")
         widgets = {
             "model": controls.menu("model", models.name, list(models.models), "The network"),
             "epochs": controls.count("epochs", 1, 1, 3, "Passes over the training data"),
+            "seconds": controls.count("seconds", 0, 0, 30, "Each run's time; 0 counts epochs"),
             "seeds": controls.count("seeds", 3, 1, 3, "Runs of each policy, from other weights"),
             "share": controls.ladder("share", 0.05, shares, "The share kept, and TinyProp's S_min"),
+            "S_max": controls.ladder("S_max", 0.8, [*shares, 0.8], "TinyProp's largest share"),
             "decay": controls.ladder("decay", 1.0, decays, "Multiplies TinyProp's Y_max each step"),
             "outlier": controls.tick(
                 "one batch of one", False, "Cut a batch to its hardest sample"
             ),
             **{
-                pick: controls.tick(pick, pick in ("top", "sampled"), f"Race {about}")
+                pick: controls.tick(pick, pick in ticked, f"Race {about}")
                 for pick, about in zip(PICKS, RIVALS, strict=True)
             },
             "tinyprop": controls.tick("TinyProp", True, "Race a share that follows the error"),
@@ -81,20 +85,26 @@ class RaceLab(RunningLab):
         }
         super().__init__(widgets, RaceView, **settings)
 
+    def _carry(self, moved: str) -> None:
+        controls.keep_in_order(self.controls, "share", "S_max", moved)
+        if moved == "seconds":
+            self.controls["epochs"].disabled = bool(self.controls["seconds"].value)
+
     def _entrants(self, values: SimpleNamespace) -> dict[str, Entrant]:
-        policies: dict[str, Policy | None] = {"dense": None}
+        policies: dict[str, Any] = {"dense": None}
         for pick in PICKS:
             if getattr(values, pick):
                 policies[f"{pick} {values.share:.0%}"] = Fixed(values.share, pick=pick)
         if values.tinyprop:
             decay = f", decay {values.decay}" if values.decay < 1 else ""
-            label = f"TinyProp {values.share:.0%}–{S_MAX:.0%}{decay}"
-            policies[label] = TinyProp(values.share, S_MAX, ZETA, decay=values.decay)
+            label = f"TinyProp {values.share:.0%}–{values.S_max:.0%}{decay}"
+            policies[label] = TinyProp(values.share, values.S_max, ZETA, decay=values.decay)
+        course = values.outlier, 1 if values.seconds else values.epochs, values.seconds
         return {
             label: Entrant(
-                values.model, policy, values.dense_head or not policy, values.outlier, values.epochs
+                values.model, policy, values.dense_head or not policy, *course, label in self._own
             )
-            for label, policy in policies.items()
+            for label, policy in (policies | self._own).items()
         }
 
     def _race(self, values: SimpleNamespace) -> Race:

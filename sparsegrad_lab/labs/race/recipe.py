@@ -1,14 +1,16 @@
 """Training one model under one policy, with the backward work and the seconds counted."""
 
 import copy
-from collections.abc import Callable
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Sized
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.batches import count, forward, scores, split
@@ -16,6 +18,25 @@ from sparsegrad_lab.labs._shared.recipe import first, seed
 
 BATCH_SIZE, READINGS = 32, 10
 OUTLIER_AT = 0.3  # of the way through the run
+GLANCE = 250  # test samples on the way, in a timed run: all of them would take longer than it
+
+
+def wide_cnn() -> nn.Module:
+    """Large enough for its backward products to be most of a step."""
+    return nn.Sequential(
+        OrderedDict(
+            conv1=nn.Conv2d(1, 64, 3, padding=1),
+            act1=nn.ReLU(),
+            pool1=nn.MaxPool2d(2),
+            conv2=nn.Conv2d(64, 128, 3, padding=1),
+            act2=nn.ReLU(),
+            conv3=nn.Conv2d(128, 128, 3, padding=1),
+            act3=nn.ReLU(),
+            pool3=nn.MaxPool2d(2),
+            flatten=nn.Flatten(),
+            head=nn.Linear(128 * 7 * 7, 10),
+        )
+    )
 
 
 class Run(NamedTuple):
@@ -27,6 +48,7 @@ class Run(NamedTuple):
     seconds: np.ndarray  # of whole steps so far
     kept: dict[str, np.ndarray]  # each sparse layer's share between the readings
     updated: np.ndarray  # for each unit of the first layer, the share of steps that reached it
+    steps: np.ndarray  # so far
 
     @property
     def is_finished(self) -> bool:
@@ -35,7 +57,8 @@ class Run(NamedTuple):
     def __str__(self) -> str:
         return (
             f"{self.policy or 'dense'}: accuracy {self.accuracy[-1]:.1%} for "
-            f"{self.flops[-1] / 1e9:.2f} GFLOP, in {self.seconds[-1]:.1f} seconds"
+            f"{self.flops[-1] / 1e9:.2f} GFLOP, in {self.steps[-1]} steps and "
+            f"{self.seconds[-1]:.1f} seconds"
         )
 
 
@@ -68,26 +91,36 @@ def train_once(
     epochs: int,
     outlier: bool,  # one batch is cut to its hardest sample, which a mean loss weighs 32 times
     number: int,  # runs with the same number get the same batches
+    seconds: float = 0,  # of whole steps, in place of the epochs
+    batch_size: int = BATCH_SIZE,
+    rate: float = 3e-3,
     watch: Callable[[Run], object] = lambda run: None,
 ) -> Run:
-    """`fit`, with a reading of the test accuracy after each tenth of the steps."""
+    """Adam, with a rate that falls to 0 along a cosine, and a test after each tenth of the run."""
     seed(number)
     model, (samples, test) = sg.densify(copy.deepcopy(model)).train(), data
-    orders = [torch.randperm(len(samples)) for _ in range(epochs)]
-    batches = [batch.tolist() for order in orders for batch in order.split(BATCH_SIZE)]
+    shuffler, sparse = torch.Generator().manual_seed(number), copy.deepcopy(sparse)
+
+    def an_epoch() -> list[list[int]]:
+        order = torch.randperm(len(samples), generator=shuffler)
+        return [batch.tolist() for batch in order.split(batch_size)]
+
+    batches = [batch for _ in range(epochs) for batch in an_epoch()]  # `after_step` may change it
     loader = DataLoader(samples, batch_sampler=batches)
     example, _ = split(next(iter(loader)))
     costs = layer_costs(model, example)
     if sparse:
         sg.sparsify(model, **sparse, example=first(example))
-        any_backward(copy.deepcopy(model), example)  # no compiling on the clock
+    any_backward(copy.deepcopy(model), example)  # no compiling on the clock
+    optimizer, glance = torch.optim.Adam(model.parameters(), rate), test
+    if seconds and isinstance(test, Dataset) and isinstance(test, Sized):
+        glance = Subset(test, torch.randperm(len(test), generator=shuffler)[:GLANCE].tolist())
 
     layer = model.get_submodule(next(iter(costs)))
     weight = max(layer.parameters(), key=Tensor.dim)
     units = int(weight.dim() == 2 and not isinstance(layer, nn.Linear))  # their axis; GPT-2's is 1
     reached, steps, runs = torch.zeros(weight.shape[units]), list[Any](), list[Run]()
-    accuracy = [sg.evaluate(model, test).accuracy]
-    ends = [len(batches) * reading // READINGS for reading in range(READINGS + 1)]
+    accuracy, read, clock, before = [sg.evaluate(model, glance).accuracy], [0], 0.0, 0.0
 
     def work(step: Any) -> float:
         return step.samples * sum(cost * step.kept.get(name, 1) for name, cost in costs.items())
@@ -100,15 +133,24 @@ def train_once(
         return sg.evaluate(model, Subset(samples, [index])).loss
 
     def after_step(step: Any) -> None:
+        nonlocal clock, before
         steps.append(step)
-        if outlier and len(steps) == int(OUTLIER_AT * len(batches)):
+        clock += step.seconds
+        done = min(clock / seconds, 1) if seconds else len(steps) / len(batches)
+        optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * done)) / 2
+        if done == 1:
+            del batches[len(steps) :]
+        elif len(steps) == len(batches):
+            batches.extend(an_epoch())
+        if outlier and before < OUTLIER_AT <= done < 1:
             # An image that is mastered has a small gradient, even at 32 times the weight.
             batches[len(steps)] = [max(batches[len(steps)], key=loss_of)]
+        before = done
         if weight.grad is not None:
             reached.add_(weight.grad.movedim(units, 0).flatten(1).abs().amax(1).cpu() > 0)
-        while len(accuracy) <= READINGS and ends[len(accuracy)] <= step.step:
-            accuracy.append(sg.evaluate(model, test).accuracy)
-            read = ends[: len(accuracy)]
+        while len(read) <= READINGS * done:
+            accuracy.append(sg.evaluate(model, glance if len(read) < READINGS else test).accuracy)
+            read.append(len(steps))
             run = Run(
                 sparse and sparse["policy"],
                 np.array(accuracy),
@@ -120,9 +162,18 @@ def train_once(
                     if n in steps[0].kept
                 },
                 reached.numpy() / len(steps),
+                np.array(read),
             )
             runs.append(run)
             watch(run)
 
-    sg.fit(model, loader, epochs=1, seed=number, progress=False, callback=after_step)
+    sg.fit(
+        model,
+        loader,
+        epochs=1,
+        optimizer=optimizer,
+        seed=number,
+        progress=False,
+        callback=after_step,
+    )
     return runs[-1]

@@ -2,14 +2,25 @@
 
 import math
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from sparsegrad_lab.labs._shared.regions import Region
-from sparsegrad_lab.labs._shared.style import DENSE, KEPT, PINK, RECOMPUTED, STORED, WRONG, shorten
-from sparsegrad_lab.labs._shared.view import View, caption
+from sparsegrad_lab.labs._shared.style import (
+    DENSE,
+    KEPT,
+    OWN_COLOURS,
+    PINK,
+    RECOMPUTED,
+    STORED,
+    WRONG,
+    shorten,
+)
+from sparsegrad_lab.labs._shared.view import Box, View, caption
 from sparsegrad_lab.labs.race.experiment import RaceResult
 from sparsegrad_lab.labs.race.recipe import OUTLIER_AT, READINGS
 
@@ -31,6 +42,8 @@ def _extent(result: RaceResult, axis: str) -> float:
         for runs in result.runs.values()
         for run in runs
     ]
+    if axis == "seconds" and (seconds := result.entrants["dense"].seconds):
+        return 1.06 * seconds
     end = max(ends, default=0) or (1e9 if axis == "flops" else 1)
     step = 10 ** math.floor(math.log10(end)) / 2
     return step * math.ceil(1.03 * end / step)
@@ -47,7 +60,7 @@ def _title(result: RaceResult) -> str:
     head = "dense head" if last.dense_head else "sparse head"
     done = max(len(result.finished(label)) for label in result.runs)
     seeds = f"seeds {done}" if done == result.seeds else f"{done} of {result.seeds} seeds run"
-    return f"{dense.model}, {head}, epochs {dense.epochs}, {seeds}"
+    return f"{dense.model}, {head}, {dense.length}, {seeds}"
 
 
 def _score(result: RaceResult, label: str) -> str:
@@ -56,7 +69,17 @@ def _score(result: RaceResult, label: str) -> str:
         return ": part of a run" if result.runs[label] else ": not run yet"
     fewer = done < max(len(result.finished(other)) for other in result.runs)
     seeds = f" ({done} seed{'s' * (done > 1)})" * fewer
+    if result.entrants[label].seconds:
+        return f": {result.accuracy(label):.1%} in {result.steps(label):,.0f} steps{seeds}"
     return f": {result.accuracy(label):.1%} for {result.work(label):.0%} of the work{seeds}"
+
+
+def _colours(result: RaceResult) -> dict[str, str]:
+    own = iter(OWN_COLOURS)
+    return {
+        label: next(own) if entrant.is_yours else COLOURS[label.split()[0]]
+        for label, entrant in result.entrants.items()
+    }
 
 
 def _mean(result: RaceResult, label: str, field: str) -> np.ndarray:
@@ -79,40 +102,59 @@ class RaceView(View[RaceResult]):
     hint = "Point at a curve for its values. Lines are means, and bands span the seeds."
 
     def layout(self, result: RaceResult) -> Hashable:
-        return _extent(result, "flops"), _extent(result, "seconds"), _floor(result)
+        return (
+            _extent(result, "flops"),
+            _extent(result, "seconds"),
+            _floor(result),
+            self._extra(result),
+        )
+
+    def _extra(self, result: RaceResult) -> int:
+        """The pixels that the key needs beyond its usual six entries. The panels give them up."""
+        return 18 * math.ceil(max(len(result.entrants) - 6, 0) / (1 if self.narrow else 2))
 
     def background(self, result: RaceResult) -> None:
+        extra = self._extra(result)
+
+        def panel(wide: Box, narrow: Box, row: int, **options: Any) -> Axes:
+            down = extra * (1 - row / 2)
+            wide, narrow = ((x, y + down, w, h - extra / 2) for x, y, w, h in (wide, narrow))
+            return self.axes(wide, narrow, **options)
+
         accuracy = {"ylim": (max(_floor(result), 0), 1), "ylabel": "test accuracy"}
-        self.work = self.axes((75, 112, 355, 165), (68, 165, 200, 150), **accuracy)
+        self.work = panel((75, 112, 355, 165), (68, 165, 200, 150), 0, **accuracy)
         self.work.set(xlim=(0, _extent(result, "flops") / 1e9), title="For the arithmetic")
         self.work.set_xlabel("backward work (GFLOP)")
-        self.time = self.axes((520, 112, 355, 165), (340, 165, 195, 150), **accuracy)
+        self.time = panel((520, 112, 355, 165), (340, 165, 195, 150), 0, **accuracy)
         self.time.set(xlim=(0, _extent(result, "seconds")), title="For the time")
         self.time.set_xlabel("seconds of whole steps")
         whole = {"xlim": (0, 1), "ylim": (0, 1.03)}
-        self.share = self.axes((75, 375, 355, 135), (68, 415, 200, 125), **whole)
+        self.share = panel((75, 375, 355, 135), (68, 415, 200, 125), 1, **whole)
         self.share.set(xlabel="training", ylabel="K / N")
         self.share.set_ylim(0, 0.75)
         self.share.set_title("Share kept in each layer", pad=20)
-        self.units = self.axes((520, 375, 355, 135), (340, 415, 195, 125), **whole)
+        self.units = panel((520, 375, 355, 135), (340, 415, 195, 125), 1, **whole)
         self.units.set_title("How often a unit learns", pad=20)
         self.units.set(xlabel="first layer's units, busiest first", ylabel="steps that reach it")
         for axes in (self.work, self.time, self.share, self.units):
             axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         for axes in (self.share, self.units):
             axes.xaxis.set_major_formatter(PercentFormatter(1))
-        self.key = self.axes((15, 6, 870, 78), (10, 6, 540, 130), xlim=(0, 1), ylim=(1, 0))
+        self.key = self.axes((15, 6, 870, 78 + extra), (10, 6, 540, 130 + extra), xlim=(0, 1))
+        self.key.set_ylim(1 + extra / (130 if self.narrow else 78), 0)
         self.key.set_axis_off()
 
     def foreground(self, result: RaceResult) -> None:
         across, down = (1, 0.135) if self.narrow else (2, 0.23)
         self.key.text(0, down / 2, _title(result), weight="bold", va="center")
         layers: list[str] = []
-        for index, label in enumerate(result.entrants):
-            colour = COLOURS[label.split()[0]]
+        for index, (label, colour) in enumerate(_colours(result).items()):
             x, y = index % across * 0.48, (1.7 + index // across) * down
             self.key.add_artist(Line2D([x, x + 0.02], [y, y], color=colour, linewidth=4))
-            self.key.text(x + 0.03, y, label + _score(result, label), va="center", size=9)
+            name = (
+                shorten(" ".join(label.split()), 22) if result.entrants[label].is_yours else label
+            )
+            self.key.text(x + 0.03, y, name + _score(result, label), va="center", size=9)
             if result.runs[label]:
                 self._draw_runs(result, label, colour)
                 layers = [

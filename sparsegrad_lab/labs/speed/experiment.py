@@ -53,8 +53,9 @@ class SpeedResult:
     def __str__(self) -> str:
         settings = self.settings
         title = f"{settings.layer_code} on {settings.shape}, pick {settings.pick}"
-        paths = ", ".join(f"{point.share:.0%} {point.path}" for point in self.points)
-        return f"{title}\n  {paths or 'not measured yet'}"
+        # No paths: like the times, they depend on the processor.
+        done = f"{len(self.points)} of {len(SHARES)} shares measured"
+        return f"{title}\n  {done if self.points else 'not measured yet'}"
 
 
 def job(settings: SpeedSettings) -> Call[SpeedPoint]:

@@ -11,10 +11,8 @@ from numba import uintp
 from numba.extending import register_jitable
 from numpy import ndarray
 
-from sparsegrad_lab._kernels import check_shapes
 from sparsegrad_lab._kernels.runtime import (
     Team,
-    array,
     compiled,
     kernel,
     my_range,
@@ -22,12 +20,21 @@ from sparsegrad_lab._kernels.runtime import (
     team,
 )
 from sparsegrad_lab._kernels.simd import NO_SIGN, lowest_bit, set_bits
-from sparsegrad_lab.sparse.kernels.select import bisect, count_from, is_drawn, reaches, rows_of
+from sparsegrad_lab.sparse.kernels.select import (
+    LOTS,
+    Arrays,
+    arrays_of,
+    bisect,
+    count_from,
+    is_drawn,
+    reaches,
+    rows_of,
+)
 from sparsegrad_lab.sparse.picks import Sampled, Selection, Top
 
 Entries = tuple[ndarray, ndarray, ndarray, ndarray]
 ENTRIES = "Tuple((int64[::1], int64[::1], int32[::1], float32[::1]))"  # in a kernel's signature
-NO_LOTS = np.empty(0, np.float32)
+NO_LOTS = np.empty((0, 0), np.float32), np.empty(0, np.float32)
 
 
 @register_jitable
@@ -64,19 +71,19 @@ def _guess(bits: ndarray, K: int, sample: ndarray) -> int:
 
 @compiled
 def _list_rows(
-    part: int, parts: int, g: ndarray, cut: float, lots: ndarray, entries: Entries, room: ndarray
+    part: int, parts: int, g: ndarray, cut: float, lots: Arrays, entries: Entries, room: ndarray
 ) -> None:
     """Each row's largest entries, as many as its list has room for; or those that `lots` draw."""
     (start, stop, column, value), (samples, N) = entries, g.shape
     found, values, flags = room[part, :N].view(np.int32), room[part, N : 2 * N], room[part, 2 * N :]
-    found_bits, flags, of_place = values.view(np.int32), flags.view(np.uint8), lots[samples:]
+    found_bits, flags = values.view(np.int32), flags.view(np.uint8)
     for i in range(N, len(flags)):
         flags[i] = 0
     for row in my_range(part, parts, samples):
         line, bits, K = g[row], g[row].view(np.int32), start[row + 1] - start[row]
         count = 0
-        if len(lots):
-            of_sample = lots[row]
+        if len(lots[0]):
+            of_place, of_sample = lots[0][row % len(lots[0])], lots[1][row]
             for i in range(N):
                 flags[i] = is_drawn(line[i], cut, of_sample, of_place[i])
             count = _collect(flags, line, found, values)
@@ -102,8 +109,8 @@ def _list_rows(
         stop[row] = place
 
 
-@kernel("float32[:, ::1], int64[::1], float32, float32[::1], float32[::1]")
-def _list(team: Team, g: ndarray, K: ndarray, cut: float, lots: ndarray, room: ndarray) -> Entries:
+@kernel(f"float32[:, ::1], int64[::1], float32, {LOTS}, float32[::1]")
+def _list(team: Team, g: ndarray, K: ndarray, cut: float, lots: Arrays, room: ndarray) -> Entries:
     """`room` holds the columns, the values, and the working memory of each thread."""
     if len(K) != len(g):
         raise ValueError("the selection must have a K for each sample")
@@ -125,8 +132,7 @@ def listed(kept: Selection, spare: int) -> tuple[Entries, ndarray]:
     g = rows_of(kept.g if isinstance(kept, (Top, Sampled)) else kept.masked())
     cut, lots = 0.0, NO_LOTS
     if isinstance(kept, Sampled):
-        cut, lots = kept.cut, array(kept.lots)
-        check_shapes(lots=(lots.shape, (sum(g.shape),)))
+        cut, lots = kept.cut, arrays_of(kept.lots, *g.shape)
     crew = team(g.size, most=len(g))
     if not 0 <= kept.count <= g.size:
         raise ValueError(f"a selection must keep 0 to {g.size} entries, got {kept.count}")

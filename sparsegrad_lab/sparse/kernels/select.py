@@ -21,6 +21,10 @@ from sparsegrad_lab._kernels.runtime import (
     team,
 )
 from sparsegrad_lab._kernels.simd import NO_SIGN
+from sparsegrad_lab.sparse.ranking import Lots
+
+Arrays = tuple[ndarray, ndarray]  # of `Lots`
+LOTS = "Tuple((float32[:, ::1], float32[::1]))"  # the same, in a kernel's signature
 
 
 @inline
@@ -58,7 +62,7 @@ def bisect(bits: ndarray, K: int, most: int) -> tuple[int, int]:
 
 @inline
 def is_drawn(value: float, cut: float, of_sample: float, of_place: float) -> bool:
-    uniform = of_sample - of_place
+    uniform = of_place - of_sample
     return (uniform + np.float32(uniform < 0)) * cut < abs(value)  # type: ignore[return-value]
 
 
@@ -100,12 +104,11 @@ def split_rows(part: int, parts: int, g: ndarray, cut: float, sums: ndarray) -> 
 
 
 @compiled
-def count_rows(part: int, parts: int, g: ndarray, cut: float, lots: ndarray, K: ndarray) -> None:
-    of_place = lots[len(g) :]
+def count_rows(part: int, parts: int, g: ndarray, cut: float, lots: Arrays, K: ndarray) -> None:
     for row in my_range(part, parts, len(g)):
-        count = np.int32(0)
+        count, of_place, of_sample = np.int32(0), lots[0][row % len(lots[0])], lots[1][row]
         for i in range(g.shape[1]):
-            count = np.int32(count + is_drawn(g[row, i], cut, lots[row], of_place[i]))
+            count = np.int32(count + is_drawn(g[row, i], cut, of_sample, of_place[i]))
         K[row] = count
 
 
@@ -135,8 +138,8 @@ def _split_at(team: Team, g: ndarray, cut: float) -> tuple[int, float]:
     return int(count), rest
 
 
-@kernel("float32[:, ::1], float32, float32[::1], int64[::1]")
-def _count_drawn(team: Team, g: ndarray, cut: float, lots: ndarray, K: ndarray) -> None:
+@kernel(f"float32[:, ::1], float32, {LOTS}, int64[::1]")
+def _count_drawn(team: Team, g: ndarray, cut: float, lots: Arrays, K: ndarray) -> None:
     spread(team, count_rows, (g, cut, lots, K))
 
 
@@ -165,9 +168,15 @@ def split_at(g: Tensor, cut: float) -> tuple[int, float]:
     return _split_at(team(rows.size), rows, cut)
 
 
-def count_drawn(g: Tensor, cut: float, lots: Tensor) -> ndarray:
+def arrays_of(lots: Lots, samples: int, N: int) -> Arrays:
+    places, of_samples = map(array, lots)
+    rows = 1 if len(places) == 1 else samples
+    check_shapes(places=(places.shape, (rows, N)), lots=(of_samples.shape, (samples,)))
+    return places, of_samples
+
+
+def count_drawn(g: Tensor, cut: float, lots: Lots) -> ndarray:
     rows = rows_of(g)
-    check_shapes(lots=(lots.shape, (sum(rows.shape),)))
     K = np.empty(len(rows), np.int64)
-    _count_drawn(team(rows.size), rows, cut, array(lots), K)
+    _count_drawn(team(rows.size), rows, cut, arrays_of(lots, *rows.shape), K)
     return K

@@ -1,0 +1,1 @@
+"""Which S_min, S_max and zeta should I use?"""
