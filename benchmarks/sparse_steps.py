@@ -53,7 +53,9 @@ def trainer(plain, batches, policy=None, **options):
 def whole_steps(name, plain, images, steps):
     batches = steps * [(images, LABELS[: len(images)])]
     turns = {pick: trainer(plain, batches, sg.Fixed(0.05, pick=pick)) for pick in PICKS}
-    times = side_by_side({"dense": trainer(plain, batches), **turns}, rounds=21)
+    times = side_by_side(
+        {"dense": trainer(plain, batches), **turns}, rounds=21 if steps == 1 else 101
+    )
     peaks = [sg.measure(turn, repeats=1).peak_bytes for turn in turns.values()]
     dense_peak = sg.measure(trainer(plain, batches), repeats=1).peak_bytes
     speeds = (f"{times['dense'] / times[pick]:.2f}×" for pick in PICKS)

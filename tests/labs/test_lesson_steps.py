@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 
 from sparsegrad_lab import labs
+from sparsegrad_lab.exercises import check
+from sparsegrad_lab.exercises.sparse import keep_largest
 from sparsegrad_lab.labs.model.techniques import TECHNIQUES, DoesNotApply
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
@@ -126,6 +128,18 @@ def test_02_a_convolution_spends_places_on_zeros(pointer):
     assert wasted(notch(lab, "S_min", 28)) > 300
 
 
+def test_02_a_right_keep_largest_drives_the_lab():
+    (path,) = NOTEBOOKS.glob("02_*.ipynb")
+    (cell,) = (cell for cell in cells_of(path) if "yours = MaskLab" in cell)
+    exec(cell, names := {**vars(labs), "check": check, "keep_largest": keep_largest})
+    lab = names["yours"]
+    assert "pick keep_largest" in lab.summary
+    own, top = lab.result, notch(lab, "pick", -4)
+    assert top.settings.pick == "top"
+    assert np.array_equal(own.mask, top.mask)
+    assert [x.cosine for x in own.layers] == pytest.approx([x.cosine for x in top.layers])
+
+
 def test_03_top_is_biased_and_catches_up():
     race = opened("03", "race")
     result = race.result
@@ -166,6 +180,50 @@ def test_03_a_sparse_head_collapses_and_an_outlier_sticks():
 def test_03_a_narrow_layer_changes_path_sooner():
     wide, narrow = (labs.SpeedLab(width=width).run().result.points for width in (2048, 128))
     assert sum(p.path == "kernel" for p in narrow) < sum(p.path == "kernel" for p in wide)
+
+
+def test_03_the_given_rule_does_not_beat_tinyprop_and_the_hinted_one_does():
+    duel = opened("03", "duel")
+    result, rival = duel.result, "TinyProp 2%–20%"
+    assert result.accuracy("mine") < result.accuracy(rival)
+    duel.set(share=0.02, sampled=True)
+    result = duel.run().result
+    assert result.accuracy("sampled 2%") > result.accuracy(rival) + 0.02
+    assert result.work("sampled 2%") < result.work(rival)
+
+
+def test_11_s_max_matters_most_and_adapting_pays_on_the_mlp():
+    lab = opened("11", "sweep")
+    scores = lab.result.scores
+    start, low_min, low_max = (
+        scores[p] for p in [(0.1, 0.8, 0.9), (0.01, 0.8, 0.9), (0.1, 0.3, 0.9)]
+    )
+    assert lab.result.chosen == (0.1, 0.8, 0.9)
+    assert start.accuracy - low_min.accuracy < 0.01
+    assert start.accuracy - low_max.accuracy == pytest.approx(0.04, abs=0.005)
+    assert [s.work / start.work for s in (low_min, low_max)] == pytest.approx([2 / 3] * 2, abs=0.05)
+    damped = scores[notch(lab, "zeta", -1).chosen]
+    assert (damped.work < start.work, damped.accuracy < start.accuracy) == (True, True)
+    assert max(gains(lab.result)) == pytest.approx(0.08, abs=0.005)
+
+
+def gains(result):
+    return np.array([gain for gain in map(result.gain, result.scores) if gain is not None])
+
+
+def test_11_adapting_pays_less_on_the_cnns_and_the_default_is_safe():
+    lab = opened("11", "cnn")
+    result = lab.result
+    assert abs(gains(result)).max() < 0.01
+    assert np.median(gains(result)) < 0
+    assert result.dense.accuracy - result.scores[0.05, 0.05, 1].accuracy < 0.005
+    assert np.median(gains(notch(lab, "model", -1))) == pytest.approx(0.01, abs=0.004)
+    assert lab.result.front != notch(lab, "seeds", -2).front
+    for model in lab.controls["model"].options:
+        lab.set(model=model, seeds=3)
+        default = lab.result.scores[0.1, 0.8, 0.9]
+        assert default.work <= 0.25
+        assert default.accuracy > lab.result.dense.accuracy - 0.002
 
 
 def test_04_the_bug_vanishes_in_one_tile_and_raises_on_unequal_ones():

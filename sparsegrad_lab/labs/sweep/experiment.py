@@ -4,10 +4,11 @@ S_min and S_max take their values from one list. So the grid holds the fixed sha
 are the points with S_min = S_max and zeta = 1.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from sparsegrad_lab.labs.sweep.stored import Trials
 from sparsegrad_lab.sparse.policies import Fixed, TinyProp
 
 SHARES, ZETAS, SEEDS = (0.01, 0.02, 0.05, 0.1, 0.3, 0.8), (0.5, 0.7, 0.9, 1.0), 3
+WIDEST_GAP = 3.5  # between two fixed shares, as a factor; across more, a straight line says little
 
 
 class Point(NamedTuple):
@@ -113,12 +115,13 @@ class SweepResult:
         return front
 
     def gain(self, point: Point) -> float | None:
-        """In accuracy over the line through the fixed shares, where that has the same work."""
+        """In accuracy, over the line between the two fixed shares whose work lies around its own."""
         fixed, score = [s for p, s in self.scores.items() if p.is_fixed], self.scores[point]
-        if point.is_fixed or not fixed or not fixed[0].work <= score.work <= fixed[-1].work:
-            return None
-        works, accuracies = np.log([s.work for s in fixed]), [s.accuracy for s in fixed]
-        return score.accuracy - float(np.interp(np.log(score.work), works, accuracies))
+        for low, high in pairwise(() if point.is_fixed else fixed):
+            if low.work <= score.work < high.work <= WIDEST_GAP * low.work:
+                along = math.log(score.work / low.work, high.work / low.work)
+                return score.accuracy - low.accuracy - along * (high.accuracy - low.accuracy)
+        return None
 
     def describe(self, point: Point) -> str:
         if point not in self.scores:
@@ -126,7 +129,7 @@ class SweepResult:
         score, gain = self.scores[point], self.gain(point)
         text = f"{score.accuracy:.1%} accurate for {score.work:.1%} of the work"
         if gain is not None:
-            text += f"\n{100 * gain:+z.1f} points against a fixed share of the same work"
+            text += f"\n{100 * gain:+z.1f} points against the fixed shares' line"
         if score.seeds > 1:
             text += f"\nits {score.seeds} seeds span {100 * score.spread:.1f} points"
         return text

@@ -28,7 +28,7 @@ from sparsegrad_lab.labs._shared.view import View, caption
 from sparsegrad_lab.labs.sweep.experiment import Point, SweepResult
 from sparsegrad_lab.labs.sweep.recipe import Masks
 
-SPAN = 0.12  # of accuracy on show, at most; the worst runs would squeeze the others into a line
+SPAN = 0.3  # of accuracy on show, at most; the worst runs would squeeze the others into a line
 DOT: dict[str, Any] = {"linestyle": "", "marker": "o", "markersize": 4.5}
 LOOKS: dict[str, Any] = {
     "TinyProp": {"color": STORED, "markerfacecolor": "none", **DOT},
@@ -93,7 +93,10 @@ class SweepView(View[SweepResult]):
         plot.set(xlim=(_least_work(result), 1.1), ylim=_limits(result), ylabel="test accuracy")
         plot.set_xlabel("backward work of the sparse layers, against dense")
         plot.xaxis.set_minor_locator(NullLocator())
-        plot.yaxis.set_major_locator(MultipleLocator(0.02))
+        low, high = _limits(result)
+        plot.yaxis.set_major_locator(
+            MultipleLocator(0.05 if high - low > 0.13 else 0.01 + 0.01 * (high - low > 0.07))
+        )
         plot.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         handles = [Line2D([], [], label=label, **look) for label, look in LOOKS.items()]
         place = (-0.1, 1.02) if self.narrow else (-0.13, 1.03)
@@ -105,7 +108,7 @@ class SweepView(View[SweepResult]):
             columnspacing=0.7,
         )
 
-        self.map = self.axes((590, 72, 295, 290), (68, 395, 475, 200))
+        self.map = self.axes((590, 72, 295, 290), (68, 410, 475, 185))
         for axis, name in zip("xy", _sides(result), strict=True):
             labels = [f"{value:.3g}" for value in result.grid.values(name)]
             look: Any = {"ticks": range(len(labels)), "ticklabels": labels, "label": name}
@@ -167,6 +170,8 @@ class SweepView(View[SweepResult]):
     def _draw_map(self, result: SweepResult) -> None:
         level = getattr(result.chosen, result.third)
         caption(self.map, f"Accuracy (%) at {result.third} = {level:g}", weight="bold")
+        above: Any = {"xycoords": "axes fraction", "textcoords": "offset points", "size": 9}
+        self.map.annotate("Bold cells are on the front", (0, 1), (0, 19), color=MUTED, **above)
         colours, scale = shades(PALE, KEPT_SHADES[0]), Normalize(*_limits(result), clip=True)
         for column, row, point in _cells(result):
             if point is None:
