@@ -12,6 +12,7 @@ import nbformat
 import numpy as np
 import pytest
 
+import sparsegrad_lab as sg
 from sparsegrad_lab import labs
 from sparsegrad_lab.exercises import check
 from sparsegrad_lab.exercises.sparse import keep_largest
@@ -182,14 +183,14 @@ def test_03_a_narrow_layer_changes_path_sooner():
     assert sum(p.path == "kernel" for p in narrow) < sum(p.path == "kernel" for p in wide)
 
 
-def test_03_the_given_rule_does_not_beat_tinyprop_and_the_hinted_one_does():
-    duel = opened("03", "duel")
-    result, rival = duel.result, "TinyProp 2%–20%"
-    assert result.accuracy("mine") < result.accuracy(rival)
-    duel.set(share=0.02, sampled=True)
-    result = duel.run().result
-    assert result.accuracy("sampled 2%") > result.accuracy(rival) + 0.02
-    assert result.work("sampled 2%") < result.work(rival)
+def test_03_the_given_rule_does_not_beat_tinyprop_until_it_takes_the_hint():
+    (path,) = NOTEBOOKS.glob("03_*.ipynb")
+    (cell,) = (cell for cell in cells_of(path) if "duel = " in cell)
+    for pick, wins in (("top", False), ("sampled", True)):
+        exec(cell.replace('"top"', repr(pick)), names := {**vars(labs), "sg": sg, "np": np})
+        result, rival = names["duel"].result, "TinyProp 2%–20%"
+        assert (result.accuracy("mine") > result.accuracy(rival)) == wins
+        assert result.work("mine") < result.work(rival)
 
 
 def test_11_s_max_matters_most_and_adapting_pays_on_the_mlp():

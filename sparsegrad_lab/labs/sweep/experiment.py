@@ -115,7 +115,7 @@ class SweepResult:
         return front
 
     def gain(self, point: Point) -> float | None:
-        """In accuracy, over the line between the two fixed shares whose work lies around its own."""
+        """In accuracy, over the line between the two fixed shares on either side of its work."""
         fixed, score = [s for p, s in self.scores.items() if p.is_fixed], self.scores[point]
         for low, high in pairwise(() if point.is_fixed else fixed):
             if low.work <= score.work < high.work <= WIDEST_GAP * low.work:
