@@ -55,10 +55,10 @@ class History:
     train: list[Score] = field(default_factory=list)  # averaged while the weights were moving
     test: list[Score] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)  # training alone
+    layers: dict[str, LayerHistory] = field(default_factory=dict)
     # The sparse layers' backward products that were kept, over those of dense layers in their
     # place. This is how papers count, and it does not depend on the path that ran.
     work: list[float] = field(default_factory=list)
-    layers: dict[str, LayerHistory] = field(default_factory=dict)
 
 
 def run_epoch(

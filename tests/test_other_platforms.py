@@ -1,6 +1,7 @@
 """What other platforms do differently, simulated here."""
 
 import os
+import runpy
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -109,6 +110,19 @@ def test_kernels_on_one_thread_must_beat_dense_products_on_many(monkeypatch, sha
     with sg.record(layer) as records:
         layer(torch.randn(32, 512)).square().sum().backward()
     assert records[""][0].path == path
+
+
+@pytest.mark.parametrize(("processor", "share"), [("znver5", 0.6), ("icelake-server", 0.38)])
+def test_the_kernels_give_way_sooner_where_dense_products_are_fast(monkeypatch, processor, share):
+    from sparsegrad_lab.sparse.kernels import costs
+
+    monkeypatch.setattr("sparsegrad_lab._kernels.simd.LANES", 16)
+    monkeypatch.setattr("llvmlite.binding.get_host_cpu_name", lambda: processor)
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    break_even = runpy.run_path(costs.__file__)["break_even"]
+    assert break_even(10**4, 2048) == pytest.approx(share, abs=0.01)
+    assert break_even(400, 128) > 0.21  # the challenge's solution, with room for `sampled`'s luck
 
 
 def test_two_threads_measure_at_once():

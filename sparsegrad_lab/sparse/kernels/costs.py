@@ -14,12 +14,13 @@ from sparsegrad_lab._kernels import threads
 from sparsegrad_lab._kernels.simd import LANES
 
 # Torch's matrix product is MKL's on x86-64, which uses 512-bit registers on Intel's processors
-# alone, and is then twice as fast. Of other kinds of processor we assume as much.
+# alone, and is then about twice as fast. We assume a fast product of other processors too.
 _NARROW_PRODUCTS = platform.machine() in ("x86_64", "AMD64") and (
     LANES < 16 or get_host_cpu_name().startswith("znver")
 )
-# What the kernels pay for a multiply-add, and for listing an entry.
-LINEAR = (1.5, 400) if _NARROW_PRODUCTS else (3.0, 800)
+# What the kernels pay for a multiply-add, and for listing an entry. Lesson 09's challenge counts
+# on them to take a fifth of a linear layer with 128 inputs, on any processor.
+LINEAR = (1.5, 400) if _NARROW_PRODUCTS else (2.5, 350)
 CONV = (2.3, 300) if LANES == 16 else (2.0, 200)
 MASKING = 30  # what the masked path pays for each entry, kept or not
 
