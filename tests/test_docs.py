@@ -2,16 +2,19 @@ import inspect
 import re
 from operator import attrgetter
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 import sparsegrad_lab as sg
+from sparsegrad_lab.per_sample.rules import RULES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "data" / "README.md"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@patch.dict(RULES)  # one example registers a rule, which other tests must not find
 def test_examples_run_and_links_lead_somewhere(page):
     text, names = page.read_text(encoding="utf-8"), {}
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
