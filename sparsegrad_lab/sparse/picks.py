@@ -41,7 +41,7 @@ class Selection:
 
     @property
     def density(self) -> float:
-        return self.count / size if (size := len(self.K) * self.budget.N) else 1.0
+        return self.count / size if (size := self.g.numel()) else 1.0
 
     def masked(self) -> Tensor:
         if self.density == 1:

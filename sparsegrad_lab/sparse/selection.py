@@ -29,12 +29,12 @@ def select(g: Tensor, Y: np.ndarray, rule: Rule, ranking: Ranking) -> Selection:
     budget = ranking.plan_budget(Y, N, policy, rule.Y_max, rule.depth)
     # The other picks may pool the batch, where one sample's inf or NaN leaves nothing to compare.
     can_pick = samples * N and (budget.finite or pick in ("top", "random"))
-    if can_pick and not isinstance(pick, str):
-        kept = pick_with(pick, g, budget)
-    elif can_pick and isinstance(pick, str) and min(budget.K.tolist()) < N:
+    if not can_pick or (isinstance(pick, str) and min(budget.K.tolist()) == N):
+        kept = Selection(g, np.full(samples, N, np.int64), budget)
+    elif isinstance(pick, str):
         kept = BY_NAME[pick](g, budget, ranking)
     else:
-        kept = Selection(g, np.full(samples, N, np.int64), budget)
+        kept = pick_with(pick, g, budget)
     if budget.finite:
         object.__setattr__(rule, "Y_max", budget.Y_max)  # a module's own way is slow
     return kept

@@ -58,7 +58,7 @@ class MaskExperiment:
         return self._backward(recipe.DENSE, step).named("dense").kept(2)  # with the masked pass
 
     def _masked(self, settings: MaskSettings) -> Call[dict[str, recipe.Backward]]:
-        masked = self._backward(settings.source or settings.policy, settings.step)
+        masked = self._backward(settings.source, settings.step)
         return masked.having(dense_head=settings.dense_head).named("records").kept(2)
 
     def figures(self, settings: MaskSettings) -> Call[str]:

@@ -59,7 +59,7 @@ class MaskLab(Lab):
         given = sg.TinyProp(0.1, 0.8, zeta) if policy is None else check_policy(policy)
         if type(given) is sg.Fixed:
             given = sg.TinyProp(given.ratio, given.ratio, 1, pick=given.pick)
-        self._given, self._own = given, work.yours("policy", copy.deepcopy(given))
+        self._own = work.yours("policy", copy.deepcopy(given))
         self._picks: dict[str, Any] = {name: name for name in PICKS}
         pick = self._offer(given.pick, "policy.pick")
         if callable(settings.get("pick")):
@@ -105,9 +105,9 @@ class MaskLab(Lab):
     def _run(self, values: SimpleNamespace) -> MaskResult:
         pick = self._picks[values.pick]
         source = call(recipe.with_pick, self._own, pick)
-        if type(self._given) is sg.TinyProp:
+        if type(self._own.value) is sg.TinyProp:
             numbers = values.S_min, values.S_max, values.zeta
-            source = call(sg.TinyProp, *numbers, pick=pick, decay=self._given.decay)
+            source = call(sg.TinyProp, *numbers, pick=pick, decay=self._own.value.decay)
         shown = values.layer, values.step, values.sample, values.dense_head
         return self._experiment.run(MaskSettings(source.run(), *shown, source))
 

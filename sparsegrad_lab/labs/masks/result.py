@@ -19,8 +19,8 @@ class MaskSettings:
     layer: str
     step: int
     sample: int
-    dense_head: bool = True
-    source: Any = None  # the call that gave the policy
+    dense_head: bool
+    source: Any  # the call that gave the policy
 
     @property
     def line(self) -> TinyProp | None:
@@ -38,9 +38,7 @@ class LayerResult:
     depth: int
     dense: bool
     N: int
-    K: (
-        np.ndarray
-    )  # (rows,), like the next three, and `ratio`; a sequence has a row for each position
+    K: np.ndarray  # (rows,), like the other arrays; a sequence has a row for each position
     Y: np.ndarray
     sample: np.ndarray
     position: np.ndarray
