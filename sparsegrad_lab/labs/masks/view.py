@@ -51,7 +51,7 @@ def _stairs(result: MaskResult) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 class MaskView(View[MaskResult]):
     height, narrow_height = 560, 650
     about = "A layer's gradient with its kept entries, each sample's share, and each layer's cost."
-    hint = "Point at an entry. Click a row, a dot or a bar, or drag the square ends of the line."
+    hint = "Point at an entry. Click a row, a dot or a bar. If the line has square ends, drag them."
 
     def layout(self, result: MaskResult) -> Hashable:
         layers = tuple((layer.name, layer.depth) for layer in _layers(result))

@@ -122,14 +122,14 @@ class RaceView(View[RaceResult]):
             return self.axes(wide, narrow, **options)
 
         accuracy = {"ylim": (max(_floor(result), 0), 1), "ylabel": "test accuracy"}
-        self.work = panel((75, 112, 355, 165), (68, 165, 200, 150), 0, **accuracy)
+        self.work = panel((75, 112, 355, 165), (68, 165, 190, 150), 0, **accuracy)
         self.work.set(xlim=(0, _extent(result, "flops") / 1e9), title="For the arithmetic")
         self.work.set_xlabel("backward work (GFLOP)")
         self.time = panel((520, 112, 355, 165), (340, 165, 195, 150), 0, **accuracy)
         self.time.set(xlim=(0, _extent(result, "seconds")), title="For the time")
         self.time.set_xlabel("seconds of whole steps")
         whole = {"xlim": (0, 1), "ylim": (0, 1.03)}
-        self.share = panel((75, 375, 355, 135), (68, 415, 200, 125), 1, **whole)
+        self.share = panel((75, 375, 355, 135), (68, 415, 190, 125), 1, **whole)
         self.share.set(xlabel="training", ylabel="K / N")
         self.share.set_ylim(0, 0.75)
         self.share.set_title("Share kept in each layer", pad=20)
