@@ -12,6 +12,7 @@ import torch
 import sparsegrad_lab as sg
 from sparsegrad_lab import training
 from sparsegrad_lab.labs import MaskLab, RaceLab
+from sparsegrad_lab.labs.race.view import RaceView
 
 
 def keep_largest(g, K):
@@ -87,6 +88,16 @@ def test_a_race_of_your_own_rules(few_images, capsys, tmp_path):
     assert re.findall(r"accuracy (\S+)", capsys.readouterr().out) == [
         f"{result.accuracy(label):.1%}" for label in result.runs
     ]
+
+
+def test_a_rule_that_keeps_nearly_all_is_drawn_so_even_in_a_run_of_three_steps():
+    data = [torch.utils.data.Subset(part, range(96)) for part in sg.load_dataset("fashion-mnist")]
+    lab = RaceLab(data=tuple(data), policies={"most": sg.Fixed(0.875)}, seeds=1, tinyprop=False)
+    view = RaceView()
+    view.render(lab.result)
+    view.render(lab.run().result)
+    assert lab.result.runs["most"][0].kept["fc1"].tolist() == 10 * [0.875]
+    assert view.share.get_ylim()[1] > 0.875
 
 
 def test_a_faulty_rule_is_named_in_both_labs(few_images):

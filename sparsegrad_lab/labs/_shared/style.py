@@ -36,7 +36,7 @@ OWN_COLOURS = (
     _colour("#999933", "#C4C45A"),
     _colour("#332288", "#9C8CF0"),
     MUTED,
-    KEPT_SHADES[2],
+    _colour("#8B5A2B", "#C99A6B"),
 )
 
 KIND_COLOURS = {

@@ -125,9 +125,10 @@ def train_once(
     def work(step: Any) -> float:
         return step.samples * sum(cost * step.kept.get(name, 1) for name, cost in costs.items())
 
-    def share(name: str, stretch: list[Any]) -> float:
+    def share(name: str, start: int, stop: int) -> float:
+        stretch = steps[min(start, stop - 1) : stop]  # one step may span several readings
         shares = [step.kept.get(name, 0) * step.samples for step in stretch]
-        return sum(shares) / (sum(step.samples for step in stretch) or 1)
+        return sum(shares) / sum(step.samples for step in stretch)
 
     def loss_of(index: int) -> float:
         return sg.evaluate(model, Subset(samples, [index])).loss
@@ -157,7 +158,7 @@ def train_once(
                 np.cumsum([0, *map(work, steps)])[read],
                 np.cumsum([0, *(each.seconds for each in steps)])[read],
                 {
-                    n: np.array([share(n, steps[a:b]) for a, b in pairwise(read)])
+                    n: np.array([share(n, *ends) for ends in pairwise(read)])
                     for n in costs
                     if n in steps[0].kept
                 },

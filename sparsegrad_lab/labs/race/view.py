@@ -92,6 +92,12 @@ def _kept(result: RaceResult, label: str) -> dict[str, np.ndarray]:
     return {name: np.mean([run.kept[name] for run in runs], 0) for name in names}
 
 
+def _ceiling(result: RaceResult) -> float:
+    """The top of the axis of shares. The bundled rules seldom need all of it."""
+    curves = [_kept(result, label).values() for label, runs in result.runs.items() if runs]
+    return 1.03 if any((kept > 0.75).any() for each in curves for kept in each) else 0.75
+
+
 def _updated(result: RaceResult, label: str) -> np.ndarray:
     return np.mean([np.sort(run.updated)[::-1] for run in result.drawn(label)], 0)
 
@@ -106,6 +112,7 @@ class RaceView(View[RaceResult]):
             _extent(result, "flops"),
             _extent(result, "seconds"),
             _floor(result),
+            _ceiling(result),
             self._extra(result),
         )
 
@@ -128,14 +135,18 @@ class RaceView(View[RaceResult]):
         self.time = panel((520, 112, 355, 165), (340, 165, 195, 150), 0, **accuracy)
         self.time.set(xlim=(0, _extent(result, "seconds")), title="For the time")
         self.time.set_xlabel("seconds of whole steps")
+        for axes in (self.work, self.time):
+            if axes.get_xlim()[1] < 0.1:  # such ticks have long labels
+                axes.locator_params("x", nbins=2 if self.narrow else 4)
         whole = {"xlim": (0, 1), "ylim": (0, 1.03)}
         self.share = panel((75, 375, 355, 135), (68, 415, 190, 125), 1, **whole)
         self.share.set(xlabel="training", ylabel="K / N")
-        self.share.set_ylim(0, 0.75)
+        self.share.set_ylim(0, _ceiling(result))
         self.share.set_title("Share kept in each layer", pad=20)
         self.units = panel((520, 375, 355, 135), (340, 415, 195, 125), 1, **whole)
         self.units.set_title("How often a unit learns", pad=20)
-        self.units.set(xlabel="first layer's units, busiest first", ylabel="steps that reach it")
+        self.units.set_xlabel("first layer's units, busiest first")
+        self.units.set_ylabel("share of steps" if self.narrow else "steps that reach it")
         for axes in (self.work, self.time, self.share, self.units):
             axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         for axes in (self.share, self.units):
@@ -208,7 +219,8 @@ class RaceView(View[RaceResult]):
                 for i, share in enumerate(kept):
                     texts[i] += f"\n{label}\tlayer {name}\t{share:.1%}"
         texts = [text * ("\n" in text) for text in texts]
-        yield Region("shares", self.share, np.linspace(0, 1, READINGS + 1), (0, 0.75), texts)
+        tenths = np.linspace(0, 1, READINGS + 1), (0, _ceiling(result))
+        yield Region("shares", self.share, *tenths, texts)
 
         edges, curves = np.linspace(0, 1, 51), {label: _updated(result, label) for label in labels}
         texts = [
