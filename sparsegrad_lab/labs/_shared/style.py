@@ -91,6 +91,11 @@ def verbatim(text: str, style: str, attributes: str = "") -> str:
     return f"{start}{html.escape(text)}</pre>"
 
 
+def code_note(text: str) -> str:
+    """HTML for a few lines of code under a picture."""
+    return verbatim(text, "white-space: pre-wrap; word-break: normal; font-size: 12px; margin: 0")
+
+
 def shorten(name: str, length: int = 14) -> str:
     """Keep the end of a long layer name, where it differs from its neighbours."""
     return name if len(name) <= length else "…" + name[1 - length :]

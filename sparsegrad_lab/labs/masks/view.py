@@ -18,8 +18,8 @@ from sparsegrad_lab.labs._shared.style import (
     SKY,
     STORED,
     WRONG,
+    code_note,
     shades,
-    verbatim,
 )
 from sparsegrad_lab.labs._shared.view import View, caption
 from sparsegrad_lab.labs.masks.map import GradientMap, brief, window
@@ -164,8 +164,7 @@ class MaskView(View[MaskResult]):
         self.cut.text(0.97, 0.8, zeros, ha="right", backgroundcolor=PAPER)
 
     def notes(self, result: MaskResult) -> str:
-        look = "white-space: pre-wrap; word-break: normal; font-size: 12px; margin: 0"
-        return verbatim(result.formula, look)
+        return code_note(result.formula)
 
     def regions(self, result: MaskResult) -> Iterator[Region]:
         yield from self.map.regions(result)

@@ -20,9 +20,9 @@ from sparsegrad_lab.labs._shared.style import (
     PAPER,
     RECOMPUTED,
     STORED,
+    code_note,
     shades,
     shorten,
-    verbatim,
 )
 from sparsegrad_lab.labs._shared.view import View, caption
 from sparsegrad_lab.labs.sweep.experiment import Point, SweepResult
@@ -188,8 +188,7 @@ class SweepView(View[SweepResult]):
 
     def notes(self, result: SweepResult) -> str:
         figures = "".join(f"\n# {line}" for line in result.describe(result.chosen).splitlines())
-        look = "white-space: pre-wrap; word-break: normal; font-size: 12px; margin: 0"
-        return verbatim(f"policy = sg.{result.chosen}{figures}", look)
+        return code_note(f"policy = sg.{result.chosen}{figures}")
 
     def regions(self, result: SweepResult) -> Iterator[Region]:
         def text(point: Point | None) -> str:
