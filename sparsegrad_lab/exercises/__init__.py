@@ -1,6 +1,9 @@
 """The lessons' exercises: `check` your function, ask for a `hint`, or read the `solution`."""
 
+import inspect
+import textwrap
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from IPython.display import Markdown
@@ -18,10 +21,11 @@ from sparsegrad_lab.exercises import (
     sparse,
     sweep,
 )
-from sparsegrad_lab.exercises.exercise import Task
+from sparsegrad_lab.exercises.exercise import Exercise
+from sparsegrad_lab.exercises.task import Task
 from sparsegrad_lab.exercises.verdict import Verdict
 
-__all__ = ["NAMES", "check", "hint", "solution"]
+__all__ = ["NAMES", "Exercise", "check", "hint", "solution"]
 
 _TOPICS = memory, sparse, grid, replay, schedules, per_sample, blocks, challenge, language, sweep
 _TASKS: dict[str, Task] = {task.name: task for topic in _TOPICS for task in topic.EXERCISES}
@@ -29,21 +33,31 @@ NAMES = tuple(_TASKS)
 
 
 def _task(name: Any) -> Task:
-    _checks.one_of("the exercise's name", name, _TASKS)
+    if isinstance(name, Exercise):
+        return name
+    _checks.one_of("name, unless it is an Exercise,", name, _TASKS)
     return _TASKS[name]
 
 
-def check(function: Callable[..., Any], name: str | None = None) -> Verdict:
-    """Run your function on the seeded cases of the exercise with its name, or with `name`.
+def check(
+    function: Callable[..., Any], name: str | Exercise | None = None, *, seed: int = 0
+) -> Verdict:
+    """Run your function on the cases of the exercise with its name, or with `name`.
 
-    The verdict has `passed`, `message` and `png`. An error in your function becomes its message.
+    `name` may also be an `Exercise` of your own, and another `seed` gives other cases. The verdict
+    has `passed`, `message` and `png`. An error in your function becomes its message.
     """
     if not callable(function):
         raise TypeError(f"function must be the function that you wrote, got {function!r:.80}")
-    return _task(getattr(function, "__name__", None) if name is None else name).mark(function)
+    task = _task(getattr(function, "__name__", None) if name is None else name)
+    verdict = task.mark(function, _checks.integer("seed", seed, 0))
+    if task is name:
+        return verdict
+    call = f'from sparsegrad_lab.exercises import solution\nsolution("{task.name}")'
+    return replace(verdict, way_to_solution=f"Run this in a new cell:\n\n{_fenced(call)}")
 
 
-def hint(name: str, stage: int = 1) -> Markdown:
+def hint(name: str | Exercise, stage: int = 1) -> Markdown:
     """Each stage gives more away than the one before."""
     hints = _task(name).hints
     if _checks.integer("stage", stage, 1) > len(hints):
@@ -51,5 +65,12 @@ def hint(name: str, stage: int = 1) -> Markdown:
     return Markdown(hints[stage - 1])
 
 
-def solution(name: str) -> Markdown:
-    return Markdown(_task(name).solution_text)
+def solution(name: str | Exercise) -> Markdown:
+    """The code that the answers are compared with."""
+    if isinstance(name, Exercise):
+        return Markdown(_fenced(textwrap.dedent(inspect.getsource(name.solution)).rstrip()))
+    return Markdown(_fenced(_task(name).solution_code))
+
+
+def _fenced(code: str) -> str:
+    return f"```python\n{code}\n```"

@@ -10,8 +10,8 @@ import sparsegrad_lab as sg
 from sparsegrad_lab._state import private_rng
 from sparsegrad_lab.checkpointing.assumptions import THE_INPUT
 from sparsegrad_lab.checkpointing.fitted import Fitted, own
-from sparsegrad_lab.exercises.exercise import Function, Task, Wrong
 from sparsegrad_lab.exercises.pictures import Budgets, Goal
+from sparsegrad_lab.exercises.task import Function, Task, Wrong
 from sparsegrad_lab.exercises.verdict import Verdict
 from sparsegrad_lab.labs._shared.workload import FASHION
 from sparsegrad_lab.meters.flops import count_flops
@@ -20,6 +20,7 @@ from sparsegrad_lab.sparse.layers import SparseGradLayer
 
 BATCH_SIZE, EPOCHS = 400, 3
 MOST_MIB, MOST_GFLOP, LEAST_ACCURACY = 3.5, 33, 78
+LEEWAY = 2  # points that another seed may cost an answer which reaches the goal with the lesson's
 ADVICE = (
     "The work is too high. Replays add to it, and a sparse layer takes away only where its share "
     "is small enough for the kernels: here, up to a fifth.",
@@ -66,8 +67,7 @@ def _why_the_peak_is_high(module: nn.Module, images: Tensor, peak: int) -> str:
     return f"The plan is for {planned / 2**20:.2f} MiB. Give fit_budget a smaller budget."
 
 
-@private_rng(0)
-def attempt(function: Function) -> tuple[tuple[float, float, float], str]:
+def attempt(function: Function, seed: int) -> tuple[tuple[float, float, float], str]:
     """The peak of a step in MiB, the GFLOP of the whole training, and the accuracy in percent.
 
     With them comes what to say if that peak is too high.
@@ -87,29 +87,33 @@ def attempt(function: Function) -> tuple[tuple[float, float, float], str]:
     if set(module.parameters()) != parameters or any(p.grad is None for p in parameters):
         raise Wrong("must train all the parameters of the model that it is given, and no others.")
     flops = count_flops(
-        lambda: sg.fit(module, train, epochs=EPOCHS, batch_size=BATCH_SIZE, seed=0, progress=False)
+        lambda: sg.fit(
+            module, train, epochs=EPOCHS, batch_size=BATCH_SIZE, seed=seed, progress=False
+        )
     )
     figures = max(first, peak()) / 2**20, flops / 1e9, 100 * sg.evaluate(module, test).accuracy
     return figures, f"The peak is too high. {_why_the_peak_is_high(module, images, first)}"
 
 
 @cache
-def _plain() -> tuple[float, float, float]:
-    return attempt(lambda model, *_: model)[0]
+def _plain(seed: int) -> tuple[float, float, float]:
+    with private_rng(seed):
+        return attempt(lambda model, *_: model, seed)[0]
 
 
 class Challenge(Task):
-    def mark(self, function: Function) -> Verdict:
+    def mark(self, function: Function, seed: int) -> Verdict:
         try:
-            with torch.enable_grad():
-                figures, too_high = attempt(function)
-                peak, work, accuracy = zip(figures, _plain(), strict=True)
+            with private_rng(seed), torch.enable_grad():
+                figures, too_high = attempt(function, seed)
+                peak, work, accuracy = zip(figures, _plain(seed), strict=True)
         except Exception as error:
             return self.verdict(False, self.explain(error, function))
+        least = LEAST_ACCURACY - LEEWAY * (seed != 0)
         goals = (
             Goal("Peak", "MiB, in one step", *peak, MOST_MIB),
             Goal("Work", "GFLOP, in all steps", *work, MOST_GFLOP),
-            Goal("Accuracy", "percent of the test images", *accuracy, LEAST_ACCURACY, True),
+            Goal("Accuracy", "percent of the test images", *accuracy, least, True),
         )
         advice = [
             text for goal, text in zip(goals, (too_high, *ADVICE), strict=True) if not goal.met

@@ -5,13 +5,8 @@ it has made that mistake, however it is written. Where the lesson says how to ge
 answer that has them right must then obey the exercise's `rule`, which watches it run.
 """
 
-import ast
 import copy
-import inspect
 import math
-import re
-import traceback
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,15 +16,11 @@ import torch
 from torch import Tensor
 
 from sparsegrad_lab._state import private_rng
-from sparsegrad_lab.exercises.pictures import Bars, Grids, agree
+from sparsegrad_lab.exercises.pictures import MOST_BARS, Bars, Grids, agree
+from sparsegrad_lab.exercises.task import Function, Task, Wrong
 from sparsegrad_lab.exercises.verdict import Verdict, describe
 
-Function = Callable[..., Any]
 Outcome = dict[str, np.ndarray] | Exception
-
-
-class Wrong(Exception):
-    """A fault that is not in the numbers. The message goes on from the function's name."""
 
 
 def numbers(*shape: int) -> Tensor:
@@ -39,52 +30,12 @@ def numbers(*shape: int) -> Tensor:
     return ((torch.randperm(count) + 1) * signs / (10 if count <= 40 else count)).view(shape)
 
 
+def between(low: int, high: int) -> int:
+    return int(torch.randint(low, high + 1, ()))
+
+
 def gradient(leaf: Tensor) -> Tensor:
     return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
-
-
-@dataclass(frozen=True, kw_only=True)
-class Task(ABC):
-    solution: Function
-    hints: tuple[str, ...]  # Markdown
-    errors: Mapping[str, str] = field(default_factory=dict)  # part of a message -> its usual cause
-
-    @abstractmethod
-    def mark(self, function: Function) -> Verdict: ...
-
-    @property
-    def name(self) -> str:
-        return self.solution.__name__
-
-    @property
-    def parameters(self) -> list[str]:
-        return list(inspect.signature(self.solution).parameters)
-
-    @property
-    def solution_text(self) -> str:
-        """Markdown. The annotations are left out, so that the code runs in the lesson as it is."""
-        source = inspect.getsource(self.solution)
-        definition: Any = ast.parse(source).body[0]
-        header = f"def {self.name}({', '.join(self.parameters)}):"
-        body = "\n".join(source.splitlines()[definition.body[0].lineno - 1 :])
-        return f"```python\n{header}\n{re.sub('(:| ->) (Tensor|Any)', '', body)}\n```"
-
-    def verdict(self, passed: bool, message: str, picture: Any = None, case: str = "") -> Verdict:
-        help = () if passed else (*self.hints, self.solution_text)
-        return Verdict(passed, f"{self.name} {message}", case, picture, help)
-
-    def explain(self, error: Exception, function: Function) -> str:
-        if isinstance(error, NotImplementedError) and not error.args:
-            return "is not written yet."
-        text, bare = str(error), f"{type(error).__name__}: {error}"  # without the answer's own line
-        if not isinstance(error, Wrong):
-            code = getattr(inspect.unwrap(function), "__code__", None)
-            frames = traceback.extract_tb(error.__traceback__)
-            lines = [f.line for f in frames if code and f.filename == code.co_filename and f.line]
-            place = f" at `{lines[-1]}`" if lines else ""
-            text = f"raised {type(error).__name__}{place}: {text.partition(chr(10))[0]:.300}"
-        causes = [cause for part, cause in self.errors.items() if part in bare]
-        return "\n".join([text, *causes[:1]])
 
 
 def _result(function: Function, *arguments: Any) -> dict[str, Any]:
@@ -93,15 +44,29 @@ def _result(function: Function, *arguments: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Exercise(Task):
-    cases: Callable[[], Sequence[tuple[Any, ...]]]  # arguments; the first is small enough to draw
-    mistakes: Mapping[str, Any]  # what to say -> a function that goes wrong in that way, or a list
+    """An exercise for `check(answer, exercise)`, which compares the answer with `solution`.
+
+    `cases()` gives a list of argument tuples, drawn with torch's seeded random numbers. The first
+    should be small enough to draw. `mistakes` maps what to say to a function that goes wrong in
+    that way, or to a list of such functions.
+    """
+
+    cases: Callable[[], Sequence[tuple[Any, ...]]]
+    mistakes: Mapping[str, Any] = field(default_factory=dict)
     observe: Callable[..., Mapping[str, Any]] = _result  # (function, *case) -> what is compared
     rule: Callable[[Function], None] = lambda _: None  # raises `Wrong`, to follow "but"
 
-    def mark(self, function: Function) -> Verdict:
-        with private_rng(0):
-            cases = self.cases()
-        right: list[Any] = list(self._outcomes(self.solution, cases))
+    def __post_init__(self) -> None:
+        for name in ("solution", "cases", "observe", "rule"):
+            if not callable(value := getattr(self, name)):
+                raise TypeError(f"{name} must be a function, got {value!r:.80}")
+        if not (isinstance(self.hints, list | tuple) and all(type(h) is str for h in self.hints)):
+            raise TypeError(f"hints must be a list of strings, got {self.hints!r:.80}")
+        if not isinstance(self.mistakes, Mapping) or not all(callable(w) for _, w in self._ways()):
+            raise TypeError(f"mistakes must map messages to functions, got {self.mistakes!r:.80}")
+
+    def mark(self, function: Function, seed: int) -> Verdict:
+        cases, right = self._solved(seed)
         theirs = list(self._outcomes(function, cases))
         wrong = [i for i in range(len(cases)) if _difference(theirs[i], right[i])]
         raised = [i for i in wrong if isinstance(theirs[i], Exception)]
@@ -117,18 +82,36 @@ class Exercise(Task):
             fault = f"is wrong on {len(wrong)} of {len(cases)} cases.\n"
             fault += mistake or _compare(name, first[name], right[shown][name])
         else:
-            fault = self._broken_rule(function)
+            fault = self._broken_rule(function, seed)
         return self.verdict(
             not fault, fault or f"is right on all {len(cases)} cases.", picture, case
         )
+
+    def _solved(self, seed: int) -> tuple[list[Any], list[Any]]:
+        """The cases and their right outcomes. A fault here is the author's, so it is raised."""
+        with private_rng(seed):
+            cases = list(self.cases())
+        if not cases or not all(isinstance(case, tuple) for case in cases):
+            wanted = "a list of argument tuples, such as [(x,), (y,)]"
+            raise ValueError(f"cases must return {wanted}, got {describe(cases)}")
+        right = list(self._outcomes(self.solution, cases))
+        for case, outcome in zip(cases, right, strict=True):
+            if isinstance(outcome, Exception):
+                fault = self.explain(outcome, self.solution)
+                raise ValueError(f"solution must solve {describe(case)}, but it {fault}")
+        return cases, right
+
+    def _named(self, arguments: Sequence[Any]) -> list[str]:
+        """A name for each argument, also where the solution takes `*more` or has defaults."""
+        return [(self.parameters[i:] or self.parameters[-1:])[0] for i in range(len(arguments))]
 
     def _outcomes(self, function: Function, cases: Sequence[Any]) -> Iterator[Outcome]:
         def guarded(*arguments: Any) -> Any:
             before = [x.detach().clone() if isinstance(x, Tensor) else x for x in arguments]
             if (result := function(*arguments)) is None:
                 raise Wrong("returned None.")
-            for name, old, new in zip(self.parameters, before, arguments, strict=True):
-                if isinstance(new, Tensor) and not torch.equal(old, new):
+            for name, old, new in zip(self._named(arguments), before, arguments, strict=True):
+                if isinstance(new, Tensor) and not _unchanged(old, new):
                     raise Wrong(f"overwrote its argument {name}, which the caller still needs.")
             return result
 
@@ -142,16 +125,19 @@ class Exercise(Task):
 
         return map(outcome, cases)
 
-    def _mistake(self, cases: Sequence[Any], theirs: list[Outcome]) -> str:
+    def _ways(self) -> Iterator[tuple[str, Function]]:
         for message, ways in self.mistakes.items():
-            for way in ways if isinstance(ways, list) else [ways]:
-                if all(map(_alike, theirs, self._outcomes(way, cases))):
-                    return message
+            yield from ((message, way) for way in (ways if isinstance(ways, list) else [ways]))
+
+    def _mistake(self, cases: Sequence[Any], theirs: list[Outcome]) -> str:
+        for message, way in self._ways():
+            if all(map(_alike, theirs, self._outcomes(way, cases))):
+                return message
         return ""
 
-    def _broken_rule(self, function: Function) -> str:
+    def _broken_rule(self, function: Function, seed: int) -> str:
         try:
-            with private_rng(0), torch.enable_grad():
+            with private_rng(seed), torch.enable_grad():
                 self.rule(function)
         except Wrong as error:
             return f"gets the right numbers, but {error}"
@@ -162,21 +148,26 @@ class Exercise(Task):
     def _picture(
         self, name: str, cases: Sequence[Any], theirs: list[Outcome], right: list[Any], shown: int
     ) -> tuple[Bars | Grids, str]:
-        """Single numbers are drawn for all cases, and a tensor for the one that is `shown`."""
+        """Counts are drawn for all cases, and anything else for the one that is `shown`."""
         yours = [None if isinstance(outcome, Exception) else outcome[name] for outcome in theirs]
-        if all(isinstance(x, int) for x in cases[0]):
+        names, results = self._named(cases[shown]), [outcome[name] for outcome in right]
+        counts = all(r.dtype.kind == "i" and not r.ndim and r > 0 for r in results)
+        if counts and len(cases) <= MOST_BARS and all(type(x) is int for c in cases for x in c):
             values = [x.item() if x is not None and x.size == 1 else math.nan for x in yours]
             labels = [", ".join(map(str, case)) for case in cases]
-            wanted = [outcome[name].item() for outcome in right]
-            return Bars(", ".join(self.parameters), labels, values, wanted), ""
-        pairs = zip(self.parameters, cases[shown], strict=True)
+            return Bars(", ".join(names), labels, values, [r.item() for r in results]), ""
+        pairs = zip(names, cases[shown], strict=True)
         case = "\n".join(f"{parameter} = {describe(value)}" for parameter, value in pairs)
-        return Grids(name, yours[shown], right[shown][name]), case
+        return Grids(name, yours[shown], results[shown]), case
+
+
+def _unchanged(old: Tensor, new: Tensor) -> bool:
+    return old.shape == new.shape and bool(((old == new) | (old.isnan() & new.isnan())).all())
 
 
 def _array(value: Any) -> np.ndarray:
     try:
-        dtype = None if isinstance(value, Tensor | int | list) else torch.float64
+        dtype = torch.float64 if isinstance(value, float) else None
         return torch.as_tensor(value, dtype=dtype).numpy(force=True)
     except (TypeError, ValueError, RuntimeError):
         wanted = "a number, a list of numbers or one tensor (torch.stack joins rows)"

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from sparsegrad_lab.exercises.exercise import Exercise, Function, Wrong, gradient, numbers
+from sparsegrad_lab.exercises.exercise import Exercise, gradient, numbers
+from sparsegrad_lab.exercises.task import Function, Wrong
 from sparsegrad_lab.exercises.work import Work, watch
 from sparsegrad_lab.meters.memory import trace_memory
 

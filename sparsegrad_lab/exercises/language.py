@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sparsegrad_lab.exercises.exercise import Exercise, Function, Wrong, gradient, numbers
+from sparsegrad_lab.exercises.exercise import Exercise, between, gradient, numbers
+from sparsegrad_lab.exercises.task import Function, Wrong
 from sparsegrad_lab.exercises.work import watch
 from sparsegrad_lab.meters.memory import trace_memory
 
@@ -23,7 +24,7 @@ def _bytes_at(each: int) -> Function:
 
 LOGIT_BYTES = Exercise(
     solution=logit_bytes,
-    cases=lambda: [(1, 2, 5), (2, 3, 7), (3, 2, 11), (2, 4, 13)],
+    cases=lambda: [(1, 2, 5), *((between(2, 3), between(2, 4), words) for words in (7, 11, 13))],
     hints=(
         "The logits have one number for each word of the vocabulary, at each token of each sample.",
         "A float32 takes 4 bytes, and three tensors of that shape are alive at once.",
@@ -162,7 +163,13 @@ def _real(targets: Tensor) -> Tensor:
 
 LOSS_SHARES = Exercise(
     solution=loss_shares,
-    cases=lambda: [(_padded(4, 3, 1, 2), 2), (_padded(5, 2, 3, 5, 1), 2), (_padded(6, 1, 4), 1)],
+    cases=lambda: [
+        (_padded(4, 3, 1, 2), 2),
+        *(
+            (_padded(*(torch.randperm(7)[:samples] + 1).tolist()), size)
+            for samples, size in [(5, 2), (3, 1)]
+        ),
+    ],
     hints=(
         "Each micro-batch's loss is a mean over its own targets. Which factor turns that mean into "
         "its part of the whole batch's mean?",

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab.exercises.exercise import Exercise, Function, Wrong, gradient, numbers
+from sparsegrad_lab.exercises.exercise import Exercise, between, gradient, numbers
+from sparsegrad_lab.exercises.task import Function, Wrong
 from sparsegrad_lab.exercises.work import watch
 
 
@@ -23,7 +24,10 @@ def _from_shapes_alone(function: Function) -> None:
 SAVED_BYTES = Exercise(
     solution=saved_bytes,
     rule=_from_shapes_alone,
-    cases=lambda: [(1, 100, 1), (2, 64, 5), (3, 200, 2), (4, 30, 12), (5, 128, 3)],
+    cases=lambda: [
+        (1, 100, 1),
+        *((batch, 10 * between(3, 20), between(2, 12)) for batch in range(2, 6)),
+    ],
     hints=(
         "List what each layer keeps, as the cell above printed it. Weights do not count.",
         "The first Linear keeps the images. Then each block adds two tensors of (batch, width).",

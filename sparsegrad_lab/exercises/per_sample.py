@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from sparsegrad_lab.exercises.exercise import Exercise, Function, Wrong, numbers
+from sparsegrad_lab.exercises.exercise import Exercise, numbers
+from sparsegrad_lab.exercises.task import Function, Wrong
 from sparsegrad_lab.exercises.work import watch
 
 SIZES = [(2, 2, 3), (4, 4, 4), (1, 3, 5), (16, 10, 7)]  # samples, out, in

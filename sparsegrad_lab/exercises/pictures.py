@@ -11,7 +11,11 @@ from matplotlib.patches import Rectangle
 from sparsegrad_lab.labs._shared.style import DENSE, DROPPED, KEPT, PALE, SKY, STORED, WRONG, shades
 from sparsegrad_lab.labs._shared.view import View
 
-MOST_ROWS, MOST_COLUMNS, ROW_PIXELS = 8, 12, 30
+MOST_ROWS, MOST_COLUMNS, MOST_BARS, ROW_PIXELS = 8, 12, 10, 30
+
+
+def _scale(values: np.ndarray) -> float:
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
 def agree(yours: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -20,8 +24,8 @@ def agree(yours: np.ndarray, right: np.ndarray) -> np.ndarray:
         return np.array(False)
     if right.dtype.kind in "ib":
         return np.asarray(yours == right)
-    scale = np.abs(right[np.isfinite(right)]).max(initial=0)
-    return np.asarray(np.isclose(yours, right, rtol=1e-4, atol=1e-5 * scale + 1e-7, equal_nan=True))
+    tolerance = 1e-5 * _scale(right) + 1e-7
+    return np.asarray(np.isclose(yours, right, rtol=1e-4, atol=tolerance, equal_nan=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +77,7 @@ def _as_grid(values: np.ndarray) -> np.ndarray:
 class GridsView(View[Grids]):
     def __init__(self, result: Grids) -> None:
         drawn = (a for a in (result.yours, result.right) if a is not None and a.size)
-        self.rows = min(max(len(_as_grid(a * 1.0)) for a in drawn), MOST_ROWS)
+        self.rows = min(max((len(_as_grid(a * 1.0)) for a in drawn), default=1), MOST_ROWS)
         self.height = 40 + ROW_PIXELS * self.rows
         super().__init__()
 
@@ -86,8 +90,9 @@ class GridsView(View[Grids]):
             axes.set_axis_off()
 
     def foreground(self, result: Grids) -> None:
-        scale = float(np.abs(result.right).max()) or 1
-        self._draw(self.panels[1], result.right, np.array(True), scale)
+        scale = _scale(result.right) or 1
+        if result.right.size:
+            self._draw(self.panels[1], result.right, np.array(True), scale)
         if result.yours is not None and result.yours.size:
             self._draw(self.panels[0], result.yours, agree(result.yours, result.right), scale)
         else:

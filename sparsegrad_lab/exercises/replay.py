@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegrad_lab.exercises.exercise import Exercise, Function, Wrong, numbers
+from sparsegrad_lab.exercises.exercise import Exercise, numbers
+from sparsegrad_lab.exercises.task import Function, Wrong
 
 Recipes = dict[str, tuple[Function, list[str]]]
 

@@ -7,7 +7,8 @@ from itertools import accumulate
 import torch
 
 from sparsegrad_lab.checkpointing.planners import revolve, square_root
-from sparsegrad_lab.exercises.exercise import Exercise, Function
+from sparsegrad_lab.exercises.exercise import Exercise, between
+from sparsegrad_lab.exercises.task import Function
 
 RANGE = "m goes from 1 to n − 1, which is range(1, n)."
 X_0 = "The input x_0 is stored from the start."
@@ -34,7 +35,10 @@ def _T_but(far: int = 1, near: int = 0, ahead: Function = int) -> Function:
 
 RECURRENCE = Exercise(
     solution=T,
-    cases=lambda: [(1, 1), (3, 1), (6, 1), (5, 2), (8, 2), (4, 4), (8, 3), (9, 4)],
+    cases=lambda: [
+        *[(1, 1), (3, 1), (5, 2), (4, 4)],
+        *((between(6, 10), slots) for slots in range(1, 5)),
+    ],
     hints=(
         "There are two ends: one stage costs 1 with any slots, and more stages with no slot "
         "cannot be done. Test for the first one first.",

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegrad_lab.exercises.exercise import Exercise, Function, Wrong, numbers
+from sparsegrad_lab.exercises.exercise import Exercise, numbers
+from sparsegrad_lab.exercises.task import Function, Wrong
 from sparsegrad_lab.exercises.work import watch
 
 

@@ -19,7 +19,8 @@ class Verdict:
     message: str
     case: str  # the arguments that the picture is for
     picture: Bars | Budgets | Grids | None
-    help: tuple[str, ...]  # the hints, then the solution
+    hints: tuple[str, ...]
+    way_to_solution: str = ""  # never the solution itself, which a saved notebook would keep
 
     @cached_property
     def png(self) -> bytes:
@@ -44,17 +45,17 @@ class Verdict:
         display({"text/html": box, "text/plain": self.message}, raw=True)
         if self.png:
             display({"image/png": self.png, "text/plain": "<picture>"}, raw=True)
-        if self.help:
-            display(Markdown(_nested(self.help)))
+        if not self.passed and (help := self._help()):
+            display(Markdown(help))
 
-
-def _nested(help: tuple[str, ...]) -> str:
-    """Each stage is folded inside the one before it."""
-    text = ""
-    for stage in range(len(help), 0, -1):
-        title = f"Hint {stage}" if text else "Solution"
-        text = f"<details><summary>{title}</summary>\n\n{help[stage - 1]}\n\n{text}</details>"
-    return text
+    def _help(self) -> str:
+        """Each stage is folded inside the one before it."""
+        stages = {f"Hint {stage}": hint for stage, hint in enumerate(self.hints, 1)}
+        text = ""
+        for title, help in reversed((stages | {"Solution": self.way_to_solution}).items()):
+            if help:
+                text = f"<details><summary>{title}</summary>\n\n{help}\n\n{text}</details>"
+        return text
 
 
 def describe(value: Any) -> str:

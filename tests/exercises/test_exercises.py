@@ -424,9 +424,10 @@ def test_an_error_is_shown_as_text_with_its_line_and_help_comes_in_stages():
     assert "<img" not in box["text/html"]
     assert 'ValueError at `raise ValueError("<img' in html.unescape(box["text/html"])
     assert "image/png" in picture
-    stages = [hint("T", 1).data, hint("T", 2).data, solution("T").data, "</details>"]
+    stages = [hint("T", 1).data, hint("T", 2).data, 'solution("T")', "</details>"]
     places = [help["text/markdown"].index(stage) for stage in stages]
     assert places == sorted(places)
+    assert "min(" not in help["text/markdown"]
 
 
 def test_an_interrupt_gets_through_and_bad_arguments_are_named():
