@@ -1,6 +1,7 @@
 import gc
 import os
 
+import driver
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -29,6 +30,14 @@ def seeded():
 def unavailable():
     """Skip a test whose system package is missing, except in CI, which installs them all."""
     return pytest.fail if os.environ.get("CI") else pytest.skip
+
+
+@pytest.fixture(scope="module")
+def browser(unavailable):
+    if driver.CHROMIUM is None:
+        unavailable("needs chromium on PATH, or its path in $CHROMIUM")
+    with driver.chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

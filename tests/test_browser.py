@@ -21,14 +21,6 @@ NOTE = "bring the lab to life"
 
 
 @pytest.fixture(scope="module")
-def browser(unavailable):
-    if driver.CHROMIUM is None:
-        unavailable("needs chromium on PATH, or its path in $CHROMIUM")
-    with driver.chromium() as browser:
-        yield browser
-
-
-@pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with driver.server(tmp_path_factory.mktemp("home")) as server:
         yield server
@@ -92,6 +84,7 @@ def test_pointing_clicking_and_dragging(notebook):
     book.run_all()
     lab, game, mouse = book.labs.first, book.labs.last, book.page.mouse
     book.settle(lab)
+    expect(lab.locator("img")).to_have_count(1)  # its stand-in is gone
     entry = place(lab, 195 + 690 * 100.5 / 256, 48 + 200 * 17.5 / 32)
     mouse.move(*entry)
     expect(lab.get_by_role("tooltip")).to_contain_text(
@@ -216,6 +209,23 @@ def test_no_equation_is_cut_off_in_a_laptop_s_window(notebook, server):
     widths = [math.bounding_box()["width"] for math in book.panel.locator("mjx-math").all()]
     assert len(widths) > 10
     assert [text for text, width in zip(equations, widths, strict=True) if width > room] == []
+
+
+def test_without_anywidget_the_sliders_move_a_plain_picture(browser, tmp_path):
+    settings = tmp_path / "JUPYTER_CONFIG_DIR/labconfig"
+    settings.mkdir(parents=True)
+    (settings / "page_config.json").write_text('{"disabledExtensions": {"anywidget": true}}')
+    with driver.server(tmp_path) as server:
+        book = Notebook(browser, server, "mine.ipynb", [IMPORTS + "MaskLab()"], **LAPTOP)
+        book.run_all()
+        lab, picture = book.labs.first, book.panel.locator(".jp-OutputArea img:visible")
+        slider(lab, "zeta").locator(HANDLE).press("ArrowLeft")
+        expect(picture).to_have_attribute("alt", re.compile(r"zeta 0\.8\d"))
+        assert 500 < picture.bounding_box()["width"] <= lab.bounding_box()["width"]
+        assert slider(lab, "S_max").locator(TRACK).bounding_box()["width"] >= 160
+        assert "The controls work" in lab.inner_text()
+        assert "error" not in lab.inner_text().lower()
+        book.close()
 
 
 def test_a_reload_gives_live_labs_and_a_new_server_their_pictures(browser, tmp_path):

@@ -87,7 +87,7 @@ def test_history_leaves_no_trace(lab_class):
     with matplotlib.rc_context({"axes.facecolor": "black", "font.size": 20}), torch.no_grad():
         fresh = lab_class(**values(lab))
     assert (lab.summary, lab.png) == (fresh.summary, fresh.png)
-    assert lab._picture in lab.widget.children
+    assert lab._picture in lab.widget.children[3].children[0].children
     assert lab._picture.frame == fresh._picture.frame
     assert lab._picture.frame["png"] == lab.png
 

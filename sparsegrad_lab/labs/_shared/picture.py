@@ -18,10 +18,12 @@ import traitlets
 from sparsegrad_lab.labs._shared.regions import Choice, Region
 from sparsegrad_lab.labs._shared.view import STANDARD, Screen, View, drawing
 
+CSS = files(__package__).joinpath("picture.css").read_text(encoding="utf-8")
+
 
 class Picture(anywidget.AnyWidget):
     _esm = files(__package__).joinpath("picture.js").read_text(encoding="utf-8")
-    _css = files(__package__).joinpath("picture.css").read_text(encoding="utf-8")
+    _css = CSS
 
     frame = traitlets.Dict().tag(sync=True)
     screen: Any = traitlets.List().tag(sync=True)  # the arguments of Screen.fitting

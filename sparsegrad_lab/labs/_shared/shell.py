@@ -19,7 +19,7 @@ from sparsegrad_lab.labs._shared import saving
 from sparsegrad_lab.labs._shared.controls import approach, assign, tooltips_of
 from sparsegrad_lab.labs._shared.picture import Picture
 from sparsegrad_lab.labs._shared.regions import Choice
-from sparsegrad_lab.labs._shared.still import Still, bundle_of, in_notebook
+from sparsegrad_lab.labs._shared.still import Still, bundle_of, in_notebook, with_stand_in
 from sparsegrad_lab.labs._shared.style import WRONG, in_hex, verbatim
 from sparsegrad_lab.labs._shared.view import WIDE, View, drawing
 
@@ -56,7 +56,7 @@ class Lab(ABC):
         self._panel = widgets.Box([controls[name] for name in self._shown])
         self._bar = widgets.HBox(layout={"align_items": "center"})  # for buttons
         self.widget = widgets.VBox(
-            [self._panel, self._bar, self._message, self._picture],
+            [self._panel, self._bar, self._message, with_stand_in(self._picture)],
             layout={"max_width": f"{WIDE + 4}px"},  # with the picture's margins
         )
         widgets.dlink((self._panel, "children"), (self._picture, "tooltips"), tooltips_of)

@@ -1,4 +1,4 @@
-"""Showing a lab in a notebook, so that its picture outlives the kernel.
+"""A lab's picture as plain HTML, for when its kernel is gone or the picture widget cannot load.
 
 A saved notebook keeps a widget's id but not the widget, and JupyterLab then prints an error in
 place of the whole output, picture and all. So a second output holds the picture as HTML, with
@@ -8,6 +8,8 @@ untrusted notebook drop those rules, and show the first output's picture above t
 
 import base64
 import html
+import os
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,7 +18,7 @@ import ipywidgets as widgets
 from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle
 
-from sparsegrad_lab.labs._shared.picture import Picture
+from sparsegrad_lab.labs._shared.picture import CSS, Picture
 
 OUTPUT = ".jp-OutputArea-child"
 RULES = (
@@ -26,6 +28,7 @@ RULES = (
     ".sg-still img { width: 100%; height: auto }"
 )
 NOTE = "This is a still picture. Choose <b>Run → Run All Cells</b> to bring the lab to life."
+NO_POINTING = "The controls work. Pointing at the picture needs anywidget, which has not loaded."
 
 
 def in_notebook() -> bool:
@@ -65,11 +68,38 @@ class Still:
 
     def _bundle(self) -> dict[str, str]:
         frame = self._picture.frame
-        image = (
-            f'<img width="0" height="0" alt="{html.escape(frame["alt"])}" '
-            f'src="data:image/png;base64,{base64.b64encode(frame["png"]).decode()}">'
-        )
         return {
             "text/html": f'<div class="sg-still" style="max-width: {frame["width"]}px">'
-            f"<style>{RULES}</style><p>{NOTE}</p>{image}{frame['notes']}</div>"
+            f"<style>{RULES}</style><p>{NOTE}</p>{_html(frame, 0, 0)}</div>"
         }
+
+
+def with_stand_in(picture: Picture) -> widgets.VBox:
+    """A widget of ipywidgets' own shows the frames, until a browser reports the picture loaded."""
+    widget = widgets.HTML(layout={"margin": "0"})
+    widget.add_class("sg-stand-in")
+
+    def update(_: Any) -> None:
+        if picture.screen:
+            widget.value = ""
+        else:  # with its size given, the page does not jump while the next frame is decoded
+            shown = _html(picture.frame, *struct.unpack(">II", picture.frame["png"][16:24]))
+            widget.value = (
+                f'<style>{CSS}</style><div class="mathjax_ignore tex2jax_ignore">{shown}</div>'
+                f"<p>{NO_POINTING}</p>"
+            )
+
+    picture.observe(update, "frame")
+    # ipywidgets 7 gives up on a box that starts with a widget that cannot load, and on all boxes
+    # around it. Colab only ever sees the last state, so there the picture can be left out.
+    holder = widgets.VBox()
+    if not os.environ.get("SPARSEGRAD_PLAIN_PICTURES"):
+        holder.children = [picture]
+    return widgets.VBox([holder, widget])
+
+
+def _html(frame: dict[str, Any], width: int, height: int) -> str:
+    return (
+        f'<img width="{width}" height="{height}" alt="{html.escape(frame["alt"])}" '
+        f'src="data:image/png;base64,{base64.b64encode(frame["png"]).decode()}">{frame["notes"]}'
+    )
