@@ -16,6 +16,7 @@ from torch import nn
 import sparsegrad_lab as sg
 from sparsegrad_lab.checkpointing.schedule import Chain, Machine, Stage
 from sparsegrad_lab.exercises import NAMES, check, hint, solution
+from sparsegrad_lab.handouts.course import HIDDEN_SEEDS
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.reference.tiled_loss import TiledLoss
 from sparsegrad_lab.sparse.paths import force_path
@@ -61,6 +62,33 @@ def test_the_solution_passes_when_pasted_in(name):
     assert verdict.passed, verdict.message
     assert verdict.png.startswith(b"\x89PNG")
     assert torch.equal(torch.get_rng_state(), rng)
+
+
+@each_exercise
+def test_no_lesson_stores_the_solution(name):
+    body = [line.strip() for line in solution(name).data.splitlines()[2:-1]]
+    longest = max(body, key=len)
+    notebooks = (nbformat.read(path, 4) for path in LESSONS)
+    outputs = [out for book in notebooks for cell in book.cells for out in cell.get("outputs", [])]
+    texts = [text for output in outputs for text in output.get("data", {}).values()]
+    assert any(hint(name).data in text for text in texts)
+    assert not any(longest in text for text in texts)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "challenge"])
+def test_the_hidden_seeds_pass_the_solution_and_not_an_answer_learnt_by_heart(name):
+    right, learnt = as_in_the_lesson(name, edit=str), {}
+
+    def by_heart(*case):
+        """The result for the first case that had these sizes."""
+        sizes = repr([x if isinstance(x, int) else getattr(x, "shape", None) for x in case])
+        return learnt.setdefault(sizes, right(*case)) if learning else learnt[sizes]
+
+    learning = True
+    check(by_heart, name)
+    learning = False
+    assert [check(right, name, seed=seed).passed for seed in HIDDEN_SEEDS] == [True, True]
+    assert not all(check(by_heart, name, seed=seed) for seed in HIDDEN_SEEDS)
 
 
 @each_exercise

@@ -1,0 +1,132 @@
+"""An instructor's own exercise, and the seeds and the assertion that homework is marked with."""
+
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
+
+from sparsegrad_lab.exercises import Exercise, check, hint, homework, solution
+
+
+def relu_backward(g, x):
+    return g * (x > 0)
+
+
+def pairs():
+    return [(torch.randn(shape), torch.randn(shape)) for shape in [(2, 4), (16, 50)]]
+
+
+RELU = Exercise(
+    solution=relu_backward,
+    cases=pairs,
+    hints=["Where is the slope 1?"],
+    mistakes={"The mask comes from x.": lambda g, x: g.relu()},
+)
+
+
+@pytest.fixture
+def shown():
+    """Calls a function, and gives what a notebook would show of it."""
+
+    def capture(function, *arguments):
+        with capture_output() as captured:
+            function(*arguments)
+        return captured
+
+    InteractiveShell.instance()
+    yield capture
+    InteractiveShell.clear_instance()
+
+
+def test_an_own_exercise_is_marked_like_a_bundled_one(shown):
+    def by_autograd(g, x):
+        return torch.autograd.grad(x.requires_grad_().relu(), x, g)[0]
+
+    assert check(by_autograd, RELU).message == "relu_backward is right on all 2 cases."
+    verdict = check(lambda g, x: torch.where(g > 0, g, 0), RELU)
+    assert not verdict.passed
+    assert "The mask comes from x." in verdict.message
+    help = shown(verdict._ipython_display_).outputs[-1].data["text/markdown"]
+    assert hint(RELU).data in help
+    assert "solution" not in help.lower()
+    assert "def relu_backward(g, x):\n    return g * (x > 0)\n" in solution(RELU).data
+
+
+KINDS = {
+    "a matrix from an integer": (lambda n: torch.ones(n, n).tril(), [(2,), (30,)]),
+    "a fraction from integers": (lambda a, b: a / b, [(1, 3), (-2, 7)]),
+    "counts that are not positive": (lambda n: -n, [(0,), (4,)]),
+    "many counts": (lambda n: n * n, [(n,) for n in range(1, 40)]),
+    "a default": (lambda x, scale=2.0: scale * x, [(torch.ones(2),), (torch.ones(2), 3.0)]),
+    "any number of arguments": (lambda *xs: sum(xs), [(1, 2, 3), (4,)]),
+    "no arguments": (lambda: 3, [()]),
+    "a NaN and an infinity": (torch.Tensor.neg, [(torch.tensor([torch.nan, torch.inf, 1]),)]),
+    "a torch function": (torch.cumsum, [(torch.arange(4.0), 0)]),
+    "an empty result first": (lambda x: x[x > 1], [(torch.zeros(3),), (torch.arange(4.0),)]),
+    "numpy": (lambda a: a.cumsum(), [(np.arange(5),), (np.linspace(0, 1, 4),)]),
+    "a partial": (partial(lambda a, b: a + b, 1), [(2,)]),
+}
+
+
+@pytest.mark.parametrize(("right", "cases"), KINDS.values(), ids=KINDS)
+def test_any_kind_of_exercise_is_marked_and_drawn(right, cases):
+    exercise = Exercise(solution=right, cases=lambda: cases)
+    answers = [lambda *case: right(*case), lambda *case: right(*case) + 1, lambda *case: 1 / 0]
+    verdicts = [check(answer, exercise) for answer in answers]
+    assert [verdict.passed for verdict in verdicts] == [True, False, False]
+    assert all(verdict.png.startswith(b"\x89PNG") for verdict in verdicts)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"solution": "relu"}, "solution must be a function, got 'relu'"),
+        ({"cases": [(1, 2)]}, r"cases must be a function, got \[\(1, 2\)\]"),
+        ({"hints": "One hint"}, "hints must be a list of strings, got 'One hint'"),
+        ({"mistakes": {relu_backward: "Said"}}, "mistakes must map messages to functions"),
+        ({"cases": list}, r"cases must return a list of argument tuples.*got \[\]"),
+        ({"cases": lambda: [torch.ones(2)]}, r"argument tuples.*got \[\[1, 1\]\]"),
+        ({"cases": lambda: [(1,)]}, r"solution must solve \(1\), but it raised TypeError"),
+        ({"solution": lambda g, x: (g, x)}, "solution must solve.*one tensor"),
+    ],
+)
+def test_an_author_s_fault_is_raised_and_not_blamed_on_the_answer(fields, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        check(relu_backward, Exercise(**{"solution": relu_backward, "cases": pairs} | fields))
+
+
+def test_a_seed_decides_the_cases():
+    def cases_of(seed):
+        seen = []
+        check(lambda g, x: seen.append(g.tolist()), RELU, seed=seed)
+        return seen
+
+    assert cases_of(1) == cases_of(1) != cases_of(2)
+    with pytest.raises(ValueError, match="seed must be an integer of at least 0, got -1"):
+        cases_of(-1)
+    with pytest.raises(ValueError, match=r"seeds must be a list of at least one integer, got \[\]"):
+        homework.require(relu_backward, RELU, seeds=[])
+
+
+def test_a_right_answer_that_warns_writes_nothing_that_would_cost_its_points(shown):
+    def noisy(g, x):
+        print("a warning", file=sys.stderr)
+        return relu_backward(g, x)
+
+    captured = shown(homework.require, noisy, RELU)
+    assert (captured.stderr, captured.stdout) == ("", "a warning\n" * 2)
+
+
+def test_homework_gives_hints_and_no_way_to_the_solution(shown):
+    def require():
+        with pytest.raises(AssertionError, match="No points yet: T is wrong"):
+            homework.require(lambda n, c: 0, "T")
+
+    for step in (require, homework.check(lambda n, c: 0, "T")._ipython_display_):
+        help = shown(step).outputs[-1].data["text/markdown"]
+        assert hint("T", 2).data in help
+        assert "solution" not in help.lower()
