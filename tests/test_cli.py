@@ -1,6 +1,11 @@
+import ast
 import os
+import subprocess
+import sys
 from pathlib import Path
+from unittest.mock import Mock
 
+import nbformat
 import pytest
 
 from sparsegrad_lab import cli
@@ -48,6 +53,38 @@ def test_defaults_give_way_and_only_root_is_allowed_root(user, monkeypatch):
     assert "--ServerApp.ip=localhost" in arguments
     assert ("--ServerApp.allow_root=True" in arguments) == (user == 0)
     assert "--ServerApp.ip=localhost" not in cli.jupyter_arguments(Path("work"), ["--ip=127.0.0.1"])
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["sparsegrad-lab", "", ".", "lab.whl", "https://example.org/lab", "git+https://a b", "-e x"],
+)
+def test_nothing_is_installed_by_name_or_from_a_web_page(url, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["--copy-only", f"--install-from={url}", str(tmp_path)])
+    assert f"got {url!r}" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("options", [[], ["--homework"]])
+def test_the_set_up_cell_is_all_that_a_url_adds(options, tmp_path, monkeypatch):
+    url = "git+https://example.org/it's/{a}$HOME\".git@v1"
+    cli.main(["--copy-only", *options, str(tmp_path / "plain")])
+    cli.main(["--copy-only", *options, "--install-from", url, str(tmp_path / "hub")])
+    plain, hub = (sorted((tmp_path / name).rglob("*.ipynb")) for name in ("plain", "hub"))
+    assert len(plain) > 10
+    for before, after in zip(plain, hub, strict=True):
+        set_up, *cells = nbformat.read(after, 4).cells
+        assert cells == nbformat.read(before, 4).cells
+    assert url in [getattr(node, "value", None) for node in ast.walk(ast.parse(set_up.source))]
+
+    output = Mock()
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: pytest.fail("it is installed already"))
+    exec(set_up.source, {})
+    for name, module in {"google.colab": Mock(), "google.colab.output": output}.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    exec(set_up.source, {})
+    output.enable_custom_widget_manager.assert_called_once_with()
 
 
 def test_a_file_in_place_of_the_folder_is_explained(tmp_path):

@@ -5,11 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
+import venv
 from importlib import import_module
 from pathlib import Path
 
 import nbformat
 import pytest
+
+from sparsegrad_lab import cli
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
@@ -81,9 +85,45 @@ print(sg.__file__, len(sg.load_dataset("mnist")[0]))
     run(site / "bin" / "sparsegrad-lab", "--copy-only", **there)
     lessons = sorted((tmp_path / "sparsegrad-lessons").iterdir())
     assert [p.name for p in lessons] == sorted(p.name for p in ROOT.glob("notebooks/*.ipynb"))
+    run(site / "bin" / "sparsegrad-lab", "--copy-only", "--homework", **there)
+    assert (tmp_path / "sparsegrad-course/nbgrader_config.py").is_file()
     convert = ["-m", "nbconvert", "--to=notebook", "--execute", "--stdout", lessons[0]]
     executed = nbformat.reads(run(sys.executable, *convert, **there), 4)
     assert "image/png" in executed.cells[1].outputs[0].data
+
+
+def test_the_set_up_cell_installs_from_a_git_url_once(tmp_path, unavailable):
+    """In an environment that has all that the package needs, as Colab nearly does, but not it."""
+    url = git_url(tmp_path / "source", unavailable)
+    venv.create(tmp_path / "hub")
+    python = tmp_path / "hub/bin/python"
+    site = Path(run(python, "-c", "import site; print(site.getsitepackages()[0])").strip())
+    for path in Path(nbformat.__file__).parents[1].iterdir():
+        if "sparsegrad" not in path.name:
+            (site / path.name).symlink_to(path)
+    offline = {**os.environ, "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}  # pip inverts it
+
+    def first_cell(url, folder):
+        cli.main(["--copy-only", "--install-from", url, str(tmp_path / folder)])
+        cell = nbformat.read(tmp_path / folder / cli.FIRST_LESSON, 4).cells[0]
+        program = f"{cell.source}\nimport sparsegrad_lab\nprint(sparsegrad_lab.__file__)"
+        return run(
+            python, "-c", program, cwd=tmp_path / folder, env=offline, stderr=subprocess.PIPE
+        )
+
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        first_cell(f"{url}-missing", "mistyped")
+    assert f"pip could not install {url}-missing:\n" in failure.value.stderr
+    installed = f"{site / 'sparsegrad_lab/__init__.py'}\n"
+    assert first_cell(url, "lessons").endswith(f"Done.\n{installed}")
+    assert first_cell(url, "lessons") == installed
+
+
+def test_the_conda_environment_has_the_same_bounds():
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
+    text = (ROOT / "environment.yml").read_text("utf-8")
+    text = text.replace("pytorch-cpu", "torch").replace("matplotlib-base", "matplotlib")
+    assert [each for each in needed if f"  - {each}\n" not in text] == []
 
 
 # The students are forked from a process that has imported torch and Numba, which takes seconds.

@@ -33,7 +33,10 @@ class Task(ABC):
 
     @property
     def parameters(self) -> list[str]:
-        return list(inspect.signature(self.solution).parameters)
+        try:
+            return list(inspect.signature(self.solution).parameters)
+        except ValueError:  # one of torch's own
+            return ["argument"]
 
     @property
     def solution_code(self) -> str:

@@ -1,0 +1,38 @@
+"""How long nbgrader takes over one submission, against running the whole of it."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from common import describe_machine, table
+
+from sparsegrad_lab import cli
+
+
+def seconds(course: Path, *arguments: str) -> float:
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "nbgrader", *arguments]
+    subprocess.run(command, cwd=course, check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def rows(course: Path) -> Iterator[list[str]]:
+    cli.main(["--homework", "--copy-only", str(course)])
+    seconds(course, "generate_assignment", "*")
+    shutil.copytree(course / "source", course / "submitted/model")
+    everything = "--Execute.skip_cells_with_tag=none"
+    for name in sorted(path.name for path in (course / "source").iterdir()):
+        marked, whole = (seconds(course, "autograde", name, "-f", *o) for o in ([], [everything]))
+        result = course / "autograded/model" / name / f"{name}.ipynb"
+        assert '"ename"' not in result.read_text("utf-8"), f"a cell of {name} failed or was stopped"
+        yield [name, f"{marked:.0f} s", f"{whole:.0f} s", f"{whole / marked:.1f}×"]
+
+
+if __name__ == "__main__":
+    describe_machine()
+    with tempfile.TemporaryDirectory() as folder:
+        table(["Assignment", "Marking", "With the labs", "Ratio"], rows(Path(folder)))

@@ -1,0 +1,104 @@
+"""An nbgrader course, with an assignment made from each lesson that has exercises.
+
+An assignment is its lesson, labs included, less the reading that holds the answers. Each exercise
+becomes a cell for the answer and a cell of tests. Marking runs only those and the imports.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell, new_markdown_cell
+
+from sparsegrad_lab import exercises
+from sparsegrad_lab.handouts import lessons
+
+POINTS, CHALLENGE_POINTS = 5, 10
+HIDDEN_SEEDS = [101, 202]
+EXERCISE = re.compile(r'(def (\w+)\(.*?""".*?"""\n)(.*)\n\n\ncheck\(\2\)', re.DOTALL)
+READING = "## The whole method"
+NOTICE = """\
+**This is homework, worth {points} points.** Write each answer in place of `YOUR CODE HERE`, run \
+its cell, and then run the test below it. The tests also mark your work, on further cases that \
+you do not see. Marking skips the labs and the examples, so keep whatever an answer needs in its \
+own cell, imports too. Hand in this file under its own name."""
+TESTS = """\
+require({name}, "{name}")  # {points} points
+### BEGIN HIDDEN TESTS
+require({name}, "{name}", seeds={seeds})
+### END HIDDEN TESTS"""
+
+
+def files(url: str | None) -> dict[str, bytes]:
+    templates = sorted(Path(__file__).with_name("templates").glob("*.py"))
+    found = {path.name: path.read_bytes() for path in templates}
+    for path in lessons.paths():
+        notebook = nbformat.read(path, 4)
+        if any(EXERCISE.fullmatch(cell.source) for cell in notebook.cells):
+            notebook.cells = _assignment(notebook.cells)
+            found[f"source/{path.stem}/{path.name}"] = lessons.saved(notebook, url)
+    return found
+
+
+def _assignment(lesson: list[NotebookNode]) -> list[NotebookNode]:
+    title, first, *rest = _without_the_reading(lesson)
+    # The first cell is the imports, a blank line, and the opening lab.
+    imports, _, first.source = first.source.rpartition("\n\n")
+    imports = re.sub(r"\nfrom sparsegrad_lab.reference .*", "", imports)
+    imports = imports.replace("exercises import check", "exercises.homework import check, require")
+    cells = [_marked(imports, "imports", locked=True)]
+    for cell in [first, *rest]:
+        if match := EXERCISE.fullmatch(cell.source):
+            cells += _exercise(*match.groups())
+        elif cell.cell_type == "code":
+            cells.append(
+                new_code_cell(cell.source, id=cell.id, metadata={"tags": [lessons.SKIPPED]})
+            )
+        else:
+            cells.append(cell)
+    points = sum(cell.metadata.get("nbgrader", {}).get("points", 0) for cell in cells)
+    return [title, new_markdown_cell(NOTICE.format(points=points), id="notice"), *cells]
+
+
+def _without_the_reading(cells: list[NotebookNode]) -> Iterator[NotebookNode]:
+    """Its section may begin or end inside a cell. Links lead to the other assignments' folders."""
+    reading = False
+    for cell in cells:
+        if cell.cell_type == "markdown":
+            kept = []
+            for part in re.split(r"(?m)^(?=## )", cell.source):
+                if part.startswith("## "):
+                    reading = part.startswith(READING)
+                if not reading and "sparsegrad_lab.reference" not in part:
+                    kept.append(re.sub(r"\]\((\w+)\.ipynb\)", r"](../\1/\1.ipynb)", part))
+            cell.source = "".join(kept).strip()
+        elif reading:
+            continue
+        if cell.source:
+            yield cell
+
+
+def _exercise(head: str, name: str, start: str) -> Iterator[NotebookNode]:
+    """`head` is the signature with its docstring, and `start` the body that the lesson gives."""
+    if start.strip() != "raise NotImplementedError":  # nbgrader would put its own stub there
+        yield new_markdown_cell(
+            f"Start from this:\n\n```python\n{head}{start}\n```", id=f"{name}_start"
+        )
+    body = "\n".join(exercises.solution(name).data.splitlines()[2:-1])
+    yield _marked(
+        f"{head}    ### BEGIN SOLUTION\n{body}\n    ### END SOLUTION", name, solution=True
+    )
+    points = CHALLENGE_POINTS if name == "challenge" else POINTS
+    source = TESTS.format(name=name, points=points, seeds=HIDDEN_SEEDS)
+    tests = _marked(source, f"{name}_tests", grade=True, locked=True, points=points)
+    tests.metadata.tags = ["raises-exception"]  # Run All goes on past an exercise that is not done
+    yield tests
+
+
+def _marked(source: str, name: str, **kind: Any) -> NotebookNode:
+    plain = dict.fromkeys(["grade", "locked", "solution", "task"], False)
+    nbgrader = {"schema_version": 3, "grade_id": name} | plain | kind
+    return new_code_cell(source, id=name, metadata={"nbgrader": nbgrader})

@@ -1,0 +1,58 @@
+"""The lessons, with a set-up cell on top where the package may be missing."""
+
+import re
+from pathlib import Path
+
+import nbformat
+from nbformat import NotebookNode
+
+from sparsegrad_lab._resources import bundled
+
+SKIPPED = "skip-execution"  # nbgrader passes over a cell with this tag, and JupyterLab does not
+SET_UP = """\
+# Set-up for Colab and hubs. It installs sparsegrad-lab, unless that is there already.
+import importlib.util
+import site
+import subprocess
+import sys
+
+if importlib.util.find_spec("sparsegrad_lab") is None:
+    print("Installing sparsegrad-lab, which can take a few minutes.")
+    url = {url!r}
+    command = [sys.executable, "-m", "pip", "install", url]
+    pip = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if pip.returncode:
+        raise RuntimeError(f"pip could not install {{url}}:\\n{{pip.stderr}}")
+    if site.ENABLE_USER_SITE:
+        site.addsitedir(site.getusersitepackages())  # on a hub, pip may just have made this folder
+    importlib.invalidate_caches()
+    print("Done.")
+
+if "google.colab" in sys.modules:
+    importlib.import_module("google.colab.output").enable_custom_widget_manager()"""
+
+
+def is_installable(url: str) -> bool:
+    """pip would look anything else up by name, or take a web page for an archive."""
+    repository, archive = r"git\+\w+://\S+", r"(https?|file)://\S+\.(whl|zip|tar\.gz)([?#]\S*)?"
+    return re.fullmatch(f"{repository}|{archive}", url) is not None
+
+
+def paths() -> list[Path]:
+    return sorted(bundled("notebooks").glob("*.ipynb"))
+
+
+def saved(notebook: NotebookNode, url: str | None) -> bytes:
+    """The notebook's file. With a URL, it starts with a cell that installs from there."""
+    if url is not None:
+        cell = nbformat.v4.new_code_cell(SET_UP.format(url=url), id="set-up")
+        cell.metadata.tags = [SKIPPED]
+        notebook.cells.insert(0, cell)
+    return f"{nbformat.writes(notebook)}\n".encode()
+
+
+def files(url: str | None) -> dict[str, bytes]:
+    return {
+        path.name: path.read_bytes() if url is None else saved(nbformat.read(path, 4), url)
+        for path in paths()
+    }
