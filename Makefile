@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab test check test-oldest lint notebooks
+.PHONY: lab test check test-oldest lint notebooks site
 
 # Options for JupyterLab go in ARGS: make lab ARGS="--no-browser --port=9000"
 lab: .venv/.lab
@@ -19,6 +19,7 @@ check: lint
 	$(BIN)/pytest $(PARALLEL) tests --ignore=tests/labs --ignore=tests/exercises -m "not slow" $(ARGS)
 
 # The same tests on the oldest versions that pyproject.toml allows, in an environment of their own.
+# Those of the homework and the site are skipped: nbgrader needs a newer JupyterLab.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install -c .ci/oldest.txt -e ".[dev]"
@@ -38,6 +39,10 @@ notebooks: .venv/.dev
 		--ExecutePreprocessor.record_timing=False \
 		--coalesce-streams
 
+# The lessons and the manual as a static site, in site/html. A broken link is an error.
+site: .venv/.dev
+	$(BIN)/sphinx-build -M html . site -c docs/site --fresh-env --fail-on-warning --quiet
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
@@ -46,5 +51,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e ".[dev]"
+	$(BIN)/pip install -e ".[dev,homework,site]"
 	touch $@ .venv/.lab
