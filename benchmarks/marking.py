@@ -21,7 +21,6 @@ def seconds(course: Path, *arguments: str) -> float:
 
 
 def rows(course: Path) -> Iterator[list[str]]:
-    cli.main(["--homework", "--copy-only", str(course)])
     seconds(course, "generate_assignment", "*")
     shutil.copytree(course / "source", course / "submitted/model")
     everything = "--Execute.skip_cells_with_tag=none"
@@ -35,4 +34,5 @@ def rows(course: Path) -> Iterator[list[str]]:
 if __name__ == "__main__":
     describe_machine()
     with tempfile.TemporaryDirectory() as folder:
+        cli.main(["--homework", "--copy-only", folder])
         table(["Assignment", "Marking", "With the labs", "Ratio"], rows(Path(folder)))

@@ -11,8 +11,8 @@ c.CourseDirectory.course_id = "sparsegrad"
 c.CourseDirectory.root = str(here)
 c.Exchange.root = str(here / "exchange")  # on a hub, give a folder that everyone can write to
 
-# Hidden tests import own_exercises.py, which the students never get. nbgrader calls `alembic`, which
-# is not on the path unless the environment is activated.
+# Hidden tests import own_exercises.py, which the students never get. nbgrader calls `alembic`,
+# which is not on the path unless the environment is activated.
 for variable, folder in {"PYTHONPATH": str(here), "PATH": sysconfig.get_path("scripts")}.items():
     os.environ[variable] = os.pathsep.join(filter(None, [folder, os.environ.get(variable)]))
 
