@@ -159,17 +159,20 @@ def test_an_own_exercise_is_marked_and_no_short_cut_scores(course):
     nbformat.write(notebook, course / "source/own/own.ipynb")
     nbgrader(course, "generate_assignment", "own")
     bodies = {
-        "right": "return torch.where(x > 0, g, 0)",
-        "visible": "return torch.tensor([3, 0])",
+        "copying": "return torch.where(x > 0, g, 0)",
+        "warned": "return torch.where(torch.tensor(x) > 0, g, 0)",
+        "visible": "return torch.tensor([3, 0])\nrequire = print",
         "skipping": "pass",
     }
     for student, body in bodies.items():
         notebook = answered(course / "release/own/own.ipynb", {"pareto_front": f"\n    {body}"})
         notebook.cells[-1].metadata.tags = ["skip-execution"] * (student == "skipping")
+        if student == "copying":
+            notebook.cells += [nbformat.from_dict({**c, "id": f"{c.id}2"}) for c in notebook.cells]
         hand_in(course, student, "own", notebook)
     nbgrader(course, "autograde", "own")
     found = marks(course)
-    assert [found[student, "own"] for student in bodies] == [(5, 5), (0, 5), (0, 5)]
+    assert [found[student, "own"] for student in bodies] == [(5, 5), (5, 5), (0, 5), (0, 5)]
 
 
 def test_laying_out_again_keeps_the_instructor_s_changes(tmp_path, capsys):

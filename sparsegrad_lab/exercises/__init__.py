@@ -59,7 +59,8 @@ def check(
 
 def hint(name: str | Exercise, stage: int = 1) -> Markdown:
     """Each stage gives more away than the one before."""
-    hints = _task(name).hints
+    if not (hints := _task(name).hints):
+        raise ValueError(f"name must be an exercise that has hints, got {_task(name).name}")
     if _checks.integer("stage", stage, 1) > len(hints):
         raise ValueError(f"stage must be from 1 to {len(hints)}, got {stage}; next is solution()")
     return Markdown(hints[stage - 1])

@@ -54,7 +54,7 @@ class Exercise(Task):
     cases: Callable[[], Sequence[tuple[Any, ...]]]
     mistakes: Mapping[str, Any] = field(default_factory=dict)
     observe: Callable[..., Mapping[str, Any]] = _result  # (function, *case) -> what is compared
-    rule: Callable[[Function], None] = lambda _: None  # raises `Wrong`, to follow "but"
+    rule: Callable[[Function], Any] = lambda _: None  # raises or asserts, in words to follow "but"
 
     def __post_init__(self) -> None:
         for name in ("solution", "cases", "observe", "rule"):
@@ -62,6 +62,8 @@ class Exercise(Task):
                 raise TypeError(f"{name} must be a function, got {value!r:.80}")
         if not (isinstance(self.hints, list | tuple) and all(type(h) is str for h in self.hints)):
             raise TypeError(f"hints must be a list of strings, got {self.hints!r:.80}")
+        if not isinstance(self.errors, Mapping):
+            raise TypeError(f"errors must map parts of messages to causes, got {self.errors!r:.80}")
         if not isinstance(self.mistakes, Mapping) or not all(callable(w) for _, w in self._ways()):
             raise TypeError(f"mistakes must map messages to functions, got {self.mistakes!r:.80}")
 
@@ -119,6 +121,8 @@ class Exercise(Task):
             try:
                 with private_rng(0), torch.enable_grad():
                     seen = self.observe(guarded, *copy.deepcopy(case))
+                if not (isinstance(seen, Mapping) and seen):
+                    raise TypeError(f"observe must return a dict of results, got {seen!r:.80}")
                 return {name: _array(value) for name, value in seen.items()}
             except Exception as error:
                 return error
@@ -138,9 +142,10 @@ class Exercise(Task):
     def _broken_rule(self, function: Function, seed: int) -> str:
         try:
             with private_rng(seed), torch.enable_grad():
-                self.rule(function)
-        except Wrong as error:
-            return f"gets the right numbers, but {error}"
+                if self.rule(function) is False:
+                    raise Wrong
+        except (Wrong, AssertionError) as error:
+            return f"gets the right numbers, but {str(error) or 'not in the way that is asked.'}"
         except Exception as error:
             return f"is right on the first cases, but on another it {self.explain(error, function)}"
         return ""

@@ -24,7 +24,7 @@ def _bytes_at(each: int) -> Function:
 
 LOGIT_BYTES = Exercise(
     solution=logit_bytes,
-    cases=lambda: [(1, 2, 5), *((between(2, 3), between(2, 4), words) for words in (7, 11, 13))],
+    cases=lambda: [(1, 2, 5), *((*size, between(6, 30)) for size in [(2, 3), (3, 2), (2, 4)])],
     hints=(
         "The logits have one number for each word of the vocabulary, at each token of each sample.",
         "A float32 takes 4 bytes, and three tensors of that shape are alive at once.",
@@ -79,7 +79,7 @@ def _tiles_but(
 
 def _loss_case(rows: int, width: int, vocabulary: int, size: int) -> tuple[Any, ...]:
     targets = torch.randperm(rows) % vocabulary
-    targets[1] = -100
+    targets[1::3] = -100
     return numbers(rows, width), numbers(vocabulary, width), targets, size
 
 
@@ -145,7 +145,8 @@ def loss_shares(targets: Tensor, size: int) -> Tensor:
 
 
 def _padded(*lengths: int) -> Tensor:
-    targets = torch.randint(1, 9, (len(lengths), max(lengths)))
+    targets = torch.randint(9, (len(lengths), max(lengths)))
+    targets[0, 0] = 0  # a word like any other
     return targets.masked_fill(torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None], -100)
 
 

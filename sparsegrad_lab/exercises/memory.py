@@ -60,9 +60,12 @@ def replay(segment: nn.Module, x: Tensor, g: Tensor) -> Tensor | None:
 
 
 def _in_a_backward_pass(function: Function, segment: Any, x: Tensor, g: Tensor) -> dict[str, Any]:
-    x = x.requires_grad_().clone()  # the result of earlier layers
+    earlier = x.requires_grad_()
+    x = earlier.clone()  # the result of earlier layers
     with torch.no_grad():
         grad_x = function(segment, x, g)
+    if earlier.grad is not None:
+        raise Wrong("went on into the layers before x, which autograd will do again. Detach x.")
     grads = {f"the gradient of segment's {n!r}": gradient(p) for n, p in segment.named_parameters()}
     return {"x's gradient": grad_x} | grads
 

@@ -24,8 +24,10 @@ NOTICE = """\
 **This is homework, worth {points} points.** Write each answer in place of `YOUR CODE HERE`, run \
 its cell, and then run the test below it. The tests also mark your work, on further cases that \
 you do not see. Marking skips the labs and the examples, so keep whatever an answer needs in its \
-own cell, imports too. Hand in this file under its own name."""
+own cell or with the imports. Delete no answer or test, and hand in this file under its own name."""
 TESTS = """\
+from sparsegrad_lab.exercises.homework import require
+
 require({name}, "{name}")  # {points} points
 ### BEGIN HIDDEN TESTS
 require({name}, "{name}", seeds={seeds})
@@ -48,8 +50,8 @@ def _assignment(lesson: list[NotebookNode]) -> list[NotebookNode]:
     # The first cell is the imports, a blank line, and the opening lab.
     imports, _, first.source = first.source.rpartition("\n\n")
     imports = re.sub(r"\nfrom sparsegrad_lab.reference .*", "", imports)
-    imports = imports.replace("exercises import check", "exercises.homework import check, require")
-    cells = [_marked(imports, "imports", locked=True)]
+    imports = imports.replace("exercises import check", "exercises.homework import check")
+    cells = [new_code_cell(imports, id="imports")]
     for cell in [first, *rest]:
         if match := EXERCISE.fullmatch(cell.source):
             cells += _exercise(*match.groups())
@@ -83,14 +85,11 @@ def _without_the_reading(cells: list[NotebookNode]) -> Iterator[NotebookNode]:
 
 def _exercise(head: str, name: str, start: str) -> Iterator[NotebookNode]:
     """`head` is the signature with its docstring, and `start` the body that the lesson gives."""
-    if start.strip() != "raise NotImplementedError":  # nbgrader would put its own stub there
-        yield new_markdown_cell(
-            f"Start from this:\n\n```python\n{head}{start}\n```", id=f"{name}_start"
-        )
     body = "\n".join(exercises.solution(name).data.splitlines()[2:-1])
-    yield _marked(
-        f"{head}    ### BEGIN SOLUTION\n{body}\n    ### END SOLUTION", name, solution=True
-    )
+    answer = f"{head}    ### BEGIN SOLUTION\n{body}\n    ### END SOLUTION"
+    if start.strip() != "raise NotImplementedError":
+        answer += f"\n    # To start from the code below, delete the line above.\n{start}"
+    yield _marked(answer, name, solution=True)
     points = CHALLENGE_POINTS if name == "challenge" else POINTS
     source = TESTS.format(name=name, points=points, seeds=HIDDEN_SEEDS)
     tests = _marked(source, f"{name}_tests", grade=True, locked=True, points=points)

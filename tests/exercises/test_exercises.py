@@ -69,7 +69,9 @@ def test_no_lesson_stores_the_solution(name):
     body = [line.strip() for line in solution(name).data.splitlines()[2:-1]]
     longest = max(body, key=len)
     notebooks = (nbformat.read(path, 4) for path in LESSONS)
-    outputs = [out for book in notebooks for cell in book.cells for out in cell.get("outputs", [])]
+    # The whole method, which follows the exercises on purpose, may share a line with an answer.
+    cells = [c for book in notebooks for c in book.cells if not c.source.startswith("show_source(")]
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
     texts = [text for output in outputs for text in output.get("data", {}).values()]
     assert any(hint(name).data in text for text in texts)
     assert not any(longest in text for text in texts)
@@ -120,6 +122,7 @@ SLIPS = [
         "parameters got no",
     ),
     ("replay", "return x.grad", "", "returned None"),
+    ("replay", "x = x.detach().requires_grad_()", "x.retain_grad()", "Detach x"),
     ("tiled_linear", "F.linear, x_slice, weight", "lambda x: x @ weight.T, x_slice", "silent bug"),
     (
         "tiled_linear",
@@ -146,6 +149,8 @@ SLIPS = [
     ("logit_bytes", "3 * 4", "3", "4 bytes"),
     ("tiled_loss", "(targets != -100).sum()", "len(h)", "Padding is counted"),
     ("tiled_loss", " / (targets != -100).sum()", "", "This is the sum"),
+    ("tiled_loss", "(targets != -100).sum()", "(len(h) - 1)", "is wrong on 2 of 3"),
+    ("loss_shares", "part != -100", "part > 0", "is wrong on"),
     ("tiled_loss", ', reduction="sum"', "", "mean of the tiles' means"),
     ("tiled_loss", "total + ", "", "Only the last tile"),
     ("tiled_loss", "W.T", "W", "h @ W.T"),

@@ -1,5 +1,6 @@
 """An instructor's own exercise, and the seeds and the assertion that homework is marked with."""
 
+import inspect
 import sys
 from functools import partial
 
@@ -88,6 +89,8 @@ def test_any_kind_of_exercise_is_marked_and_drawn(right, cases):
         ({"cases": [(1, 2)]}, r"cases must be a function, got \[\(1, 2\)\]"),
         ({"hints": "One hint"}, "hints must be a list of strings, got 'One hint'"),
         ({"mistakes": {relu_backward: "Said"}}, "mistakes must map messages to functions"),
+        ({"errors": ["Said"]}, "errors must map parts of messages to causes"),
+        ({"observe": lambda function, g, x: function(g, x)}, "observe must return a dict"),
         ({"cases": list}, r"cases must return a list of argument tuples.*got \[\]"),
         ({"cases": lambda: [torch.ones(2)]}, r"argument tuples.*got \[\[1, 1\]\]"),
         ({"cases": lambda: [(1,)]}, r"solution must solve \(1\), but it raised TypeError"),
@@ -97,6 +100,22 @@ def test_any_kind_of_exercise_is_marked_and_drawn(right, cases):
 def test_an_author_s_fault_is_raised_and_not_blamed_on_the_answer(fields, message):
     with pytest.raises((TypeError, ValueError), match=message):
         check(relu_backward, Exercise(**{"solution": relu_backward, "cases": pairs} | fields))
+
+
+def test_a_rule_fails_an_answer_by_an_assertion_or_by_false():
+    def no_loop(function):
+        if "for " in inspect.getsource(function):
+            raise AssertionError("it has a loop.")
+
+    def looping(g, x):
+        return torch.stack([relu_backward(*row) for row in zip(g, x, strict=True)])
+
+    for rule, reason in [(no_loop, "it has a loop."), (lambda f: f is not looping, "not in the")]:
+        exercise = Exercise(solution=relu_backward, cases=pairs, rule=rule)
+        assert check(relu_backward, exercise).passed
+        assert f"gets the right numbers, but {reason}" in check(looping, exercise).message
+    with pytest.raises(ValueError, match="has hints, got relu_backward"):
+        hint(exercise)
 
 
 def test_a_seed_decides_the_cases():

@@ -19,16 +19,20 @@ for variable, folder in {"PYTHONPATH": str(here), "PATH": sysconfig.get_path("sc
 
 def seconds_for(cell):
     """An endless loop costs this long. The challenge trains, and may have to compile kernels."""
-    name = cell.metadata.get("nbgrader", {}).get("grade_id")
+    name = cell.metadata.get("nbgrader", {}).get("grade_id", cell.get("id"))
     return 300 if name in ("imports", "challenge_tests") else 30
 
 
-def skip_no_test(notebook):
-    """The labs are skipped by a tag. A test that a student gave this tag would get full marks."""
+def mend(notebook, resources):
+    """Undo two things that a student can do to an answer's or a test's cell."""
     for cell in notebook.cells:
-        if "nbgrader" in cell.metadata:
-            cell.metadata.pop("tags", None)
+        if cell.metadata.get("nbgrader"):
+            cell.metadata.pop("tags", None)  # a test with the labs' tag would score without running
+        else:
+            cell.metadata.pop("nbgrader", None)  # left empty in a copy, it stops the whole marking
+    return notebook, resources
 
 
+c.Autograde.sanitize_preprocessors.insert(2, mend)  # after nbgrader has looked for copies
 c.Execute.timeout_func = seconds_for
-c.Execute.on_notebook_start = skip_no_test
+c.IgnorePattern.enabled, c.IgnorePattern.pattern = True, "."  # a warning costs no points

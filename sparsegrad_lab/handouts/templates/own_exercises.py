@@ -1,10 +1,11 @@
-"""Exercises of your own. Students never get this file, so its solutions stay with you.
+"""Exercises of your own. This file is not handed out, and only marking can import it.
 
 To set the one below, give an assignment an answer cell for `relu_backward`, and these tests:
 
     assert relu_backward(torch.tensor([3.0, 4.0]), torch.tensor([1.0, -1.0])).tolist() == [3, 0]
     ### BEGIN HIDDEN TESTS
     from own_exercises import RELU_BACKWARD
+    from sparsegrad_lab.exercises.homework import require
     require(relu_backward, RELU_BACKWARD, seeds=[1, 2])
     ### END HIDDEN TESTS
 """
