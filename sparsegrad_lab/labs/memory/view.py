@@ -23,7 +23,7 @@ def position(timeline: Timeline) -> np.ndarray:
 def phase_axes(axes: Axes, top_bytes: float) -> int:
     """Lay out a timeline's axes, and return the bytes in one unit of its height."""
     name, unit = bytes_unit(top_bytes)
-    axes.set(xlim=(0, 1), ylim=(0, 1.12 * top_bytes / unit), ylabel=f"memory in use ({name})")
+    axes.set(xlim=(0, 1), ylim=(0, 1.17 * top_bytes / unit), ylabel=f"memory in use ({name})")
     axes.set_xticks(np.convolve(PHASE_EDGES, [0.5, 0.5], "valid"), PHASES)
     axes.tick_params("x", length=0, labelsize=10)
     axes.set_xlabel("allocations and releases, in order")
