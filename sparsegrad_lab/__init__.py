@@ -26,7 +26,7 @@ from sparsegrad_lab.sparse.observers import record
 from sparsegrad_lab.sparse.policies import Fixed, Policy, TinyProp
 from sparsegrad_lab.training import evaluate, fit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BlockSparseLinear",

@@ -23,6 +23,7 @@ from sparsegrad_lab import cli, compat, labs
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/states.pt"))
+pytestmark = pytest.mark.filterwarnings("ignore:.*the step may exceed its budget")
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 POLICY, PUBLISHED = sg.TinyProp(0.1, 0.9, 1), compat.TinyPropParams(0.1, 0.9, 0.9, 2)
@@ -55,6 +56,7 @@ LAYERS = {  # how to build each, and its input's shape
     "cnn2d": (sg.models.cnn2d, IMAGES),
     "rnn": (lambda: sg.models.rnn(16, density=0.5, block_size=4), IMAGES),
     "transformer": (lambda: sg.models.transformer(8, 1), IMAGES),
+    "decoder": (lambda: sg.models.decoder(16, 8, 1, 6), "ids"),
 }
 
 
@@ -63,6 +65,27 @@ def planned_with_replays(**options):
     fitted = sg.fit_budget(model, torch.randn(512, 8), 150_000, **options)
     assert fitted.schedule.forward_calls > len(fitted.bounds)
     return fitted
+
+
+def planned_at_its_floor(model, example, words):
+    with pytest.raises(ValueError, match="budget") as refusal:
+        sg.fit_budget(model, example, 1)
+    fitted = sg.fit_budget(model, example, refusal.value.smallest)
+    assert words in str(fitted.plan), fitted.plan
+    return fitted
+
+
+def planned_decoder():
+    ids = torch.randint(512, (32, 16))
+    return planned_at_its_floor(
+        sg.models.decoder(512, 8, 3, 16), {"ids": ids, "labels": ids}, "tile"
+    )
+
+
+def transposed_projection():
+    from transformers.pytorch_utils import Conv1D
+
+    return sparsified(Conv1D(20, 6))
 
 
 def with_checkpointed_blocks():
@@ -92,21 +115,34 @@ MODELS = LAYERS | {  # a pickle names classes and attributes, so it has more way
     "fit_budget with replays": (planned_with_replays, (16, 8)),
     "fit_budget for a sum": (lambda: planned_with_replays(loss_fn=torch.sum), (16, 8)),
     "checkpointed blocks": (with_checkpointed_blocks, IMAGES),
+    "fit_budget by blocks": (
+        lambda: planned_at_its_floor(
+            sg.models.transformer(8, 3), torch.randn(16, 1, 28, 28), "replay"
+        ),
+        IMAGES,
+    ),
+    "fit_budget with a tiled head": (planned_decoder, "ids"),
+    "transposed projection": (transposed_projection, (3, 6)),
 }
+
+
+def output(model, x):
+    """With the leaf that stands for the input: ids have no gradient, but their embedding has."""
+    if x.is_floating_point():
+        return model(x := x.clone().requires_grad_()), x
+    return model(x, labels=x)["loss"], model.words.weight
 
 
 def step(layer, x, g):
     """The input's gradient depends on Y_max, so it shows whether that was restored."""
-    x = x.clone().requires_grad_()
-    y = layer(x)
+    y, x = output(layer, x)
     return y.detach(), torch.autograd.grad(y, x, g)[0]
 
 
 def seeded_step(model, x, g):
     """The output, and every gradient."""
     torch.manual_seed(0)
-    x = x.clone().requires_grad_()
-    y = model(x)
+    y, x = output(model, x)
     grads = torch.autograd.grad(y, [x, *model.parameters()], g)
     return [y.detach(), *(grad.to_dense() for grad in grads)]
 
@@ -127,7 +163,6 @@ def test_state_dicts_load_and_behave_as_they_did(release):
 
 
 @each_release
-@pytest.mark.filterwarnings("ignore:this schedule was planned for")
 def test_pickled_models_open_and_train_as_they_did(release):
     for name, saved in torch.load(release / "models.pt").items():
         model = torch.load(io.BytesIO(saved["pickle"].numpy().tobytes()), weights_only=False)
@@ -178,13 +213,30 @@ def test_a_copied_lesson_still_runs(cells):
     assert any(isinstance(value, tuple(labs.ALL)) and value.png for value in names.values())
 
 
+@pytest.mark.parametrize(
+    "archive", sorted(HERE.glob("*/homework.zip")), ids=lambda p: p.parent.name
+)
+@pytest.mark.slow
+def test_a_course_s_model_answers_still_pass_its_tests(archive):
+    tests = 0
+    for folder in zipfile.Path(archive, "source/").iterdir():
+        names, text = {}, (folder / f"{folder.name}.ipynb").read_text(encoding="utf-8")
+        for cell in nbformat.reads(text, 4).cells:
+            if cell.cell_type == "code" and "skip-execution" not in cell.metadata.get("tags", []):
+                exec(cell.source, names)  # a test raises unless its answer passes
+                tests += cell.id.endswith("_tests")
+    assert tests >= 21
+    exec(zipfile.Path(archive, "own_exercises.py").read_text(encoding="utf-8"), names)
+    names["require"](lambda g, x: torch.where(x > 0, g, 0), names["RELU_BACKWARD"])
+
+
 def in_use(build, shape):
     """A model that has taken a step, with an input and an output gradient for the next."""
-    model, x = build(), torch.randn(shape)
+    model, x = build(), torch.randint(16, (3, 6)) if shape == "ids" else torch.randn(shape)
     with torch.no_grad():
         for parameter in model.parameters():  # so that no gate or norm is at its first value
             parameter.add_(0.1 * torch.randn_like(parameter))
-    g = torch.randn_like(model(x))
+    g = torch.randn_like(output(model, x)[0])
     step(model, x, 3 * g)
     return model, x, g
 
@@ -212,18 +264,19 @@ def keep_models(folder):
     torch.save(models, folder / "models.pt")
 
 
-def keep_lessons(folder):
-    with (
-        tempfile.TemporaryDirectory() as lessons,
-        zipfile.ZipFile(folder / "lessons.zip", "x", zipfile.ZIP_DEFLATED) as archive,
-    ):
-        cli.main(["--copy-only", lessons])
-        for path in sorted(Path(lessons).iterdir()):
-            archive.write(path, path.name)
+def keep_notebooks(folder):
+    for name, options in {"lessons": [], "homework": ["--homework"]}.items():
+        with (
+            tempfile.TemporaryDirectory() as copied,
+            zipfile.ZipFile(folder / f"{name}.zip", "x", zipfile.ZIP_DEFLATED) as archive,
+        ):
+            cli.main(["--copy-only", *options, copied])
+            for path in sorted(Path(copied).rglob("*")):
+                archive.write(path, path.relative_to(copied))
 
 
 if __name__ == "__main__":
     (HERE / sg.__version__).mkdir()
     torch.manual_seed(0)
-    for keep in (keep_states, keep_models, keep_lessons):
+    for keep in (keep_states, keep_models, keep_notebooks):
         keep(HERE / sg.__version__)
