@@ -7,6 +7,7 @@ answer that has them right must then obey the exercise's `rule`, which watches i
 
 import copy
 import math
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -124,8 +125,12 @@ class Exercise(Task):
                 if not (isinstance(seen, Mapping) and seen):
                     raise TypeError(f"observe must return a dict of results, got {seen!r:.80}")
                 return {name: _array(value) for name, value in seen.items()}
-            except Exception as error:
-                return error
+            except BaseException as error:
+                # In torch 2.6, a checkpoint that raises keeps its hooks on while its frame lives.
+                traceback.clear_frames(error.__traceback__)
+                if isinstance(error, Exception):
+                    return error
+                raise
 
         return map(outcome, cases)
 
