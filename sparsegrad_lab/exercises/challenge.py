@@ -67,7 +67,7 @@ def _why_the_peak_is_high(module: nn.Module, images: Tensor, peak: int) -> str:
     return f"The plan is for {planned / 2**20:.2f} MiB. Give fit_budget a smaller budget."
 
 
-def attempt(function: Function, seed: int) -> tuple[tuple[float, float, float], str]:
+def _measured(function: Function, seed: int) -> tuple[tuple[float, float, float], str]:
     """The peak of a step in MiB, the GFLOP of the whole training, and the accuracy in percent.
 
     With them comes what to say if that peak is too high.
@@ -95,18 +95,21 @@ def attempt(function: Function, seed: int) -> tuple[tuple[float, float, float], 
     return figures, f"The peak is too high. {_why_the_peak_is_high(module, images, first)}"
 
 
+def attempt(function: Function, seed: int) -> tuple[tuple[float, float, float], str]:
+    with private_rng(seed), torch.enable_grad():
+        return _measured(function, seed)
+
+
 @cache
 def _plain(seed: int) -> tuple[float, float, float]:
-    with private_rng(seed):
-        return attempt(lambda model, *_: model, seed)[0]
+    return attempt(lambda model, *_: model, seed)[0]
 
 
 class Challenge(Task):
     def mark(self, function: Function, seed: int) -> Verdict:
         try:
-            with private_rng(seed), torch.enable_grad():
-                figures, too_high = attempt(function, seed)
-                peak, work, accuracy = zip(figures, _plain(seed), strict=True)
+            figures, too_high = attempt(function, seed)
+            peak, work, accuracy = zip(figures, _plain(seed), strict=True)
         except Exception as error:
             return self.verdict(False, self.explain(error, function))
         least = LEAST_ACCURACY - LEEWAY * (seed != 0)

@@ -106,7 +106,8 @@ class Exercise(Task):
 
     def _named(self, arguments: Sequence[Any]) -> list[str]:
         """A name for each argument, also where the solution takes `*more` or has defaults."""
-        return [(self.parameters[i:] or self.parameters[-1:])[0] for i in range(len(arguments))]
+        names = self.parameters
+        return [names[min(i, len(names) - 1)] for i in range(len(arguments))]
 
     def _outcomes(self, function: Function, cases: Sequence[Any]) -> Iterator[Outcome]:
         def guarded(*arguments: Any) -> Any:
