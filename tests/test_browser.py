@@ -211,6 +211,14 @@ def test_no_equation_is_cut_off_in_a_laptop_s_window(notebook, server):
     assert [text for text, width in zip(equations, widths, strict=True) if width > room] == []
 
 
+def test_a_plain_picture_can_be_asked_for(notebook):
+    book = notebook("%env SPARSEGRAD_PLAIN_PICTURES=1", IMPORTS + "GridLab()")
+    book.run_all()
+    book.labs.first.get_by_role("button", name="fix").click()
+    expect(book.labs.first.locator("img:visible")).to_have_attribute("alt", re.compile("fix on a"))
+    assert book.labs.first.locator(".sg-stage").count() == 0
+
+
 def test_without_anywidget_the_sliders_move_a_plain_picture(browser, tmp_path):
     settings = tmp_path / "JUPYTER_CONFIG_DIR/labconfig"
     settings.mkdir(parents=True)
