@@ -2,14 +2,18 @@
 
 import csv
 import html
+import json
 import os
 import re
 import subprocess
 import sys
+import zipfile
 from importlib.util import find_spec
+from pathlib import Path
 
 import nbformat
 import pytest
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from sparsegrad_lab import cli
 from sparsegrad_lab.exercises import NAMES, solution
@@ -41,19 +45,25 @@ def course(tmp_path_factory, unavailable):
     return folder
 
 
-def nbgrader(course, *arguments, cwd=None):
+def nbgrader(course, *arguments, cwd=None, status=0):
     """With `cwd`, as a student, who has the course's name and the exchange but not its settings."""
     exchange = ["--course=sparsegrad", f"--Exchange.root={course / 'exchange'}"] if cwd else []
     environment = {**os.environ, "JUPYTER_DATA_DIR": str(course.parent / "jupyter")}
     command = [sys.executable, "-m", "nbgrader", *arguments, *exchange]
-    subprocess.run(command, cwd=cwd or course, env=environment, check=True)
+    done = subprocess.run(command, cwd=cwd or course, env=environment, capture_output=True)
+    log = done.stderr.decode(errors="replace")
+    assert done.returncode == status, log
+    return "\n".join(line for line in log.splitlines() if " | INFO]" not in line)
 
 
 def marks(course):
     nbgrader(course, "export")
     with (course / "grades.csv").open(newline="") as file:
         return {
-            (row["student_id"], row["assignment"]): (float(row["score"]), float(row["max_score"]))
+            (row["student_id"], row["assignment"]): (
+                float(row["score"]) if row["score"] else None,
+                float(row["max_score"]),
+            )
             for row in csv.DictReader(file)
         }
 
@@ -173,6 +183,156 @@ def test_an_own_exercise_is_marked_and_no_short_cut_scores(course):
     nbgrader(course, "autograde", "own")
     found = marks(course)
     assert [found[student, "own"] for student in bodies] == [(5, 5), (5, 5), (0, 5), (0, 5)]
+
+
+def test_a_course_of_0_2_0_is_upgraded_by_its_settings_alone(course, tmp_path):
+    """The student cleared the metadata, deleted a test, retyped an answer and renamed the file."""
+    with zipfile.ZipFile(Path(__file__).parent / "releases/0.2.0/homework.zip") as archive:
+        archive.extractall(tmp_path)
+    nbgrader(tmp_path, "generate_assignment", SET)
+    notebook = answered(tmp_path / "release" / SET / f"{SET}.ipynb", RIGHT)
+    hand_in(tmp_path, "before", SET, notebook)
+    nbgrader(tmp_path, "autograde", SET)
+
+    (tmp_path / "nbgrader_config.py").unlink()
+    cli.main(["--homework", "--copy-only", str(tmp_path)])
+    cells = {cell.id: cell for cell in notebook.cells}
+    del cells["sampled_tests"]
+    cells["retyped"] = cells.pop("sum_of_rows")
+    (folder := tmp_path / "submitted/after" / SET).mkdir(parents=True)
+    (folder / "Copy of 03.ipynb").write_bytes(saved(bare(cells.values()), "utf-8-sig"))
+    nbgrader(tmp_path, "autograde", SET)
+    found = marks(tmp_path)
+    assert [found[student, SET] for student in ("before", "after")] == [(10, 10)] * 2
+    marked = nbformat.read(tmp_path / "autograded/after" / SET / f"{SET}.ipynb", 4)
+    assert sum(bool(cell.get("execution_count")) for cell in marked.cells) == 5  # and no lab
+
+
+# The ways to hand in are tried on a quiz without torch, which is marked in a second or two.
+
+AREA, VOLUME = (
+    "def area(r):\n    return math.pi * r**2",
+    "def volume(r, h):\n    return area(r) * h",
+)
+WRONG_AREA = AREA.replace("r**2", "r")
+QUIZ = "quiz.ipynb"
+
+
+def quiz():
+    def marked(name, source, **kind):
+        kinds = dict.fromkeys(["grade", "locked", "solution", "task"], False) | kind
+        metadata = {"nbgrader": {"schema_version": 3, "grade_id": name} | kinds}
+        return new_code_cell(source, id=name, metadata=metadata)
+
+    def exercise(answer, name, call, value, points):
+        stub = answer.replace("\n", "\n    ### BEGIN SOLUTION\n") + "\n    ### END SOLUTION"
+        hidden = f"### BEGIN HIDDEN TESTS\nassert round({call}) == {value}\n### END HIDDEN TESTS"
+        tests = f"assert callable({name})\n{hidden}"
+        yield marked(name, stub, solution=True)
+        yield marked(f"{name}_tests", tests, grade=True, locked=True, points=points)
+
+    lab = {"tags": ["skip-execution"]}
+    cells = [
+        new_code_cell("import math", id="imports"),
+        new_code_cell("open('the lab ran', 'w').close()", id="lab", metadata=lab),
+        new_code_cell("PI = 3.1416", id="example", metadata=lab),
+        *exercise(AREA, "area", "area(3)", 28, 1),
+        *exercise(VOLUME, "volume", "volume(2, 5)", 63, 2),
+    ]
+    kernel = {"name": "python3", "display_name": "Python 3"}
+    return new_notebook(cells=cells, metadata={"kernelspec": kernel})
+
+
+def saved(cells, encoding="utf-8"):
+    notebook = {"cells": list(cells), "metadata": {}, "nbformat": 4, "nbformat_minor": 5}
+    return json.dumps(notebook, ensure_ascii=False).encode(encoding)
+
+
+def bare(cells):
+    """With no ids and no metadata."""
+    return [{k: v for k, v in cell.items() if k != "id"} | {"metadata": {}} for cell in cells]
+
+
+def ways_to_hand_in(release):
+    """For each student, the files and the score. None is no score."""
+
+    def written(**sources):
+        sources = {"area": AREA, "volume": VOLUME} | sources
+        cells = [c | {"source": sources.get(c.id, c.source)} for c in release]
+        return [cell for cell in cells if cell["source"] is not None]
+
+    def code(*sources):
+        return [*map(new_code_cell, sources)]
+
+    right, wrong = written(), written(area=WRONG_AREA)
+    imports, lab, _, area, _, volume, _ = right
+    colab = written(imports="from google.colab import drive\nimport math", lab=lab["source"] + " #")
+    colab = [c | {"metadata": {"id": old["id"]}} for c, old in zip(bare(colab), colab, strict=True)]
+    as_text = new_markdown_cell(AREA, id="area", metadata=area["metadata"])
+    notebooks = {
+        "cleared": (bare(right), 3),
+        "cleared and wrong": (bare(wrong), 0),
+        "on colab": (colab, 3),
+        "no tests": (written(area_tests=None, volume_tests=None), 3),
+        "no imports": (written(imports=None), 3),
+        "reversed": (right[::-1], 3),
+        "retyped above": ([*code(AREA), *written(area=release[3].source)], 3),
+        "retyped below": ([*release, *code(VOLUME, AREA)], 3),
+        "a wrong copy below": ([*right, area | {"source": WRONG_AREA}], 3),
+        "a right copy below": ([*wrong, area], 3),
+        "in a copy of a lab": ([*release, lab | {"source": f"{AREA}\n{VOLUME}"}], 3),
+        "in the test": (written(area=release[3].source, area_tests=AREA), 3),
+        "turned into text": ([imports, as_text, volume], 3),
+        "uses an example": (written(area=f"%time 1\n{AREA.replace('math.pi', 'PI')}"), 3),
+        "weakened tests": (written(area=WRONG_AREA, area_tests="pass", volume_tests="pass"), 0),
+        "untouched": (release, 0),
+        "deleted an answer": (written(volume=None), 1),
+        "needs a package": (written(volume=f"import not_installed\n{VOLUME}"), 1),
+        "ends the kernel": (written(area=f"import os\nos._exit(1)\n{AREA}"), None),
+        "another notebook": (code("print(1)"), None),
+    }
+    return {name: ({QUIZ: saved(cells)}, score) for name, (cells, score) in notebooks.items()} | {
+        "byte-order mark": ({QUIZ: saved(right, "utf-8-sig")}, 3),
+        "renamed": (
+            {"mine.ipynb": saved(right), "notes.ipynb": saved(code("1")), "a.pdf": b"%"},
+            3,
+        ),
+        "saved as text": ({"unzipped/quiz.ipynb.txt": saved(right, "utf-16")}, 3),
+        "worked in a copy": ({QUIZ: saved(release), "quiz-Copy1.ipynb": saved(right)}, 3),
+        "kept a draft": ({QUIZ: saved(right), "draft.ipynb": saved(wrong)}, 3),
+        "two versions": ({"a.ipynb": saved(right), "b.ipynb": saved(wrong)}, None),
+        "cut short": ({QUIZ: saved(right)[:-50]}, None),
+        "only a pdf": ({"quiz.pdf": b"%PDF-\xff"}, None),
+    }
+
+
+def test_right_answers_score_however_they_are_handed_in_and_the_rest_is_told(course, tmp_path):
+    cli.main(["--homework", "--copy-only", str(tmp_path)])
+    (tmp_path / "source/quiz").mkdir()
+    nbformat.write(quiz(), tmp_path / "source/quiz" / QUIZ)
+    nbgrader(tmp_path, "generate_assignment", "quiz")
+    students = ways_to_hand_in(nbformat.read(tmp_path / "release/quiz" / QUIZ, 4).cells)
+    files = {
+        tmp_path / "submitted" / student / "quiz" / name: content
+        for student, (contents, _) in students.items()
+        for name, content in contents.items()
+    }
+    for path, content in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+
+    warnings = nbgrader(tmp_path, "autograde", "quiz", status=1)
+    found = {student: score for (student, _), (score, _) in marks(tmp_path).items()}
+    assert found == {student: score for student, (_, score) in students.items()}
+    for student in (student for student, score in found.items() if score is None):
+        assert f"for student '{student}'" in warnings
+    assert re.search("deleted an answer.* has no answer to volume", warnings)
+    assert "needs a package gets no points for volume_tests" in warnings
+    assert re.search(r"kept a draft.*draft\.ipynb", warnings)
+    assert not list(tmp_path.rglob("the lab ran"))
+    assert {path: path.read_bytes() for path in files} == files
+    nbgrader(tmp_path, "generate_feedback", "quiz", "--student=renamed")
+    assert (tmp_path / "feedback/renamed/quiz/quiz.html").exists()
 
 
 def test_laying_out_again_keeps_the_instructor_s_changes(tmp_path, capsys):

@@ -23,8 +23,7 @@ READING = "## The whole method"
 NOTICE = """\
 **This is homework, worth {points} points.** Write each answer in place of `YOUR CODE HERE`, run \
 its cell, and then run the test below it. The tests also mark your work, on further cases that \
-you do not see. Marking skips the labs and the examples, so keep whatever an answer needs in its \
-own cell or with the imports. Delete no answer or test, and hand in this file under its own name."""
+you do not see. Keep the names of the functions, and hand in this notebook."""
 TESTS = """\
 from sparsegrad_lab.exercises.homework import require
 

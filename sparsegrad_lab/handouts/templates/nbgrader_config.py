@@ -23,16 +23,8 @@ def seconds_for(cell):
     return 300 if name in ("imports", "challenge_tests") else 30
 
 
-def mend(notebook, resources):
-    """Undo two things that a student can do to an answer's or a test's cell."""
-    for cell in notebook.cells:
-        if cell.metadata.get("nbgrader"):
-            cell.metadata.pop("tags", None)  # a test with the labs' tag would score without running
-        else:
-            cell.metadata.pop("nbgrader", None)  # left empty in a copy, it stops the whole marking
-    return notebook, resources
-
-
-c.Autograde.sanitize_preprocessors.insert(2, mend)  # after nbgrader has looked for copies
+# These accept notebooks as students hand them in, and give no score to what could not be marked.
+c.Autograde.exporter_class = "sparsegrad_lab.handouts.marking.Reader"
+c.ExportApp.plugin_class = "sparsegrad_lab.handouts.marking.Export"
 c.Execute.timeout_func = seconds_for
-c.IgnorePattern.enabled, c.IgnorePattern.pattern = True, "."  # a warning costs no points
+c.IgnorePattern.enabled, c.IgnorePattern.pattern = True, "^"  # a warning costs no points
