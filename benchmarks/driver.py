@@ -19,6 +19,10 @@ NAMES = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chr
 CHROMIUM = next(filter(None, map(shutil.which, NAMES)), None)
 # The second of each pair of classes is ipywidgets 7's.
 TRACK, HANDLE = ".noUi-base, .ui-slider", ".noUi-handle, .ui-slider-handle"
+# JupyterLab logs many errors of its own. These are the ones that it logs for a widget's script.
+OURS = re.compile(r"blob:|Error setting state")
+# anywidget throws this if a page is slow to load a script, and then shows the widget all the same.
+SLOW_START = "[anywidget] Failed to initialize model."
 expect.set_options(timeout=PATIENCE * 1000)
 
 
@@ -64,7 +68,10 @@ def server(home: Path) -> Iterator[dict]:
 
 
 class Notebook:
-    """A notebook in a window of its own. With `cells`, it is written first."""
+    """A notebook in a window of its own. With `cells`, it is written first.
+
+    Closing it fails if the page has had an error.
+    """
 
     def __init__(self, browser, server, name, cells=(), size=(1400, 1100), density=1) -> None:
         if cells:
@@ -76,10 +83,21 @@ class Notebook:
         viewport = {"width": size[0], "height": size[1]}
         self.page = browser.new_page(viewport=viewport, device_scale_factor=density)
         self.page.set_default_timeout(PATIENCE * 1000)
+        self.page_errors: list[str] = []
+        self.page.on("pageerror", self._thrown)
+        self.page.on("console", self._logged)
         self.page.goto(f"{server['url']}lab/tree/{name}?reset&token={server['token']}")
         self.panel = self.page.locator(".jp-NotebookPanel:visible")
         self.labs = self.panel.locator(".sg-lab")
         self.wait_until_idle()
+
+    def _thrown(self, error) -> None:
+        if error.message != SLOW_START:
+            self.page_errors.append(error.stack or error.message)
+
+    def _logged(self, message) -> None:
+        if message.type == "error" and OURS.search(message.text + message.location["url"]):
+            self.page_errors.append(message.text)
 
     def command(self, name: str, **arguments) -> None:
         """One of JupyterLab's commands, as its menus call them. It is started, and not awaited."""
@@ -115,6 +133,7 @@ class Notebook:
         for session in requests.get(base, params=token).json():
             requests.delete(f"{base}/{session['id']}", params=token)
         self.page.close()
+        assert not self.page_errors, "The page had errors:\n" + "\n".join(self.page_errors)
 
 
 def slider(lab, label: str):

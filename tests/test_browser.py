@@ -18,6 +18,18 @@ pytestmark = pytest.mark.slow
 IMPORTS = "from sparsegrad_lab.labs import *\n"
 LAPTOP = {"size": (1024, 768), "density": 2}
 NOTE = "bring the lab to life"
+# Blocks the page just as it begins to load a widget's script. anywidget and JupyterLab wait for 2 s.
+STALL = """{
+    const address = URL.createObjectURL;
+    URL.createObjectURL = (blob) => {
+        if (blob.type === "text/javascript") {
+            window.stalls++;
+            for (const end = Date.now() + 2200; Date.now() < end; );
+        }
+        return address(blob);
+    };
+    window.stalls = 0;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +159,56 @@ def test_keys_work_the_lab_and_never_jupyterlab(notebook):
     keys.press("Escape")
     keys.press("b")
     expect(book.panel.locator(".jp-Cell")).to_have_count(2)
+
+
+def test_ctrl_s_and_cmd_s_save_from_every_part_of_a_lab(notebook, server):
+    book = notebook(IMPORTS + "RaceLab()", name="saved.ipynb")
+    page, lab, model = book.page, book.labs.first, "jupyterapp.shell.currentWidget.model"
+
+    def saves_everywhere(keys):
+        book.settle(lab)
+        page.evaluate("addEventListener('keydown', event => window.lastKey = event, true)")
+        for part in [HANDLE, ".widget-readout", "select", "[type=checkbox]", "button", ".sg-stage"]:
+            page.evaluate(f"change => {model}.setMetadata('change', change)", keys + part)
+            lab.locator(part).first.press(keys)
+            assert page.evaluate("lastKey.defaultPrevented"), part  # or the browser saves the page
+            page.wait_for_function(f"!{model}.dirty")
+            saved = nbformat.read(Path(server["root_dir"], "saved.ipynb"), 4)
+            assert saved.metadata["change"] == keys + part
+            expect(lab.locator(part).first).to_be_focused()
+
+    book.run_all()
+    saves_everywhere("ControlOrMeta+s")
+    page.add_init_script("Object.defineProperty(navigator, 'platform', { value: 'MacIntel' })")
+    page.reload()
+    saves_everywhere("Meta+s")
+
+
+def test_labs_get_live_pictures_on_a_page_that_stalls(notebook):
+    book = notebook(IMPORTS + "grid = GridLab()\ngrid", "RaceLab(epochs=1)", "grid")
+
+    def every_picture_follows(variant):
+        for lab in book.labs.all():
+            book.settle(lab)
+            assert frame(lab).width > 800
+            expect(lab.locator("img:visible")).to_have_count(1)
+        book.labs.last.get_by_role("button", name=variant).click()
+        alt_has(book.labs.first, f"{variant} on a")
+        alt_has(book.labs.last, f"{variant} on a")
+        assert NOTE not in book.panel.inner_text()
+        assert book.page.evaluate("stalls") == 2
+
+    book.page.evaluate(STALL)
+    book.run_all()
+    expect(book.panel.locator(".sg-stage")).to_have_count(3)
+    assert book.page_errors == []
+    every_picture_follows("fix")
+
+    book.save()
+    book.page.add_init_script(STALL)
+    book.page.reload()
+    expect(book.panel.locator(".sg-stage")).to_have_count(3)
+    every_picture_follows("silent bug")
 
 
 def test_a_run_shows_from_its_start_and_a_stop_keeps_what_is_finished(notebook):

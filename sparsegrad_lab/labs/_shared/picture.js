@@ -3,6 +3,8 @@
 const REACH = 10; // pixels around a dot that count as on it
 const REST = 150; // milliseconds without a draft, before asking for the full frame
 const REST_WHILE_HELD = 800;
+const WIDGET_VIEW = "application/vnd.jupyter.widget-view+json";
+const KEY_S = 83; // as JupyterLab reads it, which is the same with a Greek or a Cyrillic keyboard
 
 function add(parent, tag, className = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { className }));
@@ -55,7 +57,25 @@ function isDark(element) {
   return r + g + b > 384; // light text means dark paper, in any theme
 }
 
-function render({ model, el }) {
+// After a reload, JupyterLab looks for an output's widget ten times a second, for two seconds. If the
+// widget arrives after the last look, the output may stay dead. Setting its data renders it again.
+async function reviveOutputs(manager) {
+  const dead = [];
+  for (const { outputs } of manager.context?.model?.cells ?? []) {
+    for (let i = 0; i < outputs?.length; i++) {
+      const output = outputs.get(i), id = output.data[WIDGET_VIEW]?.model_id;
+      if (manager.has_model?.(id) && !Object.keys((await manager.get_model(id)).views).length) dead.push(output);
+    }
+  }
+  for (const output of dead) output.setData({ data: output.data });
+}
+
+function initialize({ model }) {
+  setTimeout(() => reviveOutputs(model.widget_manager), 200); // after JupyterLab's last look
+}
+
+async function render({ model: viewer, el }) {
+  const model = await viewer.widget_manager.get_model(viewer.get("picture_id"));
   const scroller = add(el, "div", "sg-scroller"), stage = add(scroller, "div", "sg-stage");
   const image = add(stage, "img"), mark = add(stage, "div", "sg-mark"), tip = add(stage, "table", "sg-tip");
   const notes = add(el, "div", "sg-notes mathjax_ignore tex2jax_ignore"), hint = add(el, "div", "sg-hint");
@@ -110,6 +130,7 @@ function render({ model, el }) {
 
   function show() {
     frame = model.get("frame");
+    if (!frame.png) return fit(); // the kernel answers the report with a frame
     regions = frame.regions.filter(({ shape }) => shape[0] * shape[1]);
     const old = image.src;
     image.src = URL.createObjectURL(new Blob([frame.png], { type: "image/png" }));
@@ -142,6 +163,10 @@ function render({ model, el }) {
     lab.addEventListener("keydown", (event) => {
       event.stopPropagation();
       if (event.key === "Escape") lab.closest(":is(.jp-Cell, .jp-Notebook)[tabindex]")?.focus();
+      if (event.keyCode === KEY_S && (event.ctrlKey || event.metaKey)) {
+        // JupyterLab hears no key from inside the lab, so this one is pressed again outside it.
+        if (!lab.parentElement.dispatchEvent(new KeyboardEvent("keydown", event))) event.preventDefault();
+      }
     }, until);
     lab.addEventListener("pointerdown", () => (held = true), { ...until, capture: true });
     addEventListener("pointerup", () => held && ((held = false), awaitRest()), { ...until, capture: true });
@@ -189,4 +214,4 @@ function render({ model, el }) {
   };
 }
 
-export default { render };
+export default { initialize, render };

@@ -5,6 +5,10 @@ drafts: single density, and no regions. The browser asks for the full frame once
 
 A widget sends a trait only when the kernel has dealt with its last value, and then sends the
 newest. So drags travel as traits and never queue, while clicks, which all count, are messages.
+
+If a busy page takes two seconds to load an anywidget's script, anywidget drops every later message
+to that widget. So the traits belong to a box of ipywidgets' own, which has no such limit. The
+anywidget inside it never changes: it only brings the script, and tells it which box to show.
 """
 
 import math
@@ -13,6 +17,7 @@ from importlib.resources import files
 from typing import Any, ClassVar
 
 import anywidget
+import ipywidgets as widgets
 import traitlets
 
 from sparsegrad_lab.labs._shared.regions import Choice, Region
@@ -21,10 +26,14 @@ from sparsegrad_lab.labs._shared.view import STANDARD, Screen, View, drawing
 CSS = files(__package__).joinpath("picture.css").read_text(encoding="utf-8")
 
 
-class Picture(anywidget.AnyWidget):
+class Viewer(anywidget.AnyWidget):
     _esm = files(__package__).joinpath("picture.js").read_text(encoding="utf-8")
     _css = CSS
 
+    picture_id = traitlets.Unicode().tag(sync=True)
+
+
+class Picture(widgets.VBox):
     frame = traitlets.Dict().tag(sync=True)
     screen: Any = traitlets.List().tag(sync=True)  # the arguments of Screen.fitting
     dragged: Any = traitlets.List().tag(sync=True)  # a region's name, and where the pointer is
@@ -47,6 +56,9 @@ class Picture(anywidget.AnyWidget):
         self._pngs: dict[Screen, bytes] = {}  # of the result on show
         self.regions: dict[str, Region] = {}
         self.on_msg(lambda _, message, buffers: self._hear(message))
+        viewer = Viewer(picture_id=self.model_id)
+        viewer.send({})  # JupyterLab holds this message, and so the lab, until the script is loaded
+        self.children = [viewer]
 
     def show(self, result: Any, draft: bool = False) -> None:
         # Only a browser would ask for the full frame after a draft.
