@@ -3,10 +3,11 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sparsegrad_lab.exercises.exercise import Exercise, numbers
+from sparsegrad_lab.exercises.exercise import Exercise, as_array, numbers
 from sparsegrad_lab.exercises.task import Function, Wrong
 from sparsegrad_lab.exercises.work import watch
 
@@ -27,7 +28,8 @@ def _layers() -> list[tuple[Tensor, Tensor, Tensor]]:
         for batch, b, layout in [
             (2, 2, square),
             (3, 3, with_an_empty_row),
-            (5, 4, torch.rand(3, 5) < 0.5),
+            (5, 4, (torch.rand(3, 5) < 0.5) | torch.eye(3, 5, dtype=torch.bool)),
+            (1, 2, torch.tensor([[False, True, False], [False] * 3])),
         ]
     ]
 
@@ -47,7 +49,7 @@ def _skips_missing_blocks(function: Function) -> None:
     layout, x = torch.eye(8, 9, dtype=torch.bool).roll(1, 1), numbers(2, 9 * 32)
     x[:, :32] = torch.nan
     result, work = watch(partial(function, x, numbers(8, 32, 32), layout))
-    if torch.as_tensor(result).isnan().any() or work.written >= layout.numel() * 32 * 32:
+    if np.isnan(as_array(result)).any() or work.written >= layout.numel() * 32 * 32:
         raise Wrong(
             "it fills in the missing blocks, as a dense product does, so it saves nothing. "
             "Multiply each stored block by its own slice of x."
@@ -68,6 +70,11 @@ BLOCK_PRODUCT = Exercise(
         ),
         "Each block overwrites the one before it in its row. Add them up.": _last_block_of_each_row,
         "The blocks are stored row by row, and not column by column.": _column_by_column,
+        "The output has a slice for every row of the layout, also for an empty one at the end.": (
+            lambda x, weight, layout: block_product(
+                x, weight, layout[: layout.nonzero()[-1, 0] + 1]
+            )
+        ),
     },
     errors={"must match": "A layout's rows are the output's slices, and its columns the input's."},
 )
@@ -115,12 +122,12 @@ def grouped_gradient(pairs: list[tuple[Tensor, Tensor]], group_size: int) -> Any
 
 def _steps() -> list[tuple[list[tuple[Tensor, Tensor]], int]]:
     return [
-        ([(numbers(batch, out), numbers(batch, 3)) for batch in batches], size)
-        for batches, out, size in [
-            ([1] * 4, 2, 2),
-            ([2] * 7, 4, 3),
-            ([3] * 3, 3, 1),
-            ([2, 1, 4, 3, 2], 5, 4),
+        ([(numbers(batch, out), numbers(batch, width)) for batch in batches], size)
+        for batches, out, width, size in [
+            ([1] * 4, 2, 3, 2),
+            ([2] * 7, 4, 2, 3),
+            ([3] * 3, 3, 3, 1),
+            ([2, 1, 4, 3, 2], 5, 4, 4),
         ]
     ]
 
@@ -128,9 +135,14 @@ def _steps() -> list[tuple[list[tuple[Tensor, Tensor]], int]]:
 def _one_product_a_group(function: Function) -> None:
     for pairs, size in _steps():
         theirs, wanted = (
-            sorted(watch(partial(answer, pairs, size))[1].products)
+            sorted(watch(partial(answer, [*pairs], size))[1].products)
             for answer in (function, grouped_gradient)
         )
+        if not theirs:
+            raise Wrong(
+                "it takes no matrix product in torch, and only those can be counted. Use torch's "
+                "@ on tensors, once for each group."
+            )
         if len(theirs) != len(wanted):
             raise Wrong(
                 f"its number of products is {len(theirs)}. "

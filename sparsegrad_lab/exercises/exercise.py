@@ -10,18 +10,22 @@ import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsegrad_lab._state import private_rng
+from sparsegrad_lab._torch_private import tree_map
+from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.exercises.pictures import MOST_BARS, Bars, Grids, agree
 from sparsegrad_lab.exercises.task import Function, Task, Wrong
 from sparsegrad_lab.exercises.verdict import Verdict, describe
 
 Outcome = dict[str, np.ndarray] | Exception
+USE_TORCH = "Autograd records only torch's ops, so use no NumPy and no detach()."
 
 
 def numbers(*shape: int) -> Tensor:
@@ -71,6 +75,9 @@ class Exercise(Task):
     def mark(self, function: Function, seed: int) -> Verdict:
         cases, right = self._solved(seed)
         theirs = list(self._outcomes(function, cases))
+        for i in range(len(cases)):
+            if _difference(theirs[i], right[i]) and self._only_rounding(function, cases, i, seed):
+                theirs[i] = right[i]
         wrong = [i for i in range(len(cases)) if _difference(theirs[i], right[i])]
         raised = [i for i in wrong if isinstance(theirs[i], Exception)]
         # Errors alone are alike for too many mistakes, so one is named only on wrong numbers.
@@ -104,6 +111,26 @@ class Exercise(Task):
                 raise ValueError(f"solution must solve {describe(case)}, but it {fault}")
         return cases, right
 
+    def _only_rounding(self, function: Function, cases: Sequence[Any], i: int, seed: int) -> bool:
+        """Did case `i` happen to fall where a sum cancels, or where `round` can go either way?
+
+        Then the answer is right on that case in float64, which a mistake is not. It is also right
+        on another draw of the case, which a formula that is too inexact for float32 is not.
+        """
+
+        def agrees(case: Any) -> bool:
+            theirs, right = (next(self._outcomes(f, [case])) for f in (function, self.solution))
+            return not isinstance(right, Exception) and not _difference(theirs, right)
+
+        with private_rng(seed):
+            _, *draws = (list(self.cases())[i : i + 1] for _ in range(4))
+        if not any(agrees(case) for draw in draws for case in draw):
+            return False
+        with Undo() as undo, undo:
+            undo.add(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float64)
+            return agrees(tree_map(_in_float64, copy.deepcopy(cases[i])))
+
     def _named(self, arguments: Sequence[Any]) -> list[str]:
         """A name for each argument, also where the solution takes `*more` or has defaults."""
         names = self.parameters
@@ -125,7 +152,7 @@ class Exercise(Task):
                     seen = self.observe(guarded, *copy.deepcopy(case))
                 if not (isinstance(seen, Mapping) and seen):
                     raise TypeError(f"observe must return a dict of results, got {seen!r:.80}")
-                return {name: _array(value) for name, value in seen.items()}
+                return {name: as_array(value) for name, value in seen.items()}
             except BaseException as error:
                 # In torch 2.6, a checkpoint that raises keeps its hooks on while its frame lives.
                 traceback.clear_frames(error.__traceback__)
@@ -176,12 +203,22 @@ def _unchanged(old: Tensor, new: Tensor) -> bool:
     return old.shape == new.shape and bool(((old == new) | (old.isnan() & new.isnan())).all())
 
 
-def _array(value: Any) -> np.ndarray:
+def _in_float64(value: Any) -> Any:
+    floating = isinstance(value, Tensor) and value.is_floating_point()
+    return value.double() if floating or isinstance(value, nn.Module) else value
+
+
+def as_array(value: Any) -> np.ndarray:
+    """A result's numbers, whether they come from torch, NumPy or Python, or in lists of those."""
     try:
-        dtype = torch.float64 if isinstance(value, float) else None
-        return torch.as_tensor(value, dtype=dtype).numpy(force=True)
+        if isinstance(value, list | tuple):
+            return np.array([*map(as_array, value)])
+        if isinstance(value, Real):
+            return np.array(value if isinstance(value, int | np.integer) else float(value))
+        plain = value.copy() if isinstance(value, np.ndarray) else value  # a[::-1] has no tensor
+        return torch.as_tensor(plain).to_dense().numpy(force=True)
     except (TypeError, ValueError, RuntimeError):
-        wanted = "a number, a list of numbers or one tensor (torch.stack joins rows)"
+        wanted = "a number, a tensor, or a list of them that have one shape"
         raise Wrong(f"must return {wanted}, got {value!r:.80}") from None
 
 
@@ -204,10 +241,10 @@ def _alike(theirs: Outcome, its: Outcome) -> bool:
 
 def _compare(name: str, theirs: np.ndarray, right: np.ndarray) -> str:
     """What can be said of a difference that is none of the usual mistakes."""
+    if theirs.size == 1 and not right.ndim:
+        return f"In the first of them it gives {theirs.item():g}, and should give {right:g}."
     if theirs.shape != right.shape:
         return f"The shape of {name} is {theirs.shape}, and should be {right.shape}."
-    if not right.ndim:
-        return f"In the first of them it gives {theirs:g}, and should give {right:g}."
     if not np.isfinite(theirs).all():
         return f"There is a NaN or an infinity in {name}. Look for a division by zero."
     theirs = theirs.astype(float)

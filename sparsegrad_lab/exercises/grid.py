@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from sparsegrad_lab.exercises.exercise import Exercise, gradient, numbers
+from sparsegrad_lab.exercises.exercise import USE_TORCH, Exercise, gradient, numbers
 from sparsegrad_lab.exercises.task import Function, Wrong
 from sparsegrad_lab.exercises.work import Work, watch
 from sparsegrad_lab.meters.memory import trace_memory
@@ -23,8 +23,8 @@ CLOSURE = (
 
 def _step(function: Function, *arguments: Any) -> Tensor:
     y = function(*arguments)
-    if not isinstance(y, Tensor):
-        raise Wrong(f"must return one tensor, got {y!r:.80}")
+    if not (isinstance(y, Tensor) and y.requires_grad):
+        raise Wrong(f"must return one tensor that has a gradient, got {y!r:.80}\n{USE_TORCH}")
     y.backward(torch.linspace(-1, 2, y.numel()).view_as(y))
     return y
 
@@ -112,7 +112,7 @@ TILED_LINEAR = Exercise(
             lambda x, tiles: tiled_linear(x, [tile.T for tile in tiles])
         ),
     },
-    errors={"ReplayMismatch": CLOSURE},
+    errors={"ReplayMismatch": CLOSURE, "call numpy()": USE_TORCH},
 )
 
 
@@ -206,11 +206,15 @@ SLICED_MLP = Exercise(
         "The bias c is added after GELU. It belongs inside.": _slices_but(
             lambda x, U, c, D: (F.gelu(x @ U.T) + c) @ D.T
         ),
+        "That is GELU's approximation by tanh. Use the exact one, F.gelu.": _slices_but(
+            lambda x, U, c, D: F.gelu(x @ U.T + c, approximate="tanh") @ D.T
+        ),
         "GELU is missing between the two products.": _slices_but(
             lambda x, U, c, D: (x @ U.T + c) @ D.T
         ),
     },
     errors={
+        "call numpy()": USE_TORCH,
         "CheckpointError": CLOSURE,
         "ReplayMismatch": CLOSURE,
         "cannot be multiplied": "A slice of U must be (size, features) and one of D (features, "

@@ -1,6 +1,7 @@
 """Lesson 10: what the logits cost, a loss in tiles, and the weights of micro-batches."""
 
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -8,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sparsegrad_lab.exercises.exercise import Exercise, between, gradient, numbers
+from sparsegrad_lab.exercises.exercise import USE_TORCH, Exercise, between, gradient, numbers
 from sparsegrad_lab.exercises.task import Function, Wrong
 from sparsegrad_lab.exercises.work import watch
 from sparsegrad_lab.meters.memory import trace_memory
+
+WORD_0 = "A target of 0 is a word like any other. Only -100 is padding."
 
 
 def logit_bytes(samples: int, tokens: int, vocabulary: int) -> int:
@@ -54,13 +57,18 @@ def tiled_loss(h: Tensor, W: Tensor, targets: Tensor, size: int) -> Any:
     return total / (targets != -100).sum()
 
 
+def _real(targets: Tensor) -> Tensor:
+    return (targets != -100).sum()
+
+
 def _tiles_but(
-    divisor: Function = lambda targets, tiles: (targets != -100).sum(),
+    divisor: Function = lambda targets, tiles: _real(targets),
     reduction: str = "sum",
     kept: Function = list,
     late: bool = False,
+    factor: Function = lambda wanted: 1,
 ) -> Function:
-    """With another divisor or reduction, some tiles only, or the last tile's targets in replays."""
+    """The loss with one of its steps replaced. `late` replays with the last tile's targets."""
 
     def loss(h: Tensor, W: Tensor, targets: Tensor, size: int) -> Any:
         tiles, now = kept([*zip(h.split(size), targets.split(size), strict=True)]), list[Tensor]()
@@ -71,7 +79,7 @@ def _tiles_but(
 
         for rows, wanted in tiles:
             now.append(wanted)
-            total = total + checkpoint(one_tile, rows, wanted, use_reentrant=False)
+            total = total + factor(wanted) * checkpoint(one_tile, rows, wanted, use_reentrant=False)
         return total / divisor(targets, tiles)
 
     return loss
@@ -79,28 +87,34 @@ def _tiles_but(
 
 def _loss_case(rows: int, width: int, vocabulary: int, size: int) -> tuple[Any, ...]:
     targets = torch.randperm(rows) % vocabulary
-    targets[1::3] = -100
+    targets[1::3] = targets[4 * size : 5 * size] = -100  # a fifth tile is all padding
+    targets[0] = 0  # a word like any other
     return numbers(rows, width), numbers(vocabulary, width), targets, size
 
 
 def _loss_and_gradients(function: Function, h: Tensor, W: Tensor, *rest: Any) -> dict[str, Any]:
     loss = function(h.requires_grad_(), W.requires_grad_(), *rest)
     if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
-        raise Wrong(f"must return the loss as one number that has a gradient, got {loss!r:.80}")
+        raise Wrong(f"must return one number that has a gradient, got {loss!r:.80}\n{USE_TORCH}")
     loss.backward()
     return {"h's gradient": gradient(h), "W's gradient": gradient(W), "the loss": loss.reshape(())}
 
 
 def _holds_one_tile(function: Function) -> None:
     rows, width, vocabulary, size = 500, 4, 400, 32
-    step = partial(_loss_and_gradients, function, *_loss_case(rows, width, vocabulary, size))
+    h, W, targets, _ = _loss_case(rows, width, vocabulary, size)
+    # No row is padding, since an answer may leave such rows out of its products.
+    step = partial(_loss_and_gradients, function, h, W, targets.abs(), size)
     if trace_memory(step).peak_bytes > 3 * rows * vocabulary:
         raise Wrong(
             "it holds all the logits at its peak, since cross_entropy saves each tile's for "
             "backward. Give each tile a checkpoint, around both the product and the loss."
         )
-    largest = max(watch(step)[1].products)
-    if not 2 * (size - 1) * width * vocabulary <= largest <= 2 * size * width * vocabulary:
+    largest = max(watch(step)[1].products, default=0)
+    if (
+        largest
+        and not 2 * (size - 1) * width * vocabulary <= largest <= 2 * size * width * vocabulary
+    ):
         raise Wrong("its tiles are not of `size` rows each. Use split, which takes a piece's size.")
 
 
@@ -122,6 +136,12 @@ TILED_LOSS = Exercise(
             _tiles_but(lambda *_: 1, "mean"),
             _tiles_but(reduction="mean"),
         ],
+        "A tile that is all padding has no mean: it is 0 / 0, and that NaN spoils the total. Use "
+        'reduction="sum".': _tiles_but(reduction="mean", factor=_real),
+        "It stops at a tile that is all padding, but targets may follow that tile.": _tiles_but(
+            kept=lambda tiles: [*takewhile(lambda tile: _real(tile[1]), tiles)]
+        ),
+        WORD_0: _tiles_but(lambda targets, _: (targets > 0).sum()),
         "Padding is counted in the divisor. Count only the targets that are not -100.": _tiles_but(
             lambda targets, _: len(targets)
         ),
@@ -135,7 +155,10 @@ TILED_LOSS = Exercise(
         "This is the closure bug: every replay looks up the loop's last targets. Pass them to the "
         "checkpoint as an argument.": _tiles_but(late=True),
     },
-    errors={"cannot be multiplied": "W is (vocabulary, width), so the logits are h @ W.T."},
+    errors={
+        "cannot be multiplied": "W is (vocabulary, width), so the logits are h @ W.T.",
+        "call numpy()": USE_TORCH,
+    },
 )
 
 
@@ -158,18 +181,15 @@ def _shares_by(count: Function, total: Function = lambda counts, _: counts.sum()
     return shares
 
 
-def _real(targets: Tensor) -> Tensor:
-    return (targets != -100).sum()
-
-
 LOSS_SHARES = Exercise(
     solution=loss_shares,
     cases=lambda: [
         (_padded(4, 3, 1, 2), 2),
         *(
             (_padded(*(torch.randperm(7)[:samples] + 1).tolist()), size)
-            for samples, size in [(5, 2), (3, 1)]
+            for samples, size in [(5, 2), (3, 1), (6, 4)]
         ),
+        (_padded(2, 5, 3).flip(1), 2),
     ],
     hints=(
         "Each micro-batch's loss is a mean over its own targets. Which factor turns that mean into "
@@ -182,6 +202,15 @@ LOSS_SHARES = Exercise(
         ),
         "This counts samples, or padding too. Count the targets that are not -100.": _shares_by(
             len
+        ),
+        WORD_0: _shares_by(lambda part: (part > 0).sum()),
+        "Padding may come first too, so count every target that is not -100.": _shares_by(
+            lambda part: (part != -100).cumprod(1).sum()
+        ),
+        "Each micro-batch has `size` samples, and only the last may have fewer. Use split.": (
+            lambda targets, size: loss_shares(
+                targets, len(targets.chunk(len(targets.split(size)))[0])
+            )
         ),
         "These are the counts. Divide them by their sum.": _shares_by(_real, lambda *_: 1),
         "The divisor counts padding, so the shares do not add up to 1.": _shares_by(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsegrad_lab.exercises.exercise import Exercise, numbers
 from sparsegrad_lab.exercises.task import Function, Wrong
-from sparsegrad_lab.exercises.work import watch
+from sparsegrad_lab.exercises.work import bytes_outside_torch, watch
 
 SIZES = [(2, 2, 3), (4, 4, 4), (1, 3, 5), (16, 10, 7)]  # samples, out, in
 
@@ -49,8 +49,8 @@ def sample_norms(g: Tensor, x: Tensor) -> Tensor:
 
 def _without_outer_products(function: Function, *more: Any, advice: str) -> None:
     """All that it writes is counted, since a loop builds them too, one after the other."""
-    g, x = numbers(16, 96), numbers(16, 80)
-    if watch(lambda: function(g, x, *more))[1].written >= g.numel() * x.shape[1]:
+    step, entries = partial(function, numbers(64, 96), numbers(64, 80), *more), 64 * 96 * 80
+    if watch(step)[1].written >= entries or bytes_outside_torch(step) >= 4 * entries:
         raise Wrong(f"it builds the outer products, which are (out, in) for every sample. {advice}")
 
 
@@ -90,15 +90,20 @@ def clipped_sum(g: Tensor, x: Tensor, norms: Tensor, max_norm: float) -> Tensor:
     return (scale[:, None] * g).T @ x
 
 
+NO_GRADIENT = "A sample with no gradient has a norm of 0. Its factor is 1, so do not divide by it."
+
+
 def _clipping_cases() -> list[tuple[Tensor, Tensor, Tensor, float]]:
     pairs = [(g, x, sample_norms(g, x)) for g, x in _pairs()]
+    g, _, norms = pairs[-1]
+    g[3] = norms[3] = 0  # a sample that has no gradient
     return [(g, x, norms, round(float(norms.mean()), 1)) for g, x, norms in pairs]
 
 
 CLIPPED_SUM = Exercise(
     solution=clipped_sum,
     rule=lambda function: _without_outer_products(
-        function, numbers(16).abs(), 0.8, advice="Scale the rows of g, and take one product with x."
+        function, numbers(64).abs(), 0.8, advice="Scale the rows of g, and take one product with x."
     ),
     cases=_clipping_cases,
     hints=(
@@ -131,7 +136,9 @@ CLIPPED_SUM = Exercise(
             lambda g, x, *rest: clipped_sum(x, g, *rest)
         ),
         "Nothing is clipped.": lambda g, x, norms, max_norm: g.T @ x,
+        NO_GRADIENT: lambda g, x, norms, most: (norms.clamp(max=most) / norms * g.T) @ x,
     },
+    errors={"ZeroDivisionError": NO_GRADIENT},
 )
 
 EXERCISES = OUTER_PRODUCTS, SAMPLE_NORMS, CLIPPED_SUM

@@ -20,7 +20,7 @@ def _scale(values: np.ndarray) -> float:
 
 def agree(yours: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Entry by entry: exactly for counts, and to float32's rounding for the rest."""
-    if yours.shape != right.shape:
+    if yours.shape != right.shape and (right.ndim or yours.size != 1):
         return np.array(False)
     if right.dtype.kind in "ib":
         return np.asarray(yours == right)

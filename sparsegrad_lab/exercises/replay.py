@@ -51,15 +51,23 @@ def _recipes() -> list[tuple[str, Recipes, dict[str, Tensor]]]:
         "b": (torch.sin, ["a"]),
         "c": (torch.cos, ["a"]),
         "d": (torch.sub, ["b", "c"]),
+        "e": (torch.addcmul, ["d", "b", "d"]),
     }
     return [
         ("b", chain, {"x": x}),
         ("x", chain, {"x": x}),
         ("a", diamond, {"x": x, "y": y}),
         ("d", diamond, {"x": x, "y": y}),
+        ("e", diamond, {"x": x, "y": y}),
         ("d", diamond, {"x": x, "y": y, "a": x - y}),
         ("d", diamond, {"x": x, "y": y, "b": (x - y).sin(), "c": (x - y).cos()}),
     ]
+
+
+def _with_parents(order: Function) -> Function:
+    return lambda name, recipes, stored: retro_forward(
+        name, {node: (op, order(names)) for node, (op, names) in recipes.items()}, stored
+    )
 
 
 RETRO_FORWARD = Exercise(
@@ -71,14 +79,16 @@ RETRO_FORWARD = Exercise(
         "Call `retro_forward` on each parent, pass the results to `op`, and put that in `stored`.",
     ),
     mistakes={
-        "The parents reach the op in the wrong order.": lambda name, recipes, stored: retro_forward(
-            name, {node: (op, names[::-1]) for node, (op, names) in recipes.items()}, stored
-        )
+        "The parents reach the op in the wrong order.": [
+            _with_parents(reversed),
+            _with_parents(sorted),
+        ]
     },
     errors={
         "KeyError": "A stored node may have no recipe, and a parent may not be stored yet.",
         "not str": "The parents are names. The op needs their tensors.",
         "not list": "The op takes one argument for each parent: op(*tensors).",
+        "TypeError: addcmul": "An op may have any number of parents, and the same one twice.",
     },
 )
 

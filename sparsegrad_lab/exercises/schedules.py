@@ -89,12 +89,26 @@ def _bytes_but(starts: Sequence[int], stores: Sequence[str] = ("store",)) -> Fun
     return totals
 
 
+def _as_a_stack(actions: Sequence[tuple[str, int]], sizes: list[int]) -> list[int]:
+    slots, moves = [0], []
+    for kind, i in actions:
+        slots += [i] * (kind == "store")
+        moves.append((kind, slots.pop() if kind == "free" else i))
+    return stored_bytes(moves, sizes)
+
+
+# The planners' schedules always free the newest slot, and this start of one does not.
+OLDER_FIRST = [("forward", 0), ("store", 1), ("forward", 1), ("store", 2), ("free", 1)]
+
 STORED_BYTES = Exercise(
     solution=stored_bytes,
-    cases=lambda: [
-        (list(map(tuple, schedule.actions)), (10 * torch.randperm(n) + 10).tolist())
-        for n, schedule in [(3, revolve(3, 2)), (6, revolve(6, 3)), (9, square_root(9))]
-    ],
+    cases=lambda: (
+        [
+            (list(map(tuple, schedule.actions)), (10 * torch.randperm(n) + 10).tolist())
+            for n, schedule in [(3, revolve(3, 2)), (6, revolve(6, 3)), (9, square_root(9))]
+        ]
+        + [(OLDER_FIRST, [30, 10, 20])]
+    ),
     hints=(
         "Only two kinds of move change what is stored. Note the total after *every* move.",
         "Start from `sizes[0]`. `store` adds `sizes[i]`, and `free` takes it away.",
@@ -122,6 +136,7 @@ STORED_BYTES = Exercise(
         "Nothing is ever given back. A free move does that.": lambda actions, sizes: list(
             accumulate((sizes[i] * (kind == "store") for kind, i in actions), initial=sizes[0])
         )[1:],
+        "A free move gives back the slot of x_i, which need not be the newest.": _as_a_stack,
         "That counts slots, as Revolve does. Add up their sizes.": (
             lambda actions, sizes: stored_bytes(actions, [1] * len(sizes))
         ),

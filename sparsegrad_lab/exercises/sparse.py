@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sparsegrad_lab.exercises.exercise import Exercise, numbers
+from sparsegrad_lab.exercises.exercise import Exercise, as_array, numbers
 from sparsegrad_lab.exercises.task import Function, Wrong
 from sparsegrad_lab.exercises.work import watch
 
@@ -66,7 +67,7 @@ def tinyprop_K(g: Tensor, Y_max: float, S_min: float, S_max: float, zeta: float,
 
 def _K_but(
     error: Callable[[Tensor], Tensor] = lambda g: g.abs().sum(1),
-    largest: Callable[[float, float], float] = max,
+    largest: Callable[[float, Tensor], Any] = lambda old, Y: max(old, Y.max()),
     rounded: Callable[[Tensor], Tensor] = lambda K: K.round().clamp(min=1),
     power: Callable[[int], int] = int,
 ) -> Callable[..., Tensor]:
@@ -74,24 +75,27 @@ def _K_but(
 
     def K(g: Tensor, Y_max: float, S_min: float, S_max: float, zeta: float, depth: int) -> Tensor:
         Y, N = error(g), g.shape[1]
-        share = S_min + (S_max - S_min) * Y / largest(Y_max, float(Y.max()))
+        share = S_min + (S_max - S_min) * Y / largest(Y_max, Y)
         return rounded(N * share * zeta ** power(depth)).clamp(max=N)
 
     return K
 
 
-def _errors_of_five_sizes(N: int) -> Tensor:
-    return numbers(5, N) * torch.tensor([[1], [0.6], [0.3], [0.1], [0]])
+def _errors(samples: int, N: int, *settings: float) -> tuple[Any, ...]:
+    """A case with errors of several sizes. No K is so near a half that it could round both ways."""
+    g = numbers(samples, N) * torch.tensor([[0.6], [1], [0.3], [0.1], [0]])[:samples]
+    near = (_K_but(rounded=torch.frac)(g, *settings) - 0.5).abs().min() < 1e-3
+    return _errors(samples, N, *settings) if near else (g, *settings)
 
 
 TINYPROP_K = Exercise(
     solution=tinyprop_K,
     cases=lambda: [
         (torch.tensor([[1.0, -1] * 5, [0.5, -0.5] * 5, [0.0] * 10]), 10.0, 0.2, 0.8, 1.0, 0),
-        (_errors_of_five_sizes(100), 80.0, 0.1, 0.8, 0.9, 2),
-        (_errors_of_five_sizes(64), 5.0, 0.05, 0.5, 0.7, 1),
-        (_errors_of_five_sizes(30), 20.0, 0.0, 0.6, 0.5, 3),
-        (_errors_of_five_sizes(200), 70.0, 0.3, 1.0, 0.8, 0),
+        _errors(5, 100, 80.0, 0.1, 0.8, 0.9, 2),
+        _errors(4, 64, 5.0, 0.05, 0.5, 0.7, 1),
+        _errors(5, 30, 20.0, 0.0, 0.6, 0.5, 3),
+        _errors(5, 200, 70.0, 0.3, 1.0, 0.8, 0),
     ],
     hints=(
         "Start from `Y = g.abs().sum(dim=1)`. This batch may raise `Y_max`.",
@@ -110,8 +114,12 @@ TINYPROP_K = Exercise(
             largest=lambda old, _: old
         ),
         "That forgets earlier batches. Use the larger of Y_max and this batch's largest Y.": _K_but(
-            largest=lambda _, new: new
+            largest=lambda _, Y: Y.max()
         ),
+        "All samples share one Y_max, which includes the largest Y of the whole batch.": [
+            _K_but(largest=lambda old, Y: Y.clamp(min=old)),
+            _K_but(largest=lambda old, Y: Y.cummax(0).values.clamp(min=old)),
+        ],
         "That rounds down: long() and int() cut the fraction off. Call round() first.": _K_but(
             rounded=lambda K: K.floor().clamp(min=1)
         ),
@@ -143,7 +151,11 @@ SAMPLED = Exercise(
     cases=lambda: [
         (torch.tensor([1, -2, 0.5, 4, -0.5]), 2, torch.tensor([0.1, 0.4, 0.6, 0.9, 0.2])),
         (torch.tensor([9, -1, 0, 2.0]), 2, torch.tensor([0.7, 0.1, 0.3, 0.5])),
-        *((numbers(N) ** 3, K, torch.rand(N)) for N, K in [(12, 6), (200, 10), (50, 30)]),
+        # No tiny p is kept, for which an answer's guard such as p + 1e-6 would matter.
+        *(
+            (numbers(N) ** 3, K, torch.rand(N).clamp(min=0.02))
+            for N, K in [(12, 6), (200, 10), (50, 30)]
+        ),
     ],
     hints=(
         "`p` is in proportion to `g.abs()` and adds up to K, before it is capped at 1.",
@@ -182,7 +194,7 @@ def _reads_kept_rows_only(function: Function) -> None:
     units, weight = torch.randperm(1024)[:6].view(2, 3), torch.full((1024, 64), torch.nan)
     weight[units] = numbers(2, 3, 64)
     result, work = watch(lambda: function(numbers(2, 3), units, weight))
-    if torch.as_tensor(result).isnan().any() or work.written >= weight.numel():
+    if np.isnan(as_array(result)).any() or work.written >= weight.numel():
         raise Wrong(
             "it also reads the rows of weight that were not kept, as a dense product does, so it "
             "saves nothing. Pick out the rows in units first."
@@ -194,7 +206,7 @@ SUM_OF_ROWS = Exercise(
     rule=_reads_kept_rows_only,
     cases=lambda: [
         (numbers(b, K), torch.rand(b, N).argsort(dim=1)[:, :K], numbers(N, width))
-        for b, K, N, width in [(2, 2, 5, 3), (4, 1, 6, 6), (16, 5, 40, 12)]
+        for b, K, N, width in [(2, 2, 5, 3), (4, 1, 6, 6), (1, 3, 4, 2), (16, 5, 40, 12)]
     ],
     hints=(
         "Sample i needs only the rows `weight[units[i]]`, each times one of its values.",

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sparsegrad_lab.exercises.exercise import Exercise
+from sparsegrad_lab.exercises.task import Function
 
 
 def backward_work(K: Tensor, N: Tensor, cost: Tensor) -> Tensor:
@@ -51,11 +52,23 @@ def _runs(count: int) -> tuple[Tensor, Tensor]:
     return work, 0.6 + 0.2 * work + 0.1 * torch.rand(count)
 
 
+def _in_order(step: int) -> Function:
+    """A run is beaten only by those before it, once the runs are sorted by their work alone."""
+
+    def front(work: Tensor, accuracy: Tensor) -> list[bool]:
+        order = sorted(range(len(work))[::step], key=lambda i: float(work[i]))
+        seen = (order[: order.index(i) + 1] for i in range(len(work)))
+        return [bool(pareto_front(work[runs], accuracy[runs])[-1]) for runs in seen]
+
+    return front
+
+
 PARETO_FRONT = Exercise(
     solution=pareto_front,
     cases=lambda: [
         (torch.tensor([0.4, 0.1, 0.2, 0.8, 0.3]), torch.tensor([0.84, 0.7, 0.8, 0.83, 0.75])),
         (torch.tensor([0.1, 0.1, 0.2, 0.3, 0.3]), torch.tensor([0.7, 0.8, 0.8, 0.9, 0.9])),
+        (torch.tensor([0.3, 0.2, 0.1, 0.1]), torch.tensor([0.9, 0.8, 0.8, 0.7])),
         *map(_runs, (1, 12, 40)),
     ],
     hints=(
@@ -76,9 +89,15 @@ PARETO_FRONT = Exercise(
         "Every run beats itself here. To beat one, a run must be better in at least one way.": (
             lambda work, accuracy: torch.zeros_like(work, dtype=torch.bool)
         ),
-        "A run is also beaten by one that ties with it in one way and is better in the other.": (
-            lambda w, a: ~((w[:, None] < w) & (a[:, None] > a)).any(0)
-        ),
+        "A run is also beaten by one that ties with it in one way and is better in the other.": [
+            lambda w, a: ~((w[:, None] < w) & (a[:, None] > a)).any(0),
+            lambda w, a: ~((w[:, None] <= w) & (a[:, None] > a)).any(0),
+            lambda w, a: ~((w[:, None] < w) & (a[:, None] >= a)).any(0),
+        ],
+        "Of two runs with the same work, the more accurate one wins, whichever comes first.": [
+            _in_order(1),
+            _in_order(-1),
+        ],
     },
 )
 

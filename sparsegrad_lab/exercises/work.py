@@ -1,5 +1,6 @@
 """What an answer does while it runs, for the exercises whose text says how to get the numbers."""
 
+import tracemalloc
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ from sparsegrad_lab._undo import Undo
 
 @dataclass
 class Work:
-    written: int = 0  # numbers, in all the results of its ops
+    written: int = 0  # numbers, in all the dense results of its ops
     products: list[int] = field(default_factory=list)  # the FLOPs of each, outside backward
     replays: list[int] = field(default_factory=list)  # the FLOPs of each
 
@@ -28,7 +29,9 @@ class _Ops(OpWatcher):
         result, about = op(*args, **kwargs or {}), facts(op)
         if about.mixing == VIEW:
             return result
-        self.work.written += sum(tensor.numel() for tensor in tensors_in([result]))
+        self.work.written += sum(
+            t.numel() for t in tensors_in([result]) if t.layout is torch.strided
+        )
         flops = about.flops(args, result) if about.flops else 0
         # Backward runs with autograd off, and every kind of checkpoint turns it on to replay.
         replaying = backward_pass() is not None and torch.is_grad_enabled()
@@ -63,3 +66,15 @@ def watch(step: Callable[[], Any]) -> tuple[Any, Work]:
         undo.push(_WholeEinsums(work))
         undo.push(_Ops(work))
         return step(), work
+
+
+def bytes_outside_torch(step: Callable[[], Any]) -> int:
+    """The most that NumPy and Python hold while `step` runs, which `watch` cannot see."""
+    with Undo() as undo, undo:
+        if not tracemalloc.is_tracing():
+            undo.add(tracemalloc.stop)
+            tracemalloc.start()
+        tracemalloc.reset_peak()
+        before = tracemalloc.get_traced_memory()[0]
+        step()
+        return tracemalloc.get_traced_memory()[1] - before

@@ -2,7 +2,7 @@
 
 import ast
 import html
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import nbformat
@@ -25,6 +25,7 @@ LESSONS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))[1:]
 each_exercise = pytest.mark.parametrize("name", NAMES)
 
 
+@cache
 def cells(path):
     return [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
 
@@ -143,6 +144,8 @@ SLIPS = [
     ("sliced_mlp", "return sum", "return list", "must return one tensor"),
     ("sliced_mlp", "F.linear(x, U, c)", "x @ U.T", "bias c"),
     ("sliced_mlp", "in slices)", "in slices if len(weights[0]) == size)", "short last slice"),
+    ("sliced_mlp", "U, c)), D", 'U, c), approximate="tanh"), D', "approximation by tanh"),
+    ("sliced_mlp", "return sum", "with torch.no_grad(): return sum", "no detach()"),
     ("sliced_mlp", "F.gelu", "F.relu", "outlined entries of the output"),
     ("logit_bytes", "3 * 4", "4", "one copy"),
     ("logit_bytes", "3 * 4", "16", "four copies"),
@@ -150,7 +153,13 @@ SLIPS = [
     ("tiled_loss", "(targets != -100).sum()", "len(h)", "Padding is counted"),
     ("tiled_loss", " / (targets != -100).sum()", "", "This is the sum"),
     ("tiled_loss", "(targets != -100).sum()", "(len(h) - 1)", "is wrong on 2 of 3"),
-    ("loss_shares", "part != -100", "part > 0", "is wrong on"),
+    ("tiled_loss", "targets != -100", "targets > 0", "a word like any other"),
+    ("tiled_loss", ', reduction="sum")', ") * (targets >= 0).sum()", "all padding has no mean"),
+    ("tiled_loss", "total = total", "if wanted.max() < 0: break\n        total = total", "stops"),
+    ("tiled_loss", "h @ W.T", "h.numpy() @ W.numpy().T", "use no NumPy"),
+    ("loss_shares", "part != -100", "part > 0", "a word like any other"),
+    ("loss_shares", "-100).sum()", "-100).cumprod(1).sum()", "Padding may come first"),
+    ("loss_shares", "split(size)", "chunk((len(targets) + size - 1) // size)", "Use split"),
     ("tiled_loss", ', reduction="sum"', "", "mean of the tiles' means"),
     ("tiled_loss", "total + ", "", "Only the last tile"),
     ("tiled_loss", "W.T", "W", "h @ W.T"),
@@ -178,6 +187,8 @@ SLIPS = [
     ("tinyprop_K", ".sum(dim=1)", ".mean(dim=1)", "not their mean"),
     ("tinyprop_K", "g.abs()", "g", "magnitudes"),
     ("tinyprop_K", "Y.max().clamp(min=Y_max)", "Y_max", "include this batch"),
+    ("tinyprop_K", "Y.max()", "Y.cummax(0).values", "share one Y_max"),
+    ("tinyprop_K", "Y.max()", "Y[0]", "is wrong on"),
     ("tinyprop_K", ".clamp(min=Y_max)", "", "forgets earlier"),
     ("tinyprop_K", ".round()", "", "rounds down"),
     ("tinyprop_K", ".clamp(1, N)", "", "at least 1"),
@@ -197,6 +208,7 @@ SLIPS = [
     ("pareto_front", "= work) & (accuracy[:, None] >=", " work) & (accuracy[:, None] >", "ties"),
     ("sum_of_rows", "values[:, :, None] * ", "", "multiplied by its value"),
     ("sum_of_rows", ".sum(dim=1)", "[:, -1]", "replaces the one before"),
+    ("sum_of_rows", "dim=1)", "dim=1).squeeze()", "is (2,), and should be (1, 2)"),
     ("sum_of_rows", "dim=1", "dim=0", "sums over the samples"),
     ("sum_of_rows", "* weight[units]", "* weight.T[units]", "a row of it"),
     ("sum_of_rows", ".sum(dim=1)", "", "shape of the result is (2, 2, 3), and should be (2, 3)"),
@@ -209,6 +221,9 @@ SLIPS = [
     ),
     ("retro_forward", "name not in stored", "name in recipes", "replayed 'a'"),
     ("retro_forward", "in parents", "in parents[::-1]", "wrong order"),
+    ("retro_forward", "in parents", "in sorted(parents)", "wrong order"),
+    ("retro_forward", "in parents", "in dict.fromkeys(parents)", "the same one twice"),
+    ("retro_forward", "in parents", "in parents[:2]", "any number of parents"),
     ("n_required", "counts[node] and ", "", "nobody reads"),
     ("n_required", " and recompute[node]", "", "Computed node"),
     ("n_required", "+= 1", "+= counts[node]", "replayed once"),
@@ -249,12 +264,15 @@ SLIPS = [
     ("clipped_sum", ".clamp(max=1)", "", "scales small gradients up"),
     ("clipped_sum", "@ x", "@ (scale[:, None] * x)", "twice"),
     ("clipped_sum", "(max_norm / norms).clamp(max=1)", "norms <= max_norm", "dropped"),
+    ("clipped_sum", "(max_norm / norms).clamp(max=1)", "norms.clamp(max=max_norm) / norms", "of 0"),
     ("clipped_sum", "max=1", "min=1", "from below"),
     ("clipped_sum", "max_norm / norms", "norms / max_norm", "upside down"),
     ("clipped_sum", "/ norms", "/ g.norm(dim=1) / x.norm(dim=1)", "include the bias"),
     ("clipped_sum", "@ x", "@ x / len(x)", "the mean"),
     ("clipped_sum", "(scale[:, None] * g).T @ x", "x.T @ (scale[:, None] * g)", "transposed"),
     ("block_product", "layout.nonzero()", "layout.T.nonzero().flip(1)", "row by row"),
+    ("block_product", "len(layout)", "(layout.nonzero()[-1, 0] + 1)", "an empty one at the end"),
+    ("grouped_gradient", "total = 0", "total = torch.zeros(3)", "must match"),
     ("block_product", "W.T", "W", "multiply by W.T"),
     ("block_product", "+=", "=", "Add them up"),
     ("block_product", "(k, c)", "(c, k)", "rows are the output's slices"),
@@ -325,7 +343,7 @@ class RealThing:
         whole, own = (
             torch.autograd.grad(y, logits)[0] for y in (F.cross_entropy(logits, targets), parts)
         )
-        return (whole / own)[::size, 0, 0].float()
+        return (whole / own)[::size, 0].nanmean(1).float()
 
     def keep_largest(g, K):
         rows = []
@@ -413,7 +431,7 @@ class RealThing:
         return torch.autograd.grad(gate * x @ W.T, gate, g)[0]
 
     def grouped_gradient(pairs, group_size):
-        total = torch.zeros(pairs[0][0].shape[1], 3)
+        total = torch.zeros([tensor.shape[1] for tensor in pairs[0]])
         while group := pairs[-group_size:]:
             total.addmm_(torch.vstack([g for g, _ in group]).T, torch.vstack([x for _, x in group]))
             pairs = pairs[:-group_size]

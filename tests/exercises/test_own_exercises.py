@@ -94,7 +94,7 @@ def test_any_kind_of_exercise_is_marked_and_drawn(right, cases):
         ({"cases": list}, r"cases must return a list of argument tuples.*got \[\]"),
         ({"cases": lambda: [torch.ones(2)]}, r"argument tuples.*got \[\[1, 1\]\]"),
         ({"cases": lambda: [(1,)]}, r"solution must solve \(1\), but it raised TypeError"),
-        ({"solution": lambda g, x: (g, x)}, "solution must solve.*one tensor"),
+        ({"solution": lambda g, x: (g, x[0])}, "solution must solve.*one shape"),
     ],
 )
 def test_an_author_s_fault_is_raised_and_not_blamed_on_the_answer(fields, message):
@@ -116,6 +116,43 @@ def test_a_rule_fails_an_answer_by_an_assertion_or_by_false():
         assert f"gets the right numbers, but {reason}" in check(looping, exercise).message
     with pytest.raises(ValueError, match="has hints, got relu_backward"):
         hint(exercise)
+
+
+def test_rounding_fails_no_right_answer_on_any_seed():
+    """Tenths often add up to 0 or to a half, where the order of the sum decides the result."""
+
+    def tenths():
+        return [(torch.randint(-30, 31, (6,)) / 10,)]
+
+    def rounded_sum(x):
+        return x.sum().round().long()
+
+    def backwards(x):
+        return round(float(sum(x.flip(0))))
+
+    exercise, differing = Exercise(solution=rounded_sum, cases=tenths), 0
+    for seed in range(200):
+        torch.manual_seed(seed)
+        differing += backwards(*(case := tenths()[0])) != rounded_sum(*case)
+        assert check(backwards, exercise, seed=seed).passed, seed
+    assert differing
+    assert torch.get_default_dtype() == torch.float32
+
+
+def test_a_rare_mistake_and_an_inexact_formula_are_not_taken_for_rounding():
+    def wrong_above_2(g, x):
+        return relu_backward(g, x) * (x < 2)
+
+    exercise = Exercise(solution=relu_backward, cases=lambda: pairs()[:1])
+    seen = []
+    for seed in range(30):
+        torch.manual_seed(seed)
+        seen.append(bool((pairs()[0][1] >= 2).any()))
+        assert check(wrong_above_2, exercise, seed=seed).passed != seen[-1]
+    assert any(seen)
+
+    variance = Exercise(solution=torch.var, cases=lambda: [(1000 + torch.randn(50),)])
+    assert not check(lambda x: (x.square().sum() - x.sum() ** 2 / 50) / 49, variance).passed
 
 
 def test_a_seed_decides_the_cases():

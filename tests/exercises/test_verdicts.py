@@ -1,8 +1,10 @@
 """Whole answers as students write them: which pass, and what the others are told."""
 
 import math
+from fractions import Fraction
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -105,6 +107,104 @@ def test_a_replay_behind_a_stored_node_is_needless():
         return stored[name]
 
     assert "'a', which 'd' does not need" in fault(retro_forward, "retro_forward")
+
+
+def test_slots_that_are_kept_as_a_stack():
+    def stored_bytes(actions, sizes):
+        stack, totals = sizes[:1], []
+        for move, i in actions:
+            stack = (
+                [*stack, sizes[i]] if move == "store" else stack[:-1] if move == "free" else stack
+            )
+            totals.append(sum(stack))
+        return totals
+
+    assert "need not be the newest" in fault(stored_bytes, "stored_bytes")
+
+
+@pytest.mark.parametrize("tie", [lambda i, a: i, lambda i, a: -i, lambda i, a: -a])
+def test_a_front_by_sorting_must_put_the_more_accurate_of_two_runs_first(tie):
+    def pareto_front(work, accuracy):
+        runs = list(zip(work.tolist(), accuracy.tolist(), strict=True))
+        front, best = [False] * len(runs), (0, 0)
+        for i in sorted(range(len(runs)), key=lambda i: (runs[i][0], tie(i, runs[i][1]))):
+            if runs[i][1] > best[1] or runs[i] == best:
+                front[i], best = True, runs[i]
+        return front
+
+    by_accuracy = tie(0, 1) == -1
+    assert ("is right" if by_accuracy else "whichever comes first") in check(pareto_front).message
+
+
+# Other types, and rounding
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        list,
+        torch.Tensor.double,
+        torch.Tensor.tolist,
+        torch.Tensor.to_sparse,
+        lambda y: y.flip(0).numpy()[::-1],
+        lambda y: tuple(y.numpy()),
+        lambda y: [[[*map(Fraction, row)] for row in matrix] for matrix in y.tolist()],
+    ],
+)
+def test_a_result_may_have_any_type_that_holds_its_numbers(convert):
+    passes(lambda g, x: convert(torch.einsum("bo,bi->boi", g, x) * len(g)), "outer_products")
+    assert "Multiply that back" in fault(
+        lambda g, x: convert(torch.einsum("bo,bi->boi", g, x)), "outer_products"
+    )
+
+
+def K_by_floats(g, Y_max, S_min, S_max, zeta, depth):
+    Y = [math.fsum(map(abs, row)) for row in g.tolist()]
+    shares = (np.interp(y, [0, max(Y_max, *Y)], [S_min, S_max]) * zeta**depth for y in Y)
+    return [max(1, int(share * g.shape[1] + 0.5)) for share in shares]
+
+
+def guarded_sampler(g, K, u):
+    p = (K * F.normalize(g.abs(), 1, 0)).clamp(max=1)
+    return g * (u < p) / (p + 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "seeds"),
+    [
+        ("gate_gradient", lambda g, x, W, _: (g * (x @ W.T)).sum(), [31, 456]),
+        ("gate_gradient", lambda g, x, W, _: np.einsum("bo,bi,oi", g, x, W), [31, 372]),
+        ("gate_gradient", lambda g, x, W, _: (g.T @ x).view(1, -1) @ W.flatten(), [0]),
+        ("tinyprop_K", K_by_floats, range(100)),
+        ("sampled", guarded_sampler, range(100)),
+    ],
+)
+def test_a_right_answer_passes_where_a_sum_cancels_or_a_guard_shows(name, answer, seeds):
+    assert [seed for seed in seeds if not check(answer, name, seed=seed)] == []
+
+
+# tiled_loss
+
+
+def summed(h, W, targets):
+    return F.cross_entropy(h @ W.T, targets, reduction="sum")
+
+
+@pytest.mark.parametrize(
+    "tile",
+    [
+        lambda h, W, t: summed(h[t >= 0], W, t[t >= 0]),
+        lambda h, W, t: summed(h.double(), W.double(), t),
+        lambda h, W, t: F.cross_entropy((h[:, None] * W).sum(-1), t, reduction="sum"),
+        lambda h, W, t: F.cross_entropy(h @ W.T, t) * (t >= 0).sum() if t.max() >= 0 else 0,
+    ],
+)
+def test_a_loss_that_copes_with_a_tile_of_padding_passes(tile):
+    def tiled_loss(h, W, targets, size):
+        tiles = zip(h.split(size), targets.split(size), strict=True)
+        return sum(checkpoint(tile, rows, W, t) for rows, t in tiles) / (targets >= 0).sum()
+
+    passes(tiled_loss, "tiled_loss")
 
 
 # tiled_linear
@@ -306,7 +406,13 @@ def filled_in(weight, layout):
     return blocks.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
-@pytest.mark.parametrize("answer", [all_blocks_at_once, padded_blocks])
+def by_a_sparse_tensor(x, weight, layout):
+    rows, size = layout.to_sparse_csr(), (len(layout) * weight.shape[1], x.shape[1])
+    return (torch.sparse_bsr_tensor(rows.crow_indices(), rows.col_indices(), weight, size) @ x.T).T
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("answer", [all_blocks_at_once, padded_blocks, by_a_sparse_tensor])
 def test_a_product_of_the_stored_blocks_passes(answer):
     passes(answer, "block_product")
 
@@ -327,6 +433,7 @@ def test_a_dense_weight_with_zero_blocks_fails(multiply):
         lambda g, x: [math.hypot(a.norm() * b.norm(), a.norm()) for a, b in zip(g, x, strict=True)],
         lambda g, x: (torch.einsum("bo,bi,bo,bi->b", g, x, g, x) + (g * g).sum(1)).sqrt(),
         lambda g, x: (g @ g.T * (x @ x.T + 1)).diag().sqrt(),
+        lambda g, x: np.linalg.norm(g, axis=1) * np.sqrt(np.einsum("bi,bi->b", x, x) + 1),
     ],
 )
 @pytest.mark.parametrize("optimized", [False, True])
@@ -346,6 +453,7 @@ def clipped(total):
         lambda c, g, x: g.T @ c.diag() @ x,
         lambda c, g, x: torch.stack([c[b] * g[b] for b in range(len(g))], dim=1) @ x,
         lambda c, g, x: torch.stack([(c * column) @ x for column in g.T]),
+        lambda c, g, x: ((g.numpy().T * c.numpy()) @ x.double().numpy()).tolist(),
     ],
 )
 def test_a_clipped_sum_from_the_factors_passes(total):
@@ -359,6 +467,7 @@ def test_a_clipped_sum_from_the_factors_passes(total):
         lambda g, x: g[:, :, None] @ x[:, None],
         partial(torch.einsum, "bo,bi->boi"),
         torch.vmap(torch.outer),
+        lambda g, x: torch.from_numpy(np.einsum("bo,bi->boi", g, x)),
         partial(map, torch.outer),  # one at a time
     ],
 )
@@ -392,6 +501,19 @@ def grouped(product, cut=torch.split):
 )
 def test_one_product_for_each_group_passes(product):
     passes(grouped(product), "grouped_gradient")
+
+
+def test_products_that_cannot_be_counted_are_told_to_use_torch():
+    in_numpy = grouped(lambda g, x: g.numpy().T @ x.numpy())
+    assert "Use torch's @" in broken_rule(in_numpy, "grouped_gradient")
+
+
+def test_an_answer_may_use_up_its_list_of_pairs():
+    def grouped_gradient(pairs, size):
+        taken = [pairs.pop(0) for _ in range(len(pairs))]
+        return grouped(lambda g, x: g.T @ x)(taken, size)
+
+    passes(grouped_gradient, "grouped_gradient")
 
 
 @pytest.mark.parametrize(
