@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 IMPORTS = "from sparsegrad_lab.labs import *\n"
 LAPTOP = {"size": (1024, 768), "density": 2}
 NOTE = "bring the lab to life"
-# Blocks the page just as it begins to load a widget's script. anywidget and JupyterLab wait for 2 s.
+# Blocks the page as it begins to load a widget's script. anywidget and JupyterLab wait for 2 s.
 STALL = """{
     const address = URL.createObjectURL;
     URL.createObjectURL = (blob) => {
