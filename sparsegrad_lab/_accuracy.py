@@ -10,12 +10,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sparsegrad_lab.batches import LossFn, class_axes, labels_of, own_loss, scores
+from sparsegrad_lab.batches import DefaultLoss, LossFn, class_axes, labels_of, scores
 
 
-def _is_torch_loss(output: Any, loss_fn: LossFn | None) -> bool:
-    if loss_fn is None:
-        return own_loss(output) is None
+def _is_torch_loss(loss_fn: LossFn) -> bool:
     function = getattr(loss_fn, "func", loss_fn)  # inside a partial
     return function in (F.cross_entropy, F.nll_loss) or type(function) in (
         nn.CrossEntropyLoss,
@@ -23,19 +21,23 @@ def _is_torch_loss(output: Any, loss_fn: LossFn | None) -> bool:
     )
 
 
-def hits(output: Any, inputs: Any, targets: Any, loss_fn: LossFn | None) -> tuple[float, int]:
+def hits(output: Any, inputs: Any, targets: Any, loss_fn: LossFn) -> tuple[float, int]:
     """How many labels the highest score got right, and of how many. Ignored ones do not count."""
     labels = labels_of(inputs, targets)
     found = scores(output)
     if not isinstance(labels, Tensor) or labels.is_floating_point() or found is None:
         return math.nan, 0
-    axes = class_axes(found, labels)
-    as_in_torch = isinstance(output, Tensor) and axes == [1]
-    is_clear = labels.dim() == 1 or as_in_torch or _is_torch_loss(output, loss_fn)
-    if not (axes and is_clear) or (classes := found.shape[axes[0]]) < 2:
+    axes = class_axes(output, labels)
+    if isinstance(loss_fn, DefaultLoss) and loss_fn.axis is not None:
+        axis = loss_fn.axis
+    elif _is_torch_loss(loss_fn) or labels.dim() == 1 or (found is output and axes == [1]):
+        axis = 1
+    else:
+        return math.nan, 0
+    if axis not in axes or (classes := found.shape[axis]) < 2:
         return math.nan, 0
     options = getattr(loss_fn, "keywords", {})
     ignored = getattr(loss_fn, "ignore_index", options.get("ignore_index", -100))
     labels = labels.long()
     counts = (labels >= 0) & (labels < classes) & (labels != ignored)
-    return int((counts & (found.argmax(axes[0]) == labels)).sum()), int(counts.sum())
+    return int((counts & (found.argmax(axis) == labels)).sum()), int(counts.sum())

@@ -2,7 +2,7 @@
 
 A model's *inputs* are a tensor, a tuple or list of arguments, or a mapping of keywords, such as a
 tokenizer returns. A *batch* is a pair (inputs, targets), or else inputs alone, for a model that
-computes its own loss.
+computes its own loss. `DefaultLoss` is the one rule for the loss when the user gives none.
 """
 
 import statistics
@@ -10,8 +10,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 LossFn = Callable[[Any, Any], Tensor]  # of the model's output and the targets
 
@@ -19,7 +21,8 @@ LossFn = Callable[[Any, Any], Tensor]  # of the model's output and the targets
 def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
-    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
+    are_several = isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
+    return tuple(inputs) if are_several else (inputs,), {}
 
 
 def forward(model: Callable[..., Any], inputs: Any) -> Any:
@@ -38,34 +41,55 @@ def labels_of(inputs: Any, targets: Any) -> Any:
     return inputs.get("labels") if targets is None and isinstance(inputs, Mapping) else targets
 
 
-def each_tensor(change: Callable[[Tensor], Any], value: Any) -> Any:
-    """`value` with each tensor changed. A mapping comes back as a dict, and other values as is."""
-    if isinstance(value, Tensor):
+def each_value(change: Callable[[Any], Any], value: Any, kind: Any) -> Any:
+    """`value` with each part of this `kind` changed. A mapping comes back as a dict."""
+    if isinstance(value, kind):
         return change(value)
     if isinstance(value, Mapping):
-        return {key: each_tensor(change, item) for key, item in value.items()}
+        return {key: each_value(change, item, kind) for key, item in value.items()}
     if not isinstance(value, tuple | list):
         return value
-    items = [each_tensor(change, item) for item in value]
+    items = [each_value(change, item, kind) for item in value]
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 
+def each_tensor(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` with each tensor changed."""
+    return each_value(change, value, Tensor)
+
+
+def _parts(value: Any, kind: Any) -> list[Any]:
+    if isinstance(value, kind):
+        return [value]
+    items = value.values() if isinstance(value, Mapping) else value
+    is_nested = isinstance(value, Mapping | tuple | list)
+    return [part for item in items for part in _parts(item, kind)] if is_nested else []
+
+
 def tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
     has_fields = is_dataclass(value) and not isinstance(value, Mapping)
-    each_tensor(
-        found.append, [getattr(value, f.name) for f in fields(value)] if has_fields else value
-    )
-    return found
+    return _parts([getattr(value, f.name) for f in fields(value)] if has_fields else value, Tensor)
 
 
 def count(value: Any) -> int:
     """The number of samples: the length that most of its tensors have, or 0 if none has one."""
+    for packed in _parts(value, PackedSequence):
+        return int(packed.batch_sizes[0])
     return statistics.mode([len(tensor) for tensor in tensors(value) if tensor.dim()] or [0])
+
+
+def refuse_packed(value: Any) -> None:
+    """Raise a TypeError for a PackedSequence, whose rows are time steps and not samples."""
+    if _parts(value, PackedSequence):
+        raise TypeError(
+            "inputs must be tensors that can be cut into samples, got a PackedSequence; pass the "
+            "padded sequences and a tensor of their lengths, and pack them inside the model"
+        )
 
 
 def take(value: Any, index: Any) -> Any:
     """These samples. A tensor of another length, such as a causal mask, belongs to them all."""
+    refuse_packed(value)
     samples = count(value)
     return each_tensor(lambda x: x[index] if x.shape[:1] == (samples,) else x, value)
 
@@ -93,30 +117,136 @@ def scores(output: Any) -> Tensor | None:
     return next((tensor for tensor in tensors(output) if tensor.dim()), None)
 
 
-def class_axes(scores: Tensor, labels: Tensor) -> list[int]:
-    """Where the classes may lie, going by the shapes: second, as torch has them, or last."""
-    shape, axes = scores.shape, {1, scores.dim() - 1} if scores.dim() > 1 else set()
-    return [axis for axis in sorted(axes) if shape[:axis] + shape[axis + 1 :] == labels.shape]
+def class_axes(output: Any, labels: Tensor) -> list[int]:
+    """Where the classes of the output's scores may lie: second, as torch has them, or last."""
+    if (found := scores(output)) is None or found.dim() < 2:
+        return []
+    shape, axes = found.shape, sorted({1, found.dim() - 1})
+    axes = [axis for axis in axes if shape[:axis] + shape[axis + 1 :] == labels.shape]
+    # A `ModelOutput` is a mapping with attributes, and its logits are (batch, tokens, classes).
+    is_model_output = isinstance(output, Mapping) and hasattr(output, "logits")
+    return [2] if is_model_output and axes == [1, 2] else axes
 
 
-def cross_entropy(scores: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
-    """torch's, which also takes the classes last where they cannot be second."""
-    axes = class_axes(scores, targets)
-    scores = scores.movedim(-1, 1) if axes and axes[0] > 1 else scores
-    return F.cross_entropy(scores, targets, reduction=reduction)
+def _needs_loss_fn(output: Any, targets: Any, reason: str) -> ValueError:
+    def describe(x: Any) -> str:
+        return f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"{x!r:.60}"
+
+    return ValueError(
+        f"loss_fn is None, and no default loss fits the output, {describe(scores(output))}, and "
+        f"the targets, {describe(targets)}: {reason}"
+    )
 
 
-def loss_of(
-    output: Any, targets: Any, loss_fn: LossFn | None, usual: LossFn = cross_entropy
+def cross_entropy(
+    output: Any, targets: Tensor, reduction: str = "mean", axis: int | None = None
 ) -> Tensor:
-    """By `loss_fn`. With none, the model's own, or else the `usual` one of its scores."""
-    if loss_fn is not None:
-        return loss_fn(output, targets)
-    if (loss := own_loss(output, anywhere=targets is None)) is not None:
-        return loss
-    if targets is None or (found := scores(output)) is None:
-        raise ValueError(
-            f"loss_fn is None, and the model returned a {type(output).__name__} with no loss; put "
-            "the labels among its inputs, or give (inputs, targets), or pass a loss_fn"
+    """The cross-entropy of the output's scores. `axis` has the classes if the shapes allow two."""
+    found: Any = scores(output)
+    if targets.is_floating_point():
+        axes = [1] if found.shape == targets.shape else []
+    else:
+        axes, targets = class_axes(output, targets), targets.long()
+    if not axes or found.shape[axes[0]] < 2:
+        raise _needs_loss_fn(
+            output,
+            targets,
+            "cross-entropy needs a score for each of two or more classes, for each label. For one "
+            "score a target, pass loss_fn=nn.BCEWithLogitsLoss() or loss_fn=nn.MSELoss()",
         )
-    return usual(found, targets)
+    if (axis := axes[0] if len(axes) == 1 else axis) is None:
+        raise _needs_loss_fn(
+            output,
+            targets,
+            "the classes could be the second dimension or the last. Pass loss_fn=F.cross_entropy "
+            "for the second, or a loss_fn that calls logits.movedim(-1, 1) first for the last",
+        )
+    return F.cross_entropy(
+        found.movedim(axis, 1) if axis > 1 else found, targets, reduction=reduction
+    )
+
+
+def squared_error(output: Any, targets: Tensor, reduction: str = "mean") -> Tensor:
+    """The squared error of the output's scores. A column of scores fits a vector of targets."""
+    found: Any = scores(output)
+    if found.shape not in (targets.shape, (*targets.shape, 1), targets.squeeze(-1).shape):
+        raise _needs_loss_fn(
+            output,
+            targets,
+            "the squared error needs equal shapes. Give labels as integers, or pass a loss_fn",
+        )
+    dtype = torch.promote_types(found.dtype, torch.float32)
+    return F.mse_loss(found.to(dtype), targets.to(dtype).reshape(found.shape), reduction=reduction)
+
+
+def _loss_for(targets: Any) -> Callable[..., Tensor] | None:
+    """The loss that these targets call for, or None if they leave it open."""
+    if not isinstance(targets, Tensor) or targets.is_complex():
+        return None
+    if not targets.is_floating_point():
+        return cross_entropy
+
+    def are_probabilities(dim: int) -> bool:
+        has_classes = targets.dim() > 1 and targets.shape[dim] > 1 and targets.min() >= 0
+        return bool(has_classes and ((targets.sum(dim) - 1).abs() < 0.01).all())
+
+    if targets.numel() and are_probabilities(1):
+        return cross_entropy
+    is_open = ((targets == 0) | (targets == 1)).all() or are_probabilities(-1)
+    return None if is_open else squared_error
+
+
+class DefaultLoss:
+    """The `loss_fn(output, targets)` of a batch for which the user gave none.
+
+    It is the model's own loss if there is one. Otherwise it is the cross-entropy for integer labels
+    and for probabilities of classes, and the mean squared error for other real numbers. `earlier`
+    is the loss of the batch before, so that a run keeps to one loss and to one axis of classes.
+    """
+
+    def __init__(self, inputs: Any, targets: Any, earlier: "DefaultLoss | None" = None) -> None:
+        self.has_targets = targets is not None
+        # A model that was not shown the targets cannot have computed a loss from them.
+        shown = (x for x in arguments(inputs)[0][1:] if isinstance(x, Tensor))
+        self.model_has_labels = (
+            not isinstance(targets, Tensor)
+            or labels_of(inputs, None) is not None
+            or any(x.device == targets.device and torch.equal(x, targets) for x in shown)
+        )
+        self.of_scores = _loss_for(targets)
+        self.axis: int | None = earlier.axis if earlier else None
+        if earlier and earlier.of_scores not in (None, self.of_scores):
+            self.of_scores = squared_error if earlier.of_scores is squared_error else None
+
+    def own(self, output: Any) -> Tensor | None:
+        """The model's own loss, or None. A number ahead of the scores may be a mere penalty."""
+        is_sure = self.model_has_labels or _field(output, "loss") is not None
+        if is_sure or scores(output) is None:
+            return own_loss(output, anywhere=not self.has_targets)
+        return None
+
+    def __call__(self, output: Any, targets: Any) -> Tensor:
+        if (loss := self.own(output)) is not None:
+            return loss
+        if targets is None or scores(output) is None:
+            raise ValueError(
+                f"loss_fn is None, and the model returned a {type(output).__name__} with no loss; "
+                "put the labels among its inputs, or give (inputs, targets), or pass a loss_fn"
+            )
+        if self.of_scores is None:
+            raise _needs_loss_fn(
+                output,
+                targets,
+                "these targets could call for several losses. Pass one, such as "
+                "loss_fn=nn.BCEWithLogitsLoss() for targets of 0 and 1, or loss_fn=nn.MSELoss()",
+            )
+        if self.of_scores is squared_error:
+            return squared_error(output, targets)
+        if len(axes := class_axes(output, targets)) == 1:
+            self.axis = axes[0]
+        return cross_entropy(output, targets, axis=self.axis)
+
+
+def loss_of(output: Any, targets: Any, loss_fn: LossFn | None) -> Tensor:
+    """The loss by `loss_fn`, or by the default rule if that is None."""
+    return (DefaultLoss(None, targets) if loss_fn is None else loss_fn)(output, targets)

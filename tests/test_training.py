@@ -1,9 +1,13 @@
 import copy
 import math
+import signal
 import statistics
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
+from common import allocator_peak
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, Subset, TensorDataset
@@ -80,26 +84,91 @@ def test_a_seed_repeats_a_run_and_modes_and_random_state_return(capsys):
     assert "6/6" in capsys.readouterr().err
 
 
-def test_an_interrupt_restores_everything_and_loses_nothing():
-    model = sg.sparsify(
-        nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4)), sg.Fixed(0.5)
-    )
-    optimizer = torch.optim.SGD(model.eval().parameters(), 0.1, momentum=0.9)
-    before, reached = copy.deepcopy(model.state_dict()), []
+def state_of(model, optimizer):
+    return copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"]))
 
-    def loss_fn(outputs, targets):
-        reached.append(copy.deepcopy(model.state_dict()))
-        if len(reached) == 3:
-            raise KeyboardInterrupt
-        return nn.functional.cross_entropy(outputs, targets)
 
-    with pytest.raises(KeyboardInterrupt) as caught:
-        sg.fit(model, points(64), optimizer=optimizer, loss_fn=loss_fn, progress=False)
-    assert_close(model.state_dict(), before)
-    assert_close(caught.value.state_dict, reached[-1])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize("where", ["forward", "backward", "callback"])
+def test_a_stop_or_an_error_keeps_the_last_whole_update(error, where):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+    twin, batches, done = copy.deepcopy(model), list(DataLoader(points(40), 8)), []
+    optimizer, plain = (torch.optim.Adam(each.parameters(), 0.1) for each in (model.eval(), twin))
+    for inputs, targets in batches[:3]:
+        plain.zero_grad()
+        nn.functional.cross_entropy(twin(inputs), targets).backward()
+        plain.step()
+
+    def fail(place, *_):
+        if place == where and len(done) == 3:
+            raise error
+
+    model.register_forward_hook(partial(fail, "forward"))
+    model[0].weight.register_hook(partial(fail, "backward"))
+    with pytest.raises(error):
+        sg.fit(
+            model,
+            batches,
+            optimizer=optimizer,
+            callback=lambda p: (done.append(p), fail("callback")),
+        )
+    assert_close(state_of(model, optimizer), state_of(twin, plain))
     assert not model.training
-    assert not optimizer.state
-    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_ctrl_c_waits_for_an_update_that_has_begun():
+    class Interrupted(torch.optim.SGD):
+        def step(self):
+            signal.raise_signal(signal.SIGINT)
+            super().step()
+
+    model, (x, y) = nn.Linear(4, 4), points(8).tensors
+    gradients = torch.autograd.grad(nn.functional.cross_entropy(model(x), y), [*model.parameters()])
+    expected = [p - 0.5 * g for p, g in zip(model.parameters(), gradients, strict=True)]
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            sg.fit(model, [(x, y)], optimizer=Interrupted(model.parameters(), 0.5), progress=False)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert_close([*model.parameters()], expected)
+
+
+def test_fit_runs_in_another_thread():
+    with ThreadPoolExecutor(1) as pool:
+        history = pool.submit(sg.fit, nn.Linear(4, 4), points(8), lr=0.1, progress=False).result()
+    assert history.train[2].loss < history.train[0].loss
+
+
+def test_fit_copies_no_parameter():
+    model = nn.Sequential(nn.Embedding(2**14, 64).requires_grad_(False), nn.Linear(64, 2))
+    batch = torch.arange(8), torch.arange(8) % 2
+
+    def stop(progress):
+        raise ZeroDivisionError
+
+    def run():
+        sg.fit(model, [batch], progress=False)
+        with pytest.raises(ZeroDivisionError):
+            sg.fit(model, [batch], progress=False, callback=stop)
+
+    assert allocator_peak(run) < model[0].weight.nbytes / 100
+
+
+def test_fit_under_autocast_sees_each_update():
+    model, batch = nn.Linear(4, 4), points(16).tensors
+    twin = copy.deepcopy(model)
+    with torch.autocast("cpu"):
+        sg.fit(model, [batch], optimizer=torch.optim.SGD(model.parameters(), 1), progress=False)
+    plain = torch.optim.SGD(twin.parameters(), 1)
+    for _ in range(3):
+        plain.zero_grad()
+        with torch.autocast("cpu"):
+            loss = nn.functional.cross_entropy(twin(batch[0]), batch[1])
+        loss.backward()
+        plain.step()
+    assert_close(model.state_dict(), twin.state_dict())
 
 
 def test_bad_arguments_are_named():

@@ -12,7 +12,7 @@ from sparsegrad_lab.batches import arguments, tensors
 from sparsegrad_lab.checkpointing import chains
 from sparsegrad_lab.checkpointing.assumptions import Assumptions
 from sparsegrad_lab.checkpointing.fitted import fitted, fitted_class, given, own
-from sparsegrad_lab.checkpointing.floor import BudgetTooSmall
+from sparsegrad_lab.checkpointing.floor import BudgetTooSmall, unit_hint
 from sparsegrad_lab.checkpointing.plans import ChainPlan, Plan
 from sparsegrad_lab.checkpointing.rehearsal import OutputLoss, Rehearsal, rehearsing
 from sparsegrad_lab.checkpointing.search import Search
@@ -54,6 +54,10 @@ def fit_budget(
             f"{example!r:.80}"
         )
     if isinstance(budget_bytes, float) and budget_bytes < float("inf"):
+        if 0 < budget_bytes < 1024:
+            raise ValueError(
+                f"budget_bytes is too small, got {budget_bytes}. {unit_hint(budget_bytes)}"
+            )
         budget_bytes = int(budget_bytes)  # 1.5 * 2**20 is a natural thing to write
     budget = _checks.integer("budget_bytes", budget_bytes, 0)
     model, args = given(model), arguments(example)[0]

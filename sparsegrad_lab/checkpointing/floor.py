@@ -27,6 +27,11 @@ def explain(where: str, kinds: Mapping[str, int]) -> str:
     return f"The floor is set at {where}, by {parts}. {advice}"
 
 
+def unit_hint(budget: float) -> str:
+    """The advice for a budget so small that it must have been meant in a larger unit."""
+    return f"The budget is in bytes: write {budget} * 2**20 for MiB, or {budget} * 2**30 for GiB"
+
+
 class BudgetTooSmall(ValueError):
     def __init__(self, budget: int, smallest: int, why: str = "") -> None:
         super().__init__(budget, smallest, why)
@@ -34,6 +39,7 @@ class BudgetTooSmall(ValueError):
 
     def __str__(self) -> str:
         budget, smallest, why = self.args
+        why = unit_hint(budget) if 1 < budget < min(1024, smallest // 16) else why
         return (
             f"budget_bytes={budget} cannot be met: the smallest budget that can is {smallest} "
             f"bytes ({smallest / 2**20:.1f} MiB){f'. {why}' if why else ''}"

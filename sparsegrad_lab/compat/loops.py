@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from sparsegrad_lab import _checks
+from sparsegrad_lab.averaging import LossAverage
 from sparsegrad_lab.compat.layers import TinyPropLayer
 from sparsegrad_lab.sparse.observers import tally
 from sparsegrad_lab.training import Batches, LossFn, run_epoch
@@ -34,7 +35,8 @@ def trainOneEpoch(
 
     with tally(model) as tallies:
         model.train()
-        loss, accuracy = run_epoch(model, train_loader, loss_function, device, optimizer, report)
+        average = LossAverage(model, loss_function)
+        loss, accuracy = run_epoch(average, train_loader, device, optimizer, report)
     for name, sums in tallies.items():
         if isinstance(layer := model.get_submodule(name), TinyPropLayer):
             layer.epochBpr.append(sums.mean(sums.ratio))
@@ -49,6 +51,6 @@ def evaluate(
 ) -> tuple[float, float]:
     """Return (mean loss, accuracy in percent). As published, it leaves the model in eval mode."""
     model.eval()
-    loss, accuracy = run_epoch(model, test_loader, loss_function, device)
+    loss, accuracy = run_epoch(LossAverage(model, loss_function), test_loader, device)
     print(f"Test: mean loss {loss:.4f}, accuracy {accuracy:.2%}")
     return loss, 100 * accuracy

@@ -375,3 +375,22 @@ def test_a_heavy_loss_on_any_kind_of_output_warns(pack, unpack):
     fitted = sg.fit_budget(model, x, smallest(model, x))
     with pytest.warns(UserWarning, match="pass loss_fn="):
         step(fitted, x, lambda output: unpack(output).repeat(1, 40).square().mean())
+
+
+def test_a_packed_sequence_is_one_argument():
+    class Reader(nn.GRU):
+        def forward(self, packed):
+            return super().forward(packed)[0].data
+
+    model = Reader(2, 3)
+    packed = nn.utils.rnn.pack_sequence([torch.randn(n, 2) for n in (2, 4, 1)], False)
+    expected = torch.autograd.grad(model(packed).sum(), [*model.parameters()])
+    for example in (packed, (packed,), {"packed": packed}):
+        fitted = sg.fit_budget(model, example, 2**24, loss_fn=torch.sum)
+        assert_close(torch.autograd.grad(fitted(packed).sum(), [*model.parameters()]), expected)
+
+
+@pytest.mark.parametrize("budget", [3.5, 0.5, 4])
+def test_a_budget_that_was_meant_in_gib_is_told_its_unit(budget):
+    with pytest.raises(ValueError, match=rf"budget_bytes.*{budget} \* 2\*\*30 for GiB"):
+        sg.fit_budget(sg.models.mlp(), torch.rand(2, 784), budget)

@@ -151,3 +151,13 @@ def test_a_race_on_mappings_and_transposed_projections():
     assert len(top.updated) == 24
     with pytest.raises(ValueError, match="one of `labels` a sample"):
         labs.RaceLab(model, 2 * [StackDataset(input_ids=ids, labels=ids)])
+
+
+def test_a_lab_chooses_its_loss_as_fit_does():
+    model, x = nn.Linear(5, 3), torch.randn(SAMPLES, 5)
+    values = torch.randn(SAMPLES, 3)
+    for targets, oracle in ((values, F.mse_loss), (values.softmax(1), F.cross_entropy)):
+        work = Workload(model, (x, targets), None, fashion(2))
+        assert_close(work.loss_fn(model(x), targets), oracle(model(x), targets))
+    with pytest.raises(ValueError, match="BCEWithLogitsLoss"):
+        labs.MemoryLab(model, (x, (values > 0).float()))

@@ -20,6 +20,7 @@ from sparsegrad_lab._torch_private import backward_pass
 from sparsegrad_lab.labs import ModelLab
 from sparsegrad_lab.labs.model import experiment as survey
 from sparsegrad_lab.labs.model import reasons
+from sparsegrad_lab.labs.model.recipe import micro_backward
 from sparsegrad_lab.labs.model.techniques import TECHNIQUES
 
 TAKE_A_MODEL = [labs.MaskLab, labs.MemoryLab, labs.ScheduleLab, labs.PerSampleLab, ModelLab]
@@ -252,7 +253,7 @@ def test_a_language_model_with_a_tokenizer_s_batch():
     found = costs(lab)
     assert [name for name in found if found[name].exact][:4] == [*TECHNIQUES][:4]
     assert found["fit_budget"].peak_bytes <= 0.4 * found["plain"].peak_bytes
-    assert found["micro-batches"].cosine > 0.9999  # one text is padded
+    assert found["micro-batches"].exact  # though one text is padded
     assert {"sparsify", "clipped_grads"} <= {*found}
     assert "Around each of 4 blocks" in lab.result.rows["checkpoint"].note  # the last is a norm
 
@@ -260,3 +261,21 @@ def test_a_language_model_with_a_tokenizer_s_batch():
 def test_repeated_samples_do_not_hide_what_micro_batches_do_to_batch_norm():
     model = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32))
     assert not costs(ModelLab(model, regression(8), batch_size=32).run())["micro-batches"].exact
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        nn.CrossEntropyLoss(torch.tensor([0.1, 1.0, 5.0])),
+        nn.CrossEntropyLoss(ignore_index=0),
+        nn.CrossEntropyLoss(reduction="sum"),
+        lambda scores, labels: scores.gather(1, labels[:, None]).square().sum() / 2,
+    ],
+)
+def test_micro_batches_add_the_whole_batch_s_gradient_to_what_is_there(loss_fn):
+    model, x = nn.Linear(5, 3), torch.randn(10, 5)
+    labels = torch.tensor([0, 0, 0, 1, 2, 0, 2, 2, 1, 1])
+    loss_fn(model(x), labels).backward()
+    expected = [2 * p.grad for p in model.parameters()]
+    micro_backward(model, x, labels, loss_fn)
+    torch.testing.assert_close([p.grad for p in model.parameters()], expected)

@@ -321,6 +321,7 @@ def test_inputs_keep_their_containers():
 
 # Scripts that users have kept import these, so they must stay.
 INNER_NAMES = {
+    "from sparsegrad_lab.averaging import LossAverage",
     "from sparsegrad_lab.meters.memory import trace_memory",
     "from sparsegrad_lab.meters.timing import side_by_side",
     "from sparsegrad_lab.reference.tiled_loss import TiledLoss",

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -17,8 +16,8 @@ from sparsegrad_lab.batches import (
     each_tensor,
     forward,
     loss_of,
-    scores,
     split,
+    squared_error,
     take,
 )
 
@@ -60,10 +59,14 @@ def models_own_loss(output: Any, targets: Any) -> Tensor:
     return loss_of(output, None, None)
 
 
-def loss_of_scores(output: Any, targets: Tensor, reduction: str = "mean") -> Tensor:
-    """Mean squared error for real targets, and cross-entropy for labels."""
-    usual: Any = F.mse_loss if targets.is_floating_point() else cross_entropy
-    return usual(scores(output), targets, reduction=reduction)
+def label_loss(output: Any, targets: Tensor, reduction: str = "mean") -> Tensor:
+    """The cross-entropy of the output's scores."""
+    return cross_entropy(output, targets, reduction)
+
+
+def value_loss(output: Any, targets: Tensor, reduction: str = "mean") -> Tensor:
+    """The squared error of the output's scores."""
+    return squared_error(output, targets, reduction)
 
 
 def fashion(samples: int, test: bool = False) -> Any:

@@ -17,7 +17,16 @@ from torch.utils.data import DataLoader, Dataset
 import sparsegrad_lab as sg
 from sparsegrad_lab import _checks
 from sparsegrad_lab._torch_private import version
-from sparsegrad_lab.batches import LossFn, count, each_tensor, forward, own_loss, split, tensors
+from sparsegrad_lab.batches import (
+    DefaultLoss,
+    LossFn,
+    count,
+    each_tensor,
+    forward,
+    split,
+    squared_error,
+    tensors,
+)
 from sparsegrad_lab.labs._shared import recipe
 from sparsegrad_lab.labs._shared.calls import Cache, Call, Source, Yours, call
 from sparsegrad_lab.labs._shared.limits import SLIDERS, Limits
@@ -172,14 +181,16 @@ def _checked(inputs: Any, targets: Any) -> int:
     return samples
 
 
-def _usual_loss(output: Any, targets: Any) -> LossFn:
-    """The model's own if it has one. A bare tensor gets torch's, which keeps scripts short."""
-    if own_loss(output) is not None or targets is None:
+def _for_scripts(default: DefaultLoss, output: Any, targets: Any) -> LossFn:
+    """The default loss as a plain function. It is torch's if possible, to keep scripts short."""
+    if default.own(output) is not None:
         return recipe.models_own_loss
-    if isinstance(output, Tensor) and targets.is_floating_point():
-        return F.mse_loss
-    is_bare = isinstance(output, Tensor) and output.dim() == 2
-    return F.cross_entropy if is_bare else recipe.loss_of_scores
+    is_bare = isinstance(output, Tensor)
+    if default.of_scores is squared_error:
+        is_alike = is_bare and (output.shape, output.dtype) == (targets.shape, targets.dtype)
+        return F.mse_loss if is_alike else recipe.value_loss
+    is_table = is_bare and output.dim() == 2 and targets.dtype == torch.long
+    return F.cross_entropy if is_table else recipe.label_loss
 
 
 class _Trial(NamedTuple):
@@ -190,14 +201,14 @@ class _Trial(NamedTuple):
 def _trial(model: nn.Module, batch: Any, loss_fn: LossFn | None, limits: Limits) -> _Trial:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("model must have a parameter that requires a gradient, got none")
-    model = copy.deepcopy(model)
+    model, default = copy.deepcopy(model), DefaultLoss(*batch)
 
     def run(inputs: Any, targets: Any) -> tuple[LossFn | None, Tensor]:
         output = forward(model, inputs)
         if loss_fn is not None:
             return None, loss_fn(output, targets)
-        usual = _usual_loss(output, targets)
-        return usual, usual(output, targets)
+        value = default(output, targets)
+        return _for_scripts(default, output, targets), value
 
     limits.check_batch(model, lambda samples: run(*recipe.first(batch, samples)), count(batch))
     inputs, targets = recipe.first(batch)

@@ -13,7 +13,8 @@ from typing import Any
 from torch import Tensor, nn
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.batches import count, forward, labels_of, take
+from sparsegrad_lab.averaging import LossAverage
+from sparsegrad_lab.batches import count, forward, take
 from sparsegrad_lab.labs._shared.recipe import OPTIMIZERS, first, seed
 
 
@@ -21,20 +22,24 @@ def backward(model: nn.Module, inputs: Any, targets: Tensor, loss_fn: Any) -> No
     loss_fn(forward(model, inputs), targets).backward()
 
 
-def labels_in(inputs: Any, targets: Any) -> int:
-    """What a mean loss divides by. Padding is marked with -100, and does not count."""
-    labels = labels_of(inputs, targets)
-    return int((labels != -100).sum()) if isinstance(labels, Tensor) else count((inputs, targets))
-
-
 def micro_backward(model: nn.Module, inputs: Any, targets: Any, loss_fn: Any) -> None:
-    """The batch in four parts, whose gradients add up in .grad."""
-    samples, is_a_sum = count((inputs, targets)), getattr(loss_fn, "reduction", "") == "sum"
+    """Adds the batch's gradients to .grad, from four parts of it.
+
+    Each part is weighted by what its mean loss divides by, such as its tokens that are no padding.
+    """
+    samples, average, total = count((inputs, targets)), LossAverage(model, loss_fn), 0.0
+    earlier = {parameter: parameter.grad for parameter in model.parameters()}
+    model.zero_grad()
     for start in range(0, samples, size := math.ceil(samples / 4)):
-        part = take((inputs, targets), slice(start, start + size))
-        if labels := labels_in(*part):
-            share = 1 if is_a_sum else labels / labels_in(inputs, targets)
-            (share * loss_fn(forward(model, part[0]), part[1])).backward()
+        loss, weight = average.add(*take((inputs, targets), slice(start, start + size)))[1:]
+        if weight:
+            (loss if average.is_a_sum else weight * loss).backward()
+            total += weight
+    for parameter, grad in earlier.items():
+        if parameter.grad is not None and not average.is_a_sum:
+            parameter.grad /= total
+        if grad is not None:
+            parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
 
 
 def clipped_backward(model: nn.Module, inputs: Any, targets: Any, loss_fn: Any) -> None:
