@@ -8,6 +8,7 @@ strides. An op that mixes samples, or that we do not know, leaves its name on it
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
@@ -65,6 +66,7 @@ class Tracker(OpWatcher):
         self.shapes: dict[torch.Size, set[Axis]] = defaultdict(set)  # as seen in forward
         self.keeps_numbers = False  # the calls that reduced the batch to one, for `own_loss`
         self.numbers: WhileAlive[Any] = WhileAlive()
+        self.on_item: Callable[[Tensor], None] | None = None  # is told what `item` reads
 
     def forget(self) -> None:
         self.steps.clear()
@@ -117,6 +119,8 @@ class Tracker(OpWatcher):
                 inputs.append((x, where))
         if not inputs:
             return result
+        if self.on_item and about.name == "_local_scalar_dense" and type(result) is not bool:
+            self.on_item(args[0])
         for out in (result,) if type(result) is Tensor else tensors_in([result]) or targets:
             if not out.numel():
                 continue

@@ -10,6 +10,7 @@ from sparsegrad_lab import _checks
 from sparsegrad_lab._state import as_it_is_now
 from sparsegrad_lab._torch_private import backward_pass
 from sparsegrad_lab._undo import Undo
+from sparsegrad_lab.per_sample.escapes import EscapeWatcher
 from sparsegrad_lab.per_sample.expanded import Session
 from sparsegrad_lab.per_sample.refusals import refuse_batch_norm
 from sparsegrad_lab.per_sample.terms import Term
@@ -64,6 +65,7 @@ def expand_weights(
             session.begin(undo)
             session.guard(undo)
             session.watch_calls(undo)
+            undo.push(EscapeWatcher(session.tracker))
             clear()
             yield
         leave_values(model)

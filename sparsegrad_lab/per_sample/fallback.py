@@ -89,7 +89,11 @@ def by_loop(problem: Problem, samples: Iterable[int]) -> Iterator[tuple[dict[str
             undo.add(before.put_back)
             undo.enter(scratch_buffers(problem.model))
             set_gradients_aside(undo, problem.parameters.values())  # the model may call backward
-            found = _one_sample(problem, b)
+            try:
+                found = _one_sample(problem, b)
+            except Exception as error:
+                problem.explain_failure(error)
+                raise
         yield found
 
 

@@ -4,19 +4,23 @@ Each takes `inputs` (a tensor, a tuple of arguments or a mapping of keywords), `
 or None) and `loss_fn(outputs, targets)`, which returns one loss per sample. With `loss_fn=None`, a
 sample's loss is the model's own on that sample alone. None touches `.grad` or a buffer.
 The result's `.route` is "rules", "vmap" or "loop", and `.reason` says why it was not "rules".
-With `verify=True` a few samples are first compared with a loop, and a difference is an error.
+The first call on a model compares a few samples with a loop, and a difference means a fallback.
+With `verify=True` every call does that, and a difference is an error.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.batches import LossFn
 from sparsegrad_lab.per_sample.norms import Normed, rounded_inwards, wide
 from sparsegrad_lab.per_sample.problem import Problem, pose
 from sparsegrad_lab.per_sample.routes import Gradients, terms_of
-from sparsegrad_lab.per_sample.verify import compare_with_loop
+from sparsegrad_lab.per_sample.verify import compare_with_loop, why_not_rules
 
 
 @torch.inference_mode(False)
@@ -30,22 +34,22 @@ def per_sample_grads(
     verify: bool = False,
 ) -> Gradients:
     """{name: (B, *shape)} for every trainable parameter."""
-    problem, result = _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify), Gradients()
-    size, parameters, found = problem.size, problem.parameters, dict[str, Tensor]()
-    # Any route needs the result's memory, and a fallback may take a third as much again.
-    room = size * sum(p.nbytes for p in parameters.values()) // 3
-    for rows, terms in terms_of(problem, result, room):
-        for name in [*terms]:
-            count, p = len(range(size)[rows]), parameters[name]
-            values = terms.pop(name).dense().reshape(count, *p.shape)
-            if count == size:
-                found[name] = values
-                continue
-            if name not in found:
-                found[name] = p.new_zeros(size, *p.shape)
-            found[name][rows] = values
-    for name, p in parameters.items():
-        result[name] = found[name] if name in found else p.new_zeros(size, *p.shape)
+    with _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify) as (problem, result):
+        size, parameters, found = problem.size, problem.parameters, dict[str, Tensor]()
+        # Any route needs the result's memory, and a fallback may take a third as much again.
+        room = size * sum(p.nbytes for p in parameters.values()) // 3
+        for rows, terms in terms_of(problem, result, room):
+            for name in [*terms]:
+                count, p = len(range(size)[rows]), parameters[name]
+                values = terms.pop(name).dense().reshape(count, *p.shape)
+                if count == size:
+                    found[name] = values
+                    continue
+                if name not in found:
+                    found[name] = p.new_zeros(size, *p.shape)
+                found[name][rows] = values
+        for name, p in parameters.items():
+            result[name] = found[name] if name in found else p.new_zeros(size, *p.shape)
     return result
 
 
@@ -63,16 +67,16 @@ def per_sample_norms(
 
     For a model in half precision it is float32, in which the norm of any finite gradient fits.
     """
-    problem, taken = _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify), Gradients()
-    like, parts = next(iter(problem.parameters.values())).real, []
-    for rows, terms in terms_of(problem, taken):
-        count = len(range(problem.size)[rows])
-        parts.append(
-            Normed(terms).norms if terms else like.new_zeros(count, dtype=wide(like.dtype))
-        )
-        terms.clear()
-    norms = torch.cat(parts)
-    vars(norms).update(route=taken.route, reason=taken.reason)
+    with _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify) as (problem, taken):
+        like, parts = next(iter(problem.parameters.values())).real, []
+        for rows, terms in terms_of(problem, taken):
+            count = len(range(problem.size)[rows])
+            parts.append(
+                Normed(terms).norms if terms else like.new_zeros(count, dtype=wide(like.dtype))
+            )
+            terms.clear()
+        norms = torch.cat(parts)
+        vars(norms).update(route=taken.route, reason=taken.reason)
     return norms
 
 
@@ -93,27 +97,33 @@ def clipped_grads(
     """
     if isinstance(max_norm, bool) or not hasattr(max_norm, "__float__") or not max_norm > 0:
         raise ValueError(f"max_norm must be a number above 0, got {max_norm!r}")
-    problem, result = _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify), Gradients()
-    parameters, sums = problem.parameters, dict[str, Tensor]()
-    for _, terms in terms_of(problem, result):
-        if not terms:
-            continue
-        normed = Normed(terms)
-        scale = (max_norm / normed.norms).clamp_(max=1)
-        while terms:  # the last layer first, releasing its factors on the way
-            name, part = normed.take_sum(scale)
-            sums[name] = sums[name].add_(part) if name in sums else part
-    for name, p in parameters.items():
-        result[name] = (
-            rounded_inwards(sums[name], p.dtype).view(p.shape)
-            if name in sums
-            else torch.zeros_like(p)
-        )
+    with _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify) as (problem, result):
+        parameters, sums = problem.parameters, dict[str, Tensor]()
+        for _, terms in terms_of(problem, result):
+            if not terms:
+                continue
+            normed = Normed(terms)
+            scale = (max_norm / normed.norms).clamp_(max=1)
+            while terms:  # the last layer first, releasing its factors on the way
+                name, part = normed.take_sum(scale)
+                sums[name] = sums[name].add_(part) if name in sums else part
+        for name, p in parameters.items():
+            result[name] = (
+                rounded_inwards(sums[name], p.dtype).view(p.shape)
+                if name in sums
+                else torch.zeros_like(p)
+            )
     return result
 
 
-def _posed(*arguments: Any, verify: bool) -> Problem:
-    problem = pose(*arguments)
-    if verify:
-        compare_with_loop(problem)
-    return problem
+@contextmanager
+def _posed(*arguments: Any, verify: bool) -> Iterator[tuple[Problem, Gradients]]:
+    """The checked arguments and an empty result. Inside, autocast rounds none of our products."""
+    problem, result = pose(*arguments), Gradients()
+    with Undo() as undo, undo:
+        for device in problem.casts:
+            undo.autocast(device, None)
+        if verify:
+            compare_with_loop(problem)
+        result.reason = why_not_rules(problem)
+        yield problem, result

@@ -1,6 +1,6 @@
 """Which route finds the gradients: the rules if they hold, or else vmap, or else a loop."""
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -14,6 +14,7 @@ from sparsegrad_lab._state import private_rng, random_state, set_random_state, u
 from sparsegrad_lab._torch_private import hooks_registered, leave_mode
 from sparsegrad_lab._undo import Undo, WhileAlive
 from sparsegrad_lab.per_sample.axes import InputOverwritten
+from sparsegrad_lab.per_sample.escapes import EscapeWatcher
 from sparsegrad_lab.per_sample.expanded import Session
 from sparsegrad_lab.per_sample.fallback import by_loop, by_vmap, differentiate, is_whole
 from sparsegrad_lab.per_sample.own_loss import split_by_sample
@@ -32,19 +33,30 @@ class Gradients(dict[str, Tensor]):
 
     route, reason = "rules", ""
 
+    def __reduce__(self) -> Any:
+        """It is saved as an OrderedDict, which `torch.load` accepts with its defaults."""
+        return (
+            OrderedDict,
+            (),
+            {"route": self.route, "reason": self.reason},
+            None,
+            iter(self.items()),
+        )
+
 
 def terms_of(
     problem: Problem, taken: Gradients, room: int = 0
 ) -> Iterator[tuple[slice, dict[str, Term]]]:
     """Some samples, and each used parameter's term for them. They may be all samples at once.
 
-    vmap takes as many at a time as fit in `room` bytes. For very few, a loop is quicker.
+    If `taken` has a reason already, the rules are not tried. vmap takes as many samples at a time
+    as fit in `room` bytes. For very few, a loop is quicker.
     """
-    terms, taken.reason = try_rules(problem)
+    terms, taken.reason = (None, taken.reason) if taken.reason else try_rules(problem)
     if terms is not None:
         yield slice(0, problem.size), terms
         return
-    taken.route, done = "loop", 1
+    problem, taken.route, done = problem.with_shared_inputs(), "loop", 1
     gradients, activations = next(by_loop(problem, [0]))
     each = activations + sum(p.nbytes for p in problem.parameters.values())
     chunk = max(room, SPARE_BYTES) // each
@@ -83,6 +95,8 @@ def _by_rules(problem: Problem, *, copy: bool, backward: bool = True) -> dict[st
     with Undo() as undo, undo:
         undo.enter(untouched(problem.model))
         session.begin(undo)
+        if problem.is_new:
+            undo.push(EscapeWatcher(session.tracker))
         hooks = hooks_registered()
         losses = _losses(problem, session, inputs)
         if losses.requires_grad:
@@ -108,8 +122,8 @@ def _losses(problem: Problem, session: Session, inputs: Any) -> Tensor:
     inputs = batches.each_tensor(lambda x: session.batched(x) if session.fits(x) else x, inputs)
     if targets is not None and problem.size > 1 and targets.numel():
         targets = tracker.enter(targets, problem.target_dim)
-    session.depth, tracker.in_forward, tracker.keeps_numbers = 1, True, problem.loss_fn is None
-    losses = problem.loss(batches.forward(problem.model, inputs), targets, problem.size)
+    session.depth, tracker.in_forward, tracker.keeps_numbers = 1, True, problem.has_default_loss
+    losses = problem.loss(problem.model, inputs, targets, problem.size)
     tracker.keeps_numbers = False
     if not losses.dim() and problem.size > 1:
         losses = split_by_sample(tracker, losses)

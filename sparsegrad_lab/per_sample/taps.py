@@ -11,7 +11,13 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from sparsegrad_lab._ops import op_name
-from sparsegrad_lab._torch_private import saves_are_hooked, version, view_base, will_run
+from sparsegrad_lab._torch_private import (
+    saves_are_hooked,
+    version,
+    view_base,
+    will_run,
+    without_autocast,
+)
 from sparsegrad_lab.per_sample import refusals
 from sparsegrad_lab.per_sample.moves import Axis
 from sparsegrad_lab.per_sample.rules import RULES, Rule
@@ -59,9 +65,10 @@ def _tap(
             raise refusals.Unsupported(f"a computed weight is changed in place after {name}")
         tracker.in_a_rule = True
         try:
-            for key, term in terms_of(g, x).items() if session.B else ():
-                for parameter, found in to_parameters(weights[key], term):
-                    session.collect(parameter, found, call)
+            with without_autocast():
+                for key, term in terms_of(g, x).items() if session.B else ():
+                    for parameter, found in to_parameters(weights[key], term):
+                        session.collect(parameter, found, call)
         finally:
             tracker.in_a_rule = False
 

@@ -1,20 +1,23 @@
-"""`verify=True`: the answer for a few samples, beside that of a loop.
+"""The answer of the rules for a few samples, beside that of a loop.
 
-It finds what following the batch cannot: a model that uses the batch's size, a sample's place in
-it, or a Python number taken from the whole batch.
+This finds what following the batch cannot: a model that uses the batch's size, or a sample's place
+in it. It is done once for each model and loss, and with `verify=True` in every call.
 """
 
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from types import CellType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.linalg import vector_norm
 
-from sparsegrad_lab._layers import autocast_dtype
 from sparsegrad_lab._ops import facts
 from sparsegrad_lab._state import private_rng
-from sparsegrad_lab._torch_private import OpWatcher, tree_map
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab._torch_private import AROUND_FORWARD, OpWatcher, tree_map
+from sparsegrad_lab._undo import Undo, WhileAlive
 from sparsegrad_lab.per_sample.fallback import by_loop
 from sparsegrad_lab.per_sample.norms import one_sample, scaled_norm, wide
 from sparsegrad_lab.per_sample.problem import Problem
@@ -22,6 +25,11 @@ from sparsegrad_lab.per_sample.routes import try_rules
 
 # A batch and a loop draw different numbers, so both are given these. Dropout then keeps all.
 CONSTANTS = {"bernoulli": 1, "uniform": 0.75, "rand": 0.75, "normal": 0.5, "randn": 0.5}
+SKETCH = 256  # entries of each gradient that are compared, beside its norm
+RANDOM = "the random numbers of this model or loss cannot be held still for a check against a loop"
+
+Sketches = dict[str, Tensor]  # for each parameter, a row for each of the samples that are compared
+_verdicts: WhileAlive[dict[Any, str]] = WhileAlive()  # for each model, by how it was used
 
 
 class _NoChance(OpWatcher):
@@ -33,66 +41,142 @@ class _NoChance(OpWatcher):
         return result.fill_(CONSTANTS[name]) if name in CONSTANTS else result
 
 
+def why_not_rules(problem: Problem) -> str:
+    """The reason why this problem needs a fallback, or "" if the rules may be tried."""
+    if problem.size < 2:
+        return ""
+    verdicts, usage = _verdicts.get(problem.model) or {}, _usage(problem)
+    if usage not in verdicts:
+        found, refusal = _by_rules(replace(problem, is_new=True))
+        if found is None:
+            return refusal
+        verdict = ""
+        with suppress(Exception):  # a loss that needs the whole batch has no loop to differ from
+            verdict = _difference(problem, found)
+        if verdict or any(sketch.any() for sketch in found.values()):  # zeros prove nothing
+            _verdicts[problem.model] = verdicts | {usage: verdict}
+        return verdict
+    return verdicts[usage]
+
+
 def compare_with_loop(problem: Problem) -> None:
-    samples = sorted({0, 1, problem.size // 2, problem.size - 1})
-    with Undo() as undo, undo:
-        undo.enter(private_rng())
-        undo.push(_NoChance())
-        terms = try_rules(problem)[0] if problem.size > 1 else None
-        if terms is not None:  # the other routes do run the model on one sample at a time
-            _compare(problem, terms, samples)
-
-
-def _looped(problem: Problem, samples: list[int]) -> dict[str, Tensor]:
-    each = [gradients for gradients, _ in by_loop(problem, samples)]
-    return {
-        name: torch.stack([g.get(name, torch.zeros_like(p)).flatten() for g in each]).to(
-            wide(p.dtype)
-        )
-        for name, p in problem.parameters.items()
-        if p.numel()
-    }
-
-
-def _compare(problem: Problem, found: dict[str, Any], samples: list[int]) -> None:
-    exact, noise = _looped(problem, samples), None
-    whole = scaled_norm(torch.stack([scaled_norm(g.T) for g in exact.values()]))
-    for name, right in exact.items():
-        ours = torch.stack([one_sample(found[name], b) for b in samples]) if name in found else 0
-        errors, norms = scaled_norm((ours - right).T), scaled_norm(right.T)
-        allowed = _epsilon(problem.parameters[name]) ** (1 / 3) * (norms + whole / 100)
-        if (errors > allowed).any():
-            noise = noise or _noise(problem, samples, exact)
-            for i in (errors > allowed + noise[name]).nonzero()[:, 0].tolist():
-                raise RuntimeError(
-                    f"The gradient of {name!r} for sample {samples[i]} differs from that of the "
-                    f"sample on its own, by {errors[i]:.3g} in a norm of {norms[i]:.3g}. Does the "
-                    "model or loss_fn use the batch's size (`len(x)`), a sample's place in it, or "
-                    "a Python number taken from all of it (`x.max().item()`)?"
-                )
-
-
-def _noise(problem: Problem, samples: list[int], exact: dict[str, Tensor]) -> dict[str, Tensor]:
-    """What rounding in the outputs can do. Where the model fits its targets, that is everything."""
-    again = _looped(problem, samples)
-    if not all(torch.allclose(g, exact[name], 1e-3) for name, g in again.items()):
+    """Raise if the rules and the loop differ. The other routes do run one sample at a time."""
+    found = _by_rules(problem)[0] if problem.size > 1 else None
+    difference = "" if found is None else _difference(problem, found)
+    if difference == RANDOM:
         raise ValueError(
             "verify=True cannot hold the random numbers of this model or loss still; pass them as "
             "an input, or use verify=False"
         )
+    if difference:
+        raise RuntimeError(difference)
+
+
+def _usage(problem: Problem) -> tuple[Any, ...]:
+    """What may change the code that runs: the loss, the layers, their switches and their hooks."""
+    modules = [_outline(module) for module in problem.model.modules()]
+    names = [*problem.parameters, *(problem.inputs if isinstance(problem.inputs, dict) else ())]
+    return _outline(problem.loss_fn), problem.batch_dim, *problem.casts.values(), *names, *modules
+
+
+def _outline(value: Any, depth: int = 2) -> Any:
+    """Equal for two functions or objects that are made by one line of code, as in a loop."""
+    if type(value) in (bool, str) or not depth:
+        return value if type(value) in (bool, str) else getattr(value, "__code__", type(value))
+    if isinstance(value, partial):
+        parts = [value.func, *value.args, *value.keywords.values()]
+    elif hasattr(value, "__code__"):
+        parts = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
+    else:
+        attributes = getattr(value, "__dict__", {}).values()
+        parts = [x for x in attributes if type(x) is bool or type(x) is str or callable(x)]
+        if isinstance(value, nn.Module):
+            parts += [hook for name in AROUND_FORWARD for hook in vars(value)[name].values()]
+    return _outline(value, 0), *[_outline(part, depth - 1) for part in parts]
+
+
+def _samples(problem: Problem) -> list[int]:
+    return sorted({0, 1, problem.size // 2, problem.size - 1})
+
+
+def _sketch(gradient: Tensor | None, parameter: Tensor) -> Tensor:
+    """The norm and some entries. Whole gradients would take several times the model's memory."""
+    step, dtype = parameter.numel() // SKETCH | 1, wide(parameter.dtype)
+    if gradient is None:
+        return parameter.new_zeros(1 + len(range(0, parameter.numel(), step)), dtype=dtype)
+    norm = vector_norm(gradient, dtype=dtype).nan_to_num(posinf=0)
+    return torch.cat([norm[None], gradient.flatten()[::step]])
+
+
+def _by_rules(problem: Problem) -> tuple[Sketches | None, str]:
+    with Undo() as undo, undo:
+        undo.enter(private_rng())
+        undo.push(_NoChance())
+        terms, refusal = try_rules(problem)
+    if terms is None:
+        return None, refusal
+    found = {}
+    for name, p in reversed(problem.parameters.items()):
+        term = terms.pop(name, None)
+        found[name] = torch.stack(
+            [_sketch(term and one_sample(term, b), p) for b in _samples(problem)]
+        )
+    return found, ""
+
+
+def _by_loop(problem: Problem, seed: int = 0) -> Sketches:
+    with Undo() as undo, undo:
+        undo.enter(private_rng(seed))
+        undo.push(_NoChance())
+        each = [
+            [_sketch(gradients.pop(name, None), p) for name, p in problem.parameters.items()]
+            for gradients, _ in by_loop(problem, _samples(problem))
+        ]
+    return dict(zip(problem.parameters, map(torch.stack, zip(*each, strict=True)), strict=True))
+
+
+def _difference(problem: Problem, found: Sketches) -> str:
+    """A sentence on the first gradient that differs from the loop's, or "" if none does."""
+    exact, noise = _by_loop(problem), None
+    whole = scaled_norm(torch.stack([scaled_norm(g.T) for g in exact.values()]))
+    for name, right in exact.items():
+        errors, norms = scaled_norm((found[name] - right).T), scaled_norm(right.T)
+        allowed = _epsilon(problem, problem.parameters[name]) ** (1 / 3) * (norms + whole / 100)
+        if not (errors > allowed).any():
+            continue
+        if noise is None:
+            again = _by_loop(problem, seed=1)
+            if not all(torch.allclose(g, exact[n], 1e-3) for n, g in again.items()):
+                return RANDOM
+            noise = _by_loop(_nudged(problem))
+        excess = errors - scaled_norm((noise[name] - right).T) * 4
+        # Rounding can tip one sample's ReLU or maximum over, so one alone must differ by more.
+        if (excess > allowed).sum() > 1 or (
+            excess > (10 * allowed).minimum(norms / 4 + allowed)
+        ).any():
+            i = int((excess - allowed).argmax())
+            return (
+                f"The gradient of {name!r} for sample {_samples(problem)[i]} differs from that of "
+                f"the sample on its own, by {errors[i]:.3g} in a norm of {norms[i]:.3g}. Does the "
+                "model or loss_fn use the batch's size (`len(x)`), a sample's place in it, or a "
+                "Python number taken from all of it (`x.max().item()`)?"
+            )
+    return ""
+
+
+def _nudged(problem: Problem) -> Problem:
+    """The problem with rounding errors in its outputs, which count where they fit the targets."""
 
     def nudged(y: Any) -> Any:
         is_real = isinstance(y, Tensor) and y.is_floating_point()
-        return y * (1 + 4 * _epsilon(y)) if is_real else y
+        return y * (1 + 4 * _epsilon(problem, y)) if is_real else y
 
     def loss_fn(outputs: Any, targets: Any) -> Tensor:
-        return problem.loss(tree_map(nudged, outputs), targets, 1).reshape(1)
+        return problem.loss_fn(tree_map(nudged, outputs), targets).reshape(1)
 
-    moved = _looped(replace(problem, loss_fn=loss_fn), samples)
-    return {name: 4 * scaled_norm((g - exact[name]).T) for name, g in moved.items()}
+    return replace(problem, loss_fn=loss_fn)
 
 
-def _epsilon(like: Tensor) -> float:
-    """Of the coarsest dtype in use."""
-    cast = autocast_dtype(like.device.type) or like.dtype
-    return float(max(torch.finfo(cast).eps, torch.finfo(like.dtype).eps))
+def _epsilon(problem: Problem, like: Tensor) -> float:
+    """The relative rounding error of the coarsest dtype in use."""
+    return float(max(torch.finfo(dtype).eps for dtype in (like.dtype, *problem.casts.values())))

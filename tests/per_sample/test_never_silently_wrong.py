@@ -204,7 +204,7 @@ def test_verify_finds_what_following_the_batch_cannot(function, forward):
         None,
         *[1.0][: function is sg.clipped_grads],
     )
-    assert function(*arguments).route == "rules"
+    assert function(*arguments).route != "rules"
     with pytest.raises(RuntimeError, match=r"'a\.weight' for sample \d differs.*batch's size"):
         function(*arguments, verify=True)
 
