@@ -23,8 +23,8 @@ def checkpoint(
 ) -> Output:
     """`fn(*args, **kwargs)`, keeping only the arguments. Backward runs it again for the rest.
 
-    A replay that differs from the first run raises `ReplayMismatch`. That is judged by samples,
-    or with `verify=True` by every bit that each op reads, which is slow and meant for tests.
+    A replay that differs from the first run raises `ReplayMismatch`. That is judged by every entry
+    that backward reads, up to rounding. `verify=True` compares every bit of every op, and is slow.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function or a module, got {fn!r:.80}")

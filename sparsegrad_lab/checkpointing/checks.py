@@ -1,14 +1,15 @@
 """Is a replay the same as its first run? A quick check that is always on, and a thorough one.
 
-The quick one takes a `Sample` of each tensor that is saved for backward or returned. The gradient
-depends on the replay through those tensors alone, so other differences do no harm. The thorough
-one, `verify=True`, compares every bit that every op reads.
+The quick one takes a `Digest` of each tensor that is saved for backward or returned. The gradient
+depends on the replay through those tensors alone, so other differences do no harm. A digest is a
+list of weighted sums, and every entry of the tensor is in one of them. Unlike a hash, it moves only
+a little if a kernel rounds in another way. The thorough check, `verify=True`, compares every bit
+that every op reads.
 """
 
-import ctypes
 import zlib
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,14 +23,14 @@ from sparsegrad_lab._torch_private import (
     sparse_parts,
     tensors_in,
     undispatched,
+    without_autocast,
 )
 
-SAMPLED = 96  # values of each tensor
-SPREADS = 8  # sets of places, so that tensors of one size are not all sampled in the same rows
+FOLD = 256  # the most entries in one sum of a digest
+PIECE = 2**20  # the most entries that are read at once, since they may have to be copied
+HUGE = 1e8  # a sum this large would hide what its ordinary entries do
 
-# Memory of any length. `tensor.numpy()` would forbid resizing the tensor for good.
-_MEMORY: Any = ctypes.c_char * 2**48
-_RAW = {size: np.dtype(f"u{size}" if size < 16 else "V16") for size in (1, 2, 4, 8, 16)}
+_NUMPY = {torch.float32: np.float32, torch.float64: np.float64}
 
 
 class ReplayMismatch(RuntimeError):
@@ -44,83 +45,126 @@ class ReplayMismatch(RuntimeError):
         )
 
 
-class Sample(NamedTuple):
+class Digest(NamedTuple):
     shape: Any
     dtype: torch.dtype
-    values: Any  # bytes on a CPU; elsewhere a tensor, since reading it would stall the device
+    sums: Any = None  # an array on a CPU; elsewhere a tensor, since reading it would stall the GPU
     pattern: Any = None  # the same, of a sparse tensor's indices
-
-    def numbers(self) -> Tensor:
-        if isinstance(self.values, Tensor):
-            return self.values.cpu()
-        return torch.frombuffer(bytearray(self.values), dtype=self.dtype)
+    order: tuple[int, ...] = ()  # in which its dimensions were read
+    fold: int = 1  # entries in each sum
 
     def __str__(self) -> str:
         return f"a {self.dtype} tensor of shape {self.shape and tuple(self.shape)}"
 
 
-@lru_cache(1024)
-def _places(shape: torch.Size, strides: tuple[int, ...], spread: int) -> tuple[np.ndarray, int]:
-    """Offsets from a tensor's first value, and how far they reach.
-
-    Steps of the golden ratio cover it evenly, and fall in step with none of its sizes.
-    """
-    count, steps = shape.numel(), np.arange(SAMPLED) + spread * SAMPLED
-    places = np.arange(count) if count <= SAMPLED else steps * (5**0.5 - 1) / 2 % 1 * count
-    indices = np.unravel_index(np.sort(places).astype(np.int64), shape or (1,))
-    offsets = np.asarray(strides or (0,), np.int64) @ indices
-    return offsets, int(offsets.max()) + 1
-
-
-def sample(tensor: Tensor, number: int) -> Sample:
-    """Call it `unseen`. On a CPU NumPy reads the values, and so takes nothing from a budget."""
-    if not has_plain_memory(tensor):
-        with undispatched():
-            parts = (
-                sparse_parts(tensor.detach()) if type(tensor) in (Tensor, nn.Parameter) else None
-            )
-        values = [sample(part, number).values for part in parts] if parts else [None]
-        return Sample(None if tensor.is_nested else tensor.shape, tensor.dtype, *values)
-    shape, dtype = tensor.shape, tensor.dtype
-    if 0 in shape or not (address := tensor.data_ptr()):
-        return Sample(shape, dtype, None)
-    offsets, reach = _places(shape, tensor.stride(), number % SPREADS)
-    if tensor.is_cpu:
-        memory = np.frombuffer(_MEMORY.from_address(address), _RAW[dtype.itemsize], reach)
-        return Sample(shape, dtype, memory[offsets].tobytes())
-    with undispatched():
-        index = torch.from_numpy(offsets).to(tensor.device, non_blocking=True)
-        return Sample(shape, dtype, tensor.detach().as_strided((reach,), (1,))[index])
+def digest(tensor: Tensor, first: Digest | None = None) -> Digest:
+    """The tensor's digest, read in the same order as the `first` run's. Call it `unseen`."""
+    with undispatched(), without_autocast():
+        if not has_plain_memory(tensor):
+            is_plain = type(tensor) in (Tensor, nn.Parameter)
+            if parts := is_plain and sparse_parts(tensor.detach()):
+                values, indices = (digest(part.contiguous()) for part in parts)
+                return values._replace(shape=tensor.shape, pattern=indices.sums, order=())
+            return Digest(None if tensor.is_nested else tensor.shape, tensor.dtype)
+        shape, dtype, x = tensor.shape, tensor.dtype, tensor.detach()
+        if 0 in shape or not x.data_ptr():
+            return Digest(shape, dtype)
+        if first is not None and first.shape == shape:
+            order = first.order
+        else:  # as it lies in memory, which is the quickest
+            places = () if x.is_contiguous() else range(x.dim())
+            order = tuple(sorted(places, key=x.stride, reverse=True))
+        x = x.permute(order) if order else x
+        x = torch.view_as_real(x.resolve_conj()) if dtype.is_complex else x
+        fold = min(FOLD, 1 << (x.numel() // 128).bit_length())
+        sums = [_sums(piece, fold) for piece in _pieces(x)]
+        joined = sums[0] if len(sums) == 1 else np.hstack(sums) if x.is_cpu else torch.cat(sums)
+        return Digest(shape, dtype, joined, None, order, fold)
 
 
-def differences(first: list[Sample], again: list[Sample]) -> Iterator[int]:
+def _pieces(x: Tensor) -> list[Tensor]:
+    if x.numel() <= PIECE:
+        return [x]
+    rows = PIECE * len(x) // x.numel()
+    return [*x.split(rows)] if rows else [piece for row in x for piece in _pieces(row)]
+
+
+@cache
+def _weights(fold: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Unequal weights show an entry that moves. With few digits, they keep integers exact."""
+    i = np.arange(fold)
+    weights = (-1.0) ** i * (0.5 + i * 157 % FOLD / (2 * FOLD))
+    return torch.from_numpy(weights.astype(_NUMPY[dtype])).to(device)
+
+
+def _sums(x: Tensor, fold: int) -> Any:
+    """The weighted sums of one piece, each of `fold` entries that lie evenly apart."""
+    is_narrow = x.dtype.itemsize <= 4 if x.is_floating_point() else x.dtype == torch.bool
+    dtype, count = torch.float32 if is_narrow else torch.float64, x.numel()
+    weights, length = _weights(fold, dtype, x.device), -(-count // fold)
+
+    def empty(size: int) -> Tensor:  # NumPy's memory takes nothing from a budget
+        return (
+            torch.from_numpy(np.empty(size, _NUMPY[dtype])) if x.is_cpu else weights.new_empty(size)
+        )
+
+    def copied() -> Tensor:
+        padded = empty(length * fold)
+        padded[count:] = 0
+        padded[:count].view(x.shape).copy_(x)
+        return padded
+
+    def summed(values: Tensor) -> Any:
+        sums = torch.mv(values.view(fold, length).T, weights, out=empty(length))
+        return sums.numpy() if x.is_cpu else sums
+
+    if not x.is_floating_point():
+        return summed(copied())
+    is_ready = x.dtype == dtype and x.is_contiguous() and not count % fold
+    if x.is_cpu and abs(sums := summed(x if is_ready else copied())).max() < HUGE:
+        return sums
+    # Infinities and huge numbers, as in an attention mask, count by their logarithm instead.
+    values = copied().nan_to_num_(1e33, 1e36, -1e36)
+    huge = torch.hardshrink(values, HUGE / FOLD, out=empty(len(values)))
+    return summed(values.sub_(huge).add_(huge.asinh_(), alpha=0.01))
+
+
+def differences(first: list[Digest], again: list[Digest]) -> Iterator[int]:
     """Where the two lists differ by more than a kernel that sums in another order explains."""
     rounded = False
     for i, (a, b) in enumerate(zip(first, again, strict=False)):
         if a[:2] != b[:2] or not _identical(a.pattern, b.pattern):
             yield i
-        elif a.values is None or b.values is None or _identical(a.values, b.values):
+        elif a.sums is None or b.sums is None or _identical(a.sums, b.sums):
             continue
         elif a.dtype.is_floating_point or a.dtype.is_complex:
-            rounded = True
-            if not _close(a.numbers(), b.numbers(), {each.dtype for each in first}):
+            # Half the digits of the run's coarsest dtype, whose rounding reaches all the others.
+            real = (each.dtype for each in first if each.dtype.is_floating_point)
+            limit = min(max(torch.finfo(d).eps for d in (a.dtype, *real)) ** 0.5, 0.01)
+            errors = _errors(a, b)
+            # Where most sums are equal to the last bit, one entry alone is held to that limit.
+            is_noisy = rounded or np.count_nonzero(errors) > len(errors) / 4
+            most = limit * (8 if is_noisy else 2 / a.fold**0.5)
+            if np.mean(errors**2) > limit**2 or errors.max() > most:
                 yield i
-        # After rounding, the odd maximum or mask falls the other way.
-        elif (a.numbers() != b.numbers()).sum() > rounded * SAMPLED // 50:
-            yield i
+            rounded = True
+        elif not rounded or np.mean(_errors(a, b) ** 2) > 0.04:
+            yield i  # but after rounding, the odd maximum or mask may fall the other way
 
 
 def _identical(a: Any, b: Any) -> bool:
-    return torch.equal(a, b) if isinstance(a, Tensor) else a == b
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a.tobytes() == b.tobytes()
+    return torch.equal(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a is b
 
 
-def _close(a: Tensor, b: Tensor, dtypes: set[torch.dtype]) -> bool:
-    """To half the digits of the run's coarsest dtype, whose rounding reaches all the others."""
-    epsilon = max(torch.finfo(d).eps for d in dtypes if d.is_floating_point or d.is_complex)
-    a, b = (x.to(torch.complex128 if x.is_complex() else torch.float64) for x in (a, b))
-    sizes, same = a[(a != 0) & a.isfinite()].abs(), torch.isclose(a, b, 0, 0, equal_nan=True)
-    errors = (a - b).abs() / (a.abs() + (sizes.median() if len(sizes) else 0))
-    return bool(errors.masked_fill(same, 0).square().mean().sqrt() <= min(epsilon**0.5, 0.01))
+def _errors(first: Digest, again: Digest) -> np.ndarray:
+    """How far each sum has moved, relative to its own size plus the usual size."""
+    a, b = (torch.as_tensor(each.sums).cpu().numpy().astype(float) for each in (first, again))
+    if a.shape != b.shape:  # a sparse tensor with another number of entries
+        return np.ones(1)
+    sizes = abs(a[a != 0]) if a.any() else abs(b[b != 0])
+    return abs(a - b) / (abs(a) + (np.median(sizes) if len(sizes) else 1))
 
 
 def place(op: str | None, modules: tuple[nn.Module, ...]) -> str:

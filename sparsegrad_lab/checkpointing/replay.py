@@ -29,12 +29,12 @@ from sparsegrad_lab._torch_private import (
 )
 from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.checkpointing.checks import (
+    Digest,
     OpLog,
     ReplayMismatch,
-    Sample,
     differences,
+    digest,
     place,
-    sample,
 )
 from sparsegrad_lab.checkpointing.snapshot import Snapshot, unchanged
 from sparsegrad_lab.checkpointing.surroundings import around_modules
@@ -80,8 +80,8 @@ class Run:
         self.function, self.forgets_again = function, forgets_again
         self.snapshot, self.log = Snapshot(), OpLog() if verify else None
         self.saves: list[_Save] = []
-        self.samples: list[Sample] = []  # one for each save
-        self.returned: list[Sample] = []
+        self.digests: list[Digest] = []  # one for each save
+        self.returned: list[Digest] = []
         self.watcher: Watcher | None = None  # during the first run
         self.differentiates = False  # the function reads what it saved, by autograd.grad
 
@@ -93,7 +93,7 @@ class Run:
             assert watcher is not None
             with unseen():
                 has_meaning = tensor.requires_grad or watcher.knows(view_base(tensor))
-                self.samples.append(sample(tensor, len(self.samples)))
+                self.digests.append(digest(tensor))
             where = watcher.op, tuple(watcher.modules)
             self.saves.append(_Save(weakref.ref(placeholder), *where, has_meaning))
             return placeholder
@@ -107,7 +107,7 @@ class Run:
             if self.log is not None:
                 undo.push(self.log)
             output = self.function(*args, **kwargs)
-        self.returned = _samples_of(output)
+        self.returned = _digests_of(output, [])
         if self.differentiates:
             self.forget()
         if self.saves and self.snapshot.written_unseen():
@@ -120,7 +120,7 @@ class Run:
     def state_bytes(self) -> int:
         """What it holds for a replay, apart from the arguments."""
         old = [known.old for known in self.snapshot.outside.values()]
-        held = [*old, *(each.values for each in self.samples + self.returned)]
+        held = [*old, *(each.sums for each in self.digests + self.returned)]
         return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))
 
     def forget(self) -> None:
@@ -139,7 +139,7 @@ class Run:
 
     def replay(self, arguments: list[Tensor], *, fill: bool = True, whole: bool = False) -> Any:
         """Returns the function's result if `whole`. Otherwise it may end at the last save."""
-        unfinished, samples, found = self.watcher is not None, list[Sample](), list[Any]()
+        unfinished, digests, found = self.watcher is not None, list[Digest](), list[Any]()
         log = None if self.log is None or unfinished else OpLog(self.log.entries)
         # What is saved may change afterwards: through `.data`, or as RReLU's noise is drawn.
         changes_later = not self.called.isdisjoint((".data", "rrelu", "rrelu_"))
@@ -151,15 +151,15 @@ class Run:
                 raise _Enough
             tensor = redirect.copies.get(id(tensor), tensor)
             with unseen():
-                samples.append(sample(tensor, len(samples)))
+                digests.append(digest(tensor, *self.digests[len(digests) : len(digests) + 1]))
             kept = None
             if fill or self.differentiates:  # as autograd does, it holds a leaf itself
                 kept = tensor if tensor.is_leaf else tensor.detach()
-            if fill and len(samples) <= len(self.saves):
-                wanted = self.saves[len(samples) - 1].placeholder() is not None
+            if fill and len(digests) <= len(self.saves):
+                wanted = self.saves[len(digests) - 1].placeholder() is not None
                 found.append((kept, version(tensor)) if wanted else None)
-            is_last = len(samples) == len(self.saves) and not whole
-            if is_last and (not self._compare(samples) or unfinished):
+            is_last = len(digests) == len(self.saves) and not whole
+            if is_last and (not self._compare(digests) or unfinished):
                 stopped.append(True)
                 raise _Enough
             return kept if self.differentiates else None
@@ -180,19 +180,21 @@ class Run:
                 undo.push(log)
             try:
                 output = self.function(*args, **kwargs)
-                returned = _samples_of(output)  # before the objects in it are put back
+                returned = _digests_of(
+                    output, self.returned
+                )  # before the objects in it are put back
             except (ReplayMismatch, MemoryError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
                 if not stopped:
-                    self._compare(samples)
+                    self._compare(digests)
                     raise ReplayMismatch(
-                        f"The replay failed near {self._place(len(samples))}, with {error!r}."
+                        f"The replay failed near {self._place(len(digests))}, with {error!r}."
                     ) from error
         if log is not None:
             log.finish()
         if not stopped:
-            self._compare_ends(samples, returned)
+            self._compare_ends(digests, returned)
         for save, saved in zip(self.saves, found, strict=False):
             if (placeholder := save.placeholder()) is not None:
                 placeholder.saved = saved
@@ -205,37 +207,38 @@ class Run:
         save = self.saves[min(i, len(self.saves) - 1)]
         return place(save.op, save.modules)
 
-    def _compare(self, samples: list[Sample]) -> list[int]:
+    def _compare(self, digests: list[Digest]) -> list[int]:
         """Raises on a sure difference. Returns those on which the function's result must decide."""
         with unseen(), undispatched():
-            doubts = list(differences(self.samples, samples))
+            doubts = list(differences(self.digests, digests))
         for i in doubts:
-            if samples[i][:2] != self.samples[i][:2]:
+            if digests[i][:2] != self.digests[i][:2]:
                 raise ReplayMismatch(
-                    f"The replay saved {samples[i]} where {self._place(i)} saved {self.samples[i]}."
+                    f"The replay saved {digests[i]} where {self._place(i)} saved {self.digests[i]}."
                 )
             if self.saves[i].has_meaning:
                 raise ReplayMismatch(f"The replay gave {self._place(i)} other values.")
         return doubts
 
-    def _compare_ends(self, samples: list[Sample], returned: list[Sample]) -> None:
-        doubts = self._compare(samples)
-        if len(samples) != len(self.saves):
+    def _compare_ends(self, digests: list[Digest], returned: list[Digest]) -> None:
+        doubts = self._compare(digests)
+        if len(digests) != len(self.saves):
             raise ReplayMismatch(
-                f"The replay saved {len(samples)} tensors for backward, and the first run "
-                f"{len(self.saves)}. They part at {self._place(len(samples))}."
+                f"The replay saved {len(digests)} tensors for backward, and the first run "
+                f"{len(self.saves)}. They part at {self._place(len(digests))}."
             )
         with unseen(), undispatched():
-            wrong = differences(self.samples + self.returned, samples + returned)
-            same = len(returned) == len(self.returned) and all(i < len(samples) for i in wrong)
+            wrong = differences(self.digests + self.returned, digests + returned)
+            same = len(returned) == len(self.returned) and all(i < len(digests) for i in wrong)
         if not same or (doubts and not returned):
-            where = self._place(doubts[0] if doubts else len(samples))
+            where = self._place(doubts[0] if doubts else len(digests))
             raise ReplayMismatch(f"The replay returned other values, from {where} on.")
 
 
-def _samples_of(output: Any) -> list[Sample]:
-    """Of the tensors in it that take part in the gradient."""
+def _digests_of(output: Any, first: list[Digest]) -> list[Digest]:
+    """The digests of the output's tensors that take part in the gradient."""
     tensors: list[Tensor] = []
     with unseen():
         Objects().note_arguments(output, tensors.append)
-        return [sample(tensor, 0) for tensor in tensors if tensor.requires_grad]
+        tensors = [tensor for tensor in tensors if tensor.requires_grad]
+        return [digest(tensor, *first[i : i + 1]) for i, tensor in enumerate(tensors)]

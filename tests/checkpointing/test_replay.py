@@ -506,6 +506,59 @@ def test_there_is_room_for_a_kernel_that_sums_in_another_order(dtype, noise, pas
     assert (x.grad is not None) == passes
 
 
+LAYOUTS = {
+    "dense": lambda x: x,
+    "transposed": lambda x: x.T,
+    "sliced": lambda x: x[:, 1:-2],
+    "with a mask of infinities": lambda x: x + torch.full(x.shape, -torch.inf).triu(9).to(x.dtype),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(9, 12), (67, 129), (1500, 1024)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_one_entry_that_differs_is_seen_wherever_it_is(dtype, shape, layout):
+    place = {}
+
+    def function(x):
+        h = x.clone()
+        h[place["row"], place["column"]] += place["change"]
+        return LAYOUTS[layout](h).sin()
+
+    x, draw = torch.randn(shape).to(dtype).requires_grad_(), random.Random(0).randrange
+    for change in (0, 0.25, -0.25, 0.25):
+        row = draw(shape[0])
+        place.update(row=row, column=draw(1, min(row + 9, shape[1] - 2)), change=0)
+        y = sg.checkpoint(function, x)
+        place["change"] = change
+        with pytest.raises(sg.ReplayMismatch) if change else nullcontext():
+            y.backward(torch.ones_like(y))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32, torch.complex64])
+def test_an_entry_of_a_mask_that_moves_is_seen(dtype):
+    rows = []
+
+    def function(x):
+        mask = torch.ones(x.shape, dtype=dtype)
+        mask[rows.pop(), 7] = 0
+        return x * mask
+
+    for row in range(20):
+        rows[:] = row, row + 20
+        y = sg.checkpoint(function, torch.randn(64, 64, requires_grad=True))
+        with pytest.raises(sg.ReplayMismatch):
+            y.abs().sum().backward()
+
+
+def test_one_entry_of_a_weight_that_changes_through_data_is_seen():
+    layer = nn.Linear(300, 300)
+    y = sg.checkpoint(layer, torch.randn(2, 300, requires_grad=True))
+    layer.weight.data[123, 45] += 0.01
+    with pytest.raises(sg.ReplayMismatch):
+        y.sum().backward()
+
+
 def test_a_queue_that_threads_share_is_not_rewound():
     messages = queue.Queue()
     y = sg.checkpoint(lambda x, q: q.put(1) or x.sin(), torch.ones(1, requires_grad=True), messages)
