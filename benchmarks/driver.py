@@ -21,8 +21,9 @@ CHROMIUM = next(filter(None, map(shutil.which, NAMES)), None)
 TRACK, HANDLE = ".noUi-base, .ui-slider", ".noUi-handle, .ui-slider-handle"
 # JupyterLab logs many errors of its own. These are the ones that it logs for a widget's script.
 OURS = re.compile(r"blob:|Error setting state")
-# anywidget throws this if a page is slow to load a script, and then shows the widget all the same.
-SLOW_START = "[anywidget] Failed to initialize model."
+# Two errors that others throw do no harm. anywidget complains of a slow page, and shows the widget
+# all the same. ipywidgets 7 calls an older MathJax than JupyterLab has.
+HARMLESS = re.compile(r"\[anywidget\] Failed to initialize model|reading 'Queue'")
 expect.set_options(timeout=PATIENCE * 1000)
 
 
@@ -92,7 +93,7 @@ class Notebook:
         self.wait_until_idle()
 
     def _thrown(self, error) -> None:
-        if error.message != SLOW_START:
+        if not HARMLESS.search(error.message):
             self.page_errors.append(error.stack or error.message)
 
     def _logged(self, message) -> None:
