@@ -86,6 +86,8 @@ def _measured(function: Function, seed: int) -> tuple[tuple[float, float, float]
     first = peak()
     if set(module.parameters()) != parameters or any(p.grad is None for p in parameters):
         raise Wrong("must train all the parameters of the model that it is given, and no others.")
+    if sg.evaluate(module, test).accuracy > 0.3:  # a guess gets a tenth right
+        raise Wrong("must not train the model itself, since that work would not be counted.")
     flops = count_flops(
         lambda: sg.fit(
             module, train, epochs=EPOCHS, batch_size=BATCH_SIZE, seed=seed, progress=False

@@ -463,6 +463,18 @@ def test_a_plan_made_before_sparsify_is_told_about_the_order():
     assert "forgotten" not in verdict.message
 
 
+def test_training_ahead_of_the_challenge_s_count_is_refused():
+    def challenge(model, images, loss_fn):
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(10):
+            optimizer.zero_grad()
+            loss_fn(model(images)).backward()
+            optimizer.step()
+        return model
+
+    assert "must not train the model itself" in check(challenge).message
+
+
 def test_an_error_is_shown_as_text_with_its_line_and_help_comes_in_stages():
     def T(n, c):
         raise ValueError("<img src=x> $1$")
