@@ -5,6 +5,10 @@ Those two load Numba. This module does not, and says whether a kernel may run at
 
 import ctypes
 from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from threading import Thread
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +22,20 @@ try:  # the address of the function that hands work to torch's threads
     OPENMP = ctypes.cast(ctypes.CDLL(library_path()).GOMP_parallel, ctypes.c_void_p).value or 0
 except (OSError, AttributeError):
     OPENMP = 0
+
+
+@cache
+def load(name: str) -> Any:
+    """Import a module of kernels on first use: Numba takes a second to load, and more to compile.
+
+    Another thread does it, since Ctrl+C only reaches the main one. The compiler would swallow the
+    interrupt, and Numba would stay broken if its import were cut short.
+    """
+    thread = Thread(target=import_module, args=[name], daemon=True)
+    thread.start()
+    while thread.is_alive():
+        thread.join(0.1)  # on Windows, Ctrl+C cannot end a wait
+    return import_module(name)
 
 
 def threads() -> int:

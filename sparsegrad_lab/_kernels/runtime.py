@@ -40,6 +40,9 @@ def kernel(arguments: str) -> Callable[[Any], Any]:
 
     Numba caches beside the source, or in the user's cache folder if that is read-only. When a
     classroom's processes start together, one compiles and the others wait for its result.
+
+    A kernel fills in its arguments, and returns numbers at most. To return an array, Numba runs
+    some Python, and it turns a Ctrl+C that arrives there into a SystemError.
     """
     signature = f"(UniTuple(intp, 2), {arguments})"
 

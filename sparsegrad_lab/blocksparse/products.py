@@ -6,7 +6,7 @@ U is the block's gradient before its gate. `Blocks` does these from lookup table
 on any device, or with the kernels. `Whole` does them for an ordinary matrix.
 """
 
-from functools import cache
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,18 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsegrad_lab._kernels import can_take
+from sparsegrad_lab._kernels import can_take, load
 from sparsegrad_lab._torch_private import transform_is_active
 from sparsegrad_lab.meters.flops import add_flops
 
 TINY = 50_000  # multiply-adds in a product; below this, compiling is not worth the wait
-
-
-@cache
-def kernels() -> Any:
-    from sparsegrad_lab.blocksparse import kernels
-
-    return kernels
+kernels = partial(load, "sparsegrad_lab.blocksparse.kernels")
 
 
 class Table(NamedTuple):

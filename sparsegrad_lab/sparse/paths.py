@@ -11,8 +11,7 @@ the zeros too. The other two turn dropped entries into time. `record` shows whic
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
-from importlib import import_module
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ import torch
 from torch import Tensor
 
 from sparsegrad_lab import _checks
-from sparsegrad_lab._kernels import can_take
+from sparsegrad_lab._kernels import can_take, load
 from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.sparse.geometry import Geometry
 from sparsegrad_lab.sparse.picks import Marked, Selection
@@ -110,12 +109,7 @@ class Kernel(Path):
         return grad_x, torch.from_numpy(units[None]), rows
 
 
-@cache
-def _kernels() -> Any:
-    """On first use: Numba takes a second to load, and more to compile."""
-    return import_module("sparsegrad_lab.sparse.kernels")
-
-
+_kernels = partial(load, "sparsegrad_lab.sparse.kernels")
 NARROW, KERNEL = Narrow(), Kernel()
 PATHS = {path.name: path for path in (MASKED, NARROW, KERNEL)}
 _forced: ContextVar[Path | None] = ContextVar("forced_path", default=None)

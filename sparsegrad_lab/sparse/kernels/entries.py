@@ -8,7 +8,6 @@ import math
 
 import numpy as np
 from numba import uintp
-from numba.extending import register_jitable
 from numpy import ndarray
 
 from sparsegrad_lab._kernels.runtime import (
@@ -37,7 +36,6 @@ ENTRIES = "Tuple((int64[::1], int64[::1], int32[::1], float32[::1]))"  # in a ke
 NO_LOTS = np.empty((0, 0), np.float32), np.empty(0, np.float32)
 
 
-@register_jitable
 def _working_floats(N: int) -> int:
     """For a row's columns and values, and its flags up to a multiple of 64."""
     return 2 * N + (N + 63) // 64 * 16
@@ -109,21 +107,19 @@ def _list_rows(
         stop[row] = place
 
 
-@kernel(f"float32[:, ::1], int64[::1], float32, {LOTS}, float32[::1]")
-def _list(team: Team, g: ndarray, K: ndarray, cut: float, lots: Arrays, room: ndarray) -> Entries:
-    """`room` holds the columns, the values, and the working memory of each thread."""
+@kernel(f"float32[:, ::1], int64[::1], float32, {LOTS}, {ENTRIES}, float32[::1]")
+def _list(
+    team: Team, g: ndarray, K: ndarray, cut: float, lots: Arrays, entries: Entries, room: ndarray
+) -> None:
+    """Fill in `entries`. `room` is the working memory of all the threads."""
     if len(K) != len(g):
         raise ValueError("the selection must have a K for each sample")
-    start, stop = np.zeros(len(g) + 1, np.int64), np.empty(len(g), np.int64)
+    start, _, _, value = entries
     for row in range(len(g)):
         start[row + 1] = start[row] + min(max(K[row], 0), g.shape[1])
-    count, each = start[-1], _working_floats(g.shape[1])
-    if 2 * count + team[1] * each != len(room):
+    if start[-1] != len(value):
         raise ValueError("the selection's count is not the sum of its K")
-    entries = start, stop, room[:count].view(np.int32), room[count : 2 * count]
-    working = room[2 * count :].reshape(team[1], each)
-    spread(team, _list_rows, (g, cut, lots, entries, working))
-    return entries
+    spread(team, _list_rows, (g, cut, lots, entries, room.reshape(team[1], -1)))
 
 
 def listed(kept: Selection, spare: int) -> tuple[Entries, ndarray]:
@@ -136,9 +132,13 @@ def listed(kept: Selection, spare: int) -> tuple[Entries, ndarray]:
     crew = team(g.size, most=len(g))
     if not 0 <= kept.count <= g.size:
         raise ValueError(f"a selection must keep 0 to {g.size} entries, got {kept.count}")
-    size = spare + 2 * kept.count + crew[1] * _working_floats(g.shape[1])
+    middle, end = spare + kept.count, spare + 2 * kept.count
+    size = end + crew[1] * _working_floats(g.shape[1])
     room = kept.g.new_empty(size).numpy()  # from torch's allocator, so that `measure` sees it
-    return _list(crew, g, kept.K, cut, lots, room[spare:]), room[:spare]
+    start, stop = np.zeros(len(g) + 1, np.int64), np.empty(len(g), np.int64)
+    entries = start, stop, room[spare:middle].view(np.int32), room[middle:end]
+    _list(crew, g, kept.K, cut, lots, entries, room[end:])
+    return entries, room[:spare]
 
 
 @compiled
