@@ -31,8 +31,7 @@ def main() -> None:
     model = sg.sparsify(sg.models.mlp(), sg.TinyProp(0.1, 0.8, 0.9))
     parallel = DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
-    # drop_last: under a mean loss a short batch has larger gradients, and would raise Y_max.
-    for images, labels in DataLoader(train, 32, sampler=DistributedSampler(train), drop_last=True):
+    for images, labels in DataLoader(train, 32, sampler=DistributedSampler(train)):
         optimizer.zero_grad()
         F.cross_entropy(parallel(images), labels).backward()
         optimizer.step()

@@ -162,7 +162,12 @@ class BlockSparseLinear(CustomState, OwnProducts):
             self._adopt(blocks)
 
     def _on_load(
-        self, load: Callable[[], None], state: dict[str, Any], prefix: str, errors: list[str]
+        self,
+        load: Callable[[], None],
+        state: dict[str, Any],
+        prefix: str,
+        errors: list[str],
+        note: Any = None,
     ) -> None:
         """Take the saved layout, with however many blocks it has. If it does not fit, nothing."""
         layout, weight = state.get(prefix + "layout"), state.get(prefix + "weight")

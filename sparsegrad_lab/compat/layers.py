@@ -17,7 +17,7 @@ from sparsegrad_lab.sparse.layers import (
 from sparsegrad_lab.sparse.picks import Marked, Selection
 from sparsegrad_lab.sparse.policies import Policy, TinyProp, check_policy
 from sparsegrad_lab.sparse.ranking import IN_TORCH, Ranking, survey
-from sparsegrad_lab.sparse.selection import select
+from sparsegrad_lab.sparse.selection import Rule, select
 from sparsegrad_lab.sparse.shares import Budget
 
 
@@ -94,8 +94,8 @@ class TinyPropLayer(SparseGradLayer):
             given = torch.as_tensor(self.BPR(params, torch.from_numpy(Y)))
             return given.numpy(force=True).clip(0, 1)  # a subclass's BPR may count on K's clamp
 
-        policy = SimpleNamespace(share=share, pick="top", decay=1.0)
-        rule: Any = SimpleNamespace(policy=policy, depth=self.depth, Y_max=self.Y_max)
+        rule, policy = Rule(), SimpleNamespace(share=share, pick="top", decay=1.0)
+        vars(rule).update(policy=policy, depth=self.depth, Y_max=self.Y_max)
         Y, _ = survey(grad_output, False)
         mask = self._counted(select(grad_output, Y, rule, IN_TORCH)).mask
         order = grad_output.detach().abs().argsort(dim=1, descending=True, stable=True)
@@ -103,8 +103,11 @@ class TinyPropLayer(SparseGradLayer):
         indices = torch.stack([samples, order[samples, ranks]])
         return indices, grad_output[*indices]
 
-    def choose(self, g: Tensor, Y: Any, ranking: Ranking) -> Selection:
-        """Backward goes by way of the two published methods only if a subclass has changed one."""
+    def choose(self, g: Tensor, Y: Any, ranking: Ranking, sequences: int = 0) -> Selection:
+        """Backward goes by way of the two published methods only if a subclass has changed one.
+
+        As published, Y_max takes no account of a batch's size.
+        """
         kind = type(self)
         if (kind.BPR, kind.selectGradients) == (TinyPropLayer.BPR, TinyPropLayer.selectGradients):
             return self._counted(select(g, Y, self, ranking))

@@ -2,13 +2,15 @@
 
 import math
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from typing import Self
 
 import numpy as np
 from torch import nn
 
-from sparsegrad_lab._torch_private import members
+from sparsegrad_lab._torch_private import members, profiler_is_running
 from sparsegrad_lab.sparse.policies import Policy, TinyProp
 
 STARVED_SHARE, STARVING_FACTOR = 0.01, 0.1  # it takes both: a small share, and zeta to blame
@@ -46,6 +48,36 @@ def listing(reasons: Mapping[str, str]) -> str:
         + f" ({reason})"
         for reason, patterns in groups.items()
     )
+
+
+class Idle:
+    """The converted layers that have not run yet, which `sparsify` cannot tell without an example.
+
+    All of a model's sparse layers share one, and each takes its own name out when it runs.
+    """
+
+    def __init__(self) -> None:
+        self.names: dict[int, str] = {}  # by the depth that `sparsify` gave
+        self.least = 0  # of those depths
+        self.is_told = False
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # a layer's copy may run in its place, as peft's `modules_to_save` do
+
+    def count_below(self, depth: int) -> int:
+        """Return how many of them lie nearer the output. The first call warns of them all."""
+        if self.names and not self.is_told:
+            if self.least in self.names and profiler_is_running():
+                return 0  # `fit_budget` measures a chain in stages, and has not reached the end
+            self.is_told = True
+            why = "they were not called before the first backward pass"
+            warnings.warn(
+                "These layers save nothing, and do not count towards depth until they run: "
+                f"{listing(dict.fromkeys(reversed(self.names.values()), why))}. "
+                "Pass example= to sparsify to leave them out",
+                stacklevel=1,
+            )
+        return sum(other < depth for other in self.names)
 
 
 def gentle_zeta(depth: int) -> float:

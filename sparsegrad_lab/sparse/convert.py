@@ -20,6 +20,7 @@ from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.batches import forward
 from sparsegrad_lab.sparse import advice
 from sparsegrad_lab.sparse.layers import (
+    SETTINGS,
     SparseGradConv1d,
     SparseGradConv2d,
     SparseGradLayer,
@@ -58,7 +59,8 @@ def sparsify(
     sparse_grad: give linear layers row-sparse weight gradients, for plain SGD.
 
     One warning lists the layers with a matrix that had to be left alone, and why. Another comes
-    if zeta leaves the earliest layers next to nothing.
+    if zeta leaves the earliest layers next to nothing. Without an example, the first backward
+    pass warns of any converted layers that have not run, and takes them out of the depths.
     """
     _checks.module("model", model)
     check_policy(policy)
@@ -66,7 +68,10 @@ def sparsify(
     order = list(names) if example is None else _call_order(model, list(names), example)
 
     left = {names[layer]: "not called on the example" for layer in names if layer not in order}
+    for layer in names.keys() - order:
+        densify(layer)
     earliest: Any = None
+    idle = advice.Idle() if example is None else None
     for depth, layer in enumerate(reversed(order)):
         if dense_head and depth == 0 and not isinstance(layer, nn.MultiheadAttention):
             densify(layer)
@@ -74,6 +79,11 @@ def sparsify(
             left[names[layer]] = reason
         else:
             _make_sparse(earliest := layer, policy, depth, sparse_grad)
+            earliest._nesting = len(names[layer].split(".")) if names[layer] else 0
+            earliest._idle, earliest._place, earliest._skipped = idle, depth, 0
+            if idle:
+                idle.names[depth] = names[layer]
+                idle.least = next(iter(idle.names))
 
     left = {name: left[name] for name in names.values() if name in left}  # from the input on
     left.update(advice.other_matrices(model, names))
@@ -99,7 +109,7 @@ def densify(model: Model) -> Model:
             warnings.warn(f"densify left {name!r} alone ({reason})", stacklevel=2)
             continue
         _set_class(layer, layer.plain)
-        for attribute in ("_policy", "depth", "Y_max", "sparse_grad", "_factors"):
+        for attribute in SETTINGS:
             vars(layer).pop(attribute, None)
     return model
 

@@ -20,36 +20,42 @@ __all__ = ["SparseConv", "SparseLinear", "dense_products"]  # copied lessons imp
 
 
 class SparseLinear(torch.autograd.Function):
-    """x is (samples, in); the result and g are (samples, out)."""
+    """x is (samples, in); the result and g are (samples, out). `Rule` explains `sequences`."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rule: Rule, sparse_grad: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        rule: Rule,
+        sparse_grad: bool,
+        sequences: int,
     ) -> Tensor:
         needs_x, needs_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         # A computed weight (normalised, say) passes its gradient on to ops that need it dense.
         # So does DistributedDataParallel, which expects sparse gradients from embeddings alone.
         row_sparse = sparse_grad and needs_weight and weight.is_leaf and not inside_ddp()
-        ctx.settings = rule, weight.shape[1], weight.dtype if row_sparse else None
+        ctx.settings = rule, sequences, weight.shape[1], weight.dtype if row_sparse else None
         return F.linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Gradients:
         x, weight = ctx.saved_tensors
-        rule, fan_in, row_dtype = ctx.settings
+        rule, sequences, fan_in, row_dtype = ctx.settings
         if row_dtype and weight is not None:  # autocast has left the weight as it is
             weight = weight.to(g.dtype)
 
         ranking = choose_ranking(g, x, weight, fan_in)
         Y, grad_bias = ranking.survey(g, ctx.needs_input_grad[2])  # no product, so nothing to save
-        kept = rule.choose(g, Y, ranking)
+        kept = rule.choose(g, Y, ranking, sequences)
         path = choose_path(kept, ranking, fan_in)
         notify(rule, g, kept, path.name, fan_in * ((x is not None) + (weight is not None)))
 
         if row_dtype:
-            return *path.row_sparse(kept, x, weight, row_dtype), grad_bias, None, None
-        return *path.linear(kept, x, weight), grad_bias, None, None
+            return *path.row_sparse(kept, x, weight, row_dtype), grad_bias, None, None, None
+        return *path.linear(kept, x, weight), grad_bias, None, None, None
 
 
 class SparseConv(torch.autograd.Function):

@@ -8,17 +8,26 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sparsegrad_lab import _checks
 from sparsegrad_lab._layers import OwnProducts, autocast
-from sparsegrad_lab._torch_private import CustomConvolution, CustomState
+from sparsegrad_lab._torch_private import CustomConvolution, CustomState, uncompiled
+from sparsegrad_lab.sparse.advice import Idle
 from sparsegrad_lab.sparse.functions import SparseConv, SparseLinear
 from sparsegrad_lab.sparse.geometry import Geometry
+from sparsegrad_lab.sparse.history import History
+from sparsegrad_lab.sparse.picks import Selection
 from sparsegrad_lab.sparse.policies import Policy, check_policy
+from sparsegrad_lab.sparse.ranking import Ranking
 from sparsegrad_lab.sparse.selection import Rule
+
+# What a sparse layer holds beyond its parent's attributes.
+SETTINGS = {"_policy", "depth", "Y_max", "_history", "sparse_grad", "_factors", "_is_plain"}
+SETTINGS |= {"_nesting", "_idle", "_place", "_skipped"}
 
 
 class SparseGradLayer(Rule, CustomState, OwnProducts):
@@ -26,6 +35,9 @@ class SparseGradLayer(Rule, CustomState, OwnProducts):
 
     plain: ClassVar[type[nn.Module]]  # what `densify` turns the layer into
     _factors: tuple[str, ...] = ("weight", "bias")  # a projection may have other names for them
+    _nesting = 0  # the parts of its name in the model that `sparsify` was given
+    _idle: Idle | None = None
+    _place = _skipped = 0  # the depth that `sparsify` gave, and the idle layers taken off it
 
     def __init__(self, *args: Any, policy: Policy, depth: int = 0) -> None:
         super().__init__(*args)
@@ -47,20 +59,46 @@ class SparseGradLayer(Rule, CustomState, OwnProducts):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, policy={self.policy}, depth={self.depth}"
 
-    def _on_save(self, state: dict[str, Any], prefix: str) -> None:
-        like = next(self.parameters(), torch.empty(0))
-        dtype = torch.promote_types(like.real.dtype, torch.float32)
-        state[prefix + "Y_max"] = torch.tensor(self.Y_max, dtype=dtype, device=like.device)
+    def _note_call(self) -> None:
+        """Without gradients, the compiler is left to trace the plain layer in one piece."""
+        if self._idle and (torch.is_grad_enabled() or not torch.compiler.is_compiling()):
+            _leave_idle(self)
+
+    def choose(self, g: Tensor, Y: np.ndarray, ranking: Ranking, sequences: int = 0) -> Selection:
+        if self._idle and (skipped := self._idle.count_below(self._place)) != self._skipped:
+            self.depth, self._skipped = max(self.depth + self._skipped - skipped, 0), skipped
+        return super().choose(g, Y, ranking, sequences)
+
+    def _on_save(self, state: dict[str, Any], prefix: str) -> Any:
+        """Only a whole model's state dict gets the key. peft asks a part of the model for its
+        keys, and then expects each of them in an adapter's file.
+        """
+        if prefix.count(".") >= self._nesting:
+            like = next(self.parameters(), torch.empty(0))
+            dtype = torch.promote_types(like.real.dtype, torch.float32)
+            state[prefix + "Y_max"] = torch.tensor(self.Y_max, dtype=dtype, device=like.device)
+        return self.current_history()
 
     def _on_load(
-        self, load: Callable[[], None], state: dict[str, Any], prefix: str, errors: list[str]
+        self,
+        load: Callable[[], None],
+        state: dict[str, Any],
+        prefix: str,
+        errors: list[str],
+        note: History | None = None,
     ) -> None:
         saved = state.pop(prefix + "Y_max", None)
         load()
+        history = note or (0.0, ())  # a plain layer's weights come with none
         if saved is not None and not saved.is_meta and math.isfinite(saved):
-            self.Y_max = float(saved)
-        elif prefix + self._factors[0] in state:  # a plain layer's weights come with no history
-            self.Y_max = 0.0
+            self.Y_max, self._history = float(saved), history
+        elif prefix + self._factors[0] in state:
+            self.Y_max, self._history = history[0], history
+
+
+@uncompiled  # or else each layer would be compiled anew
+def _leave_idle(layer: Any) -> None:
+    layer._idle.names.pop(layer._place, None)
 
 
 def sparse_linear(
@@ -68,10 +106,10 @@ def sparse_linear(
 ) -> Tensor:
     """x is (*, in) and weight is (out, in). Each row of features is one sample."""
     if x.dim() == 2:
-        return SparseLinear.apply(x, weight, bias, rule, sparse_grad)
+        return SparseLinear.apply(x, weight, bias, rule, sparse_grad, 0)
     *leading, features = x.shape
     x = x.reshape(math.prod(leading), features)
-    rows = SparseLinear.apply(x, weight, bias, rule, sparse_grad)
+    rows = SparseLinear.apply(x, weight, bias, rule, sparse_grad, leading[0] if leading else 0)
     return rows.view(*leading, rows.shape[1])
 
 
@@ -107,6 +145,7 @@ class SparseGradLinear(SparseGradLayer, nn.Linear):
         return super().extra_repr() + (", sparse_grad=True" if self.sparse_grad else "")
 
     def forward(self, input: Tensor) -> Tensor:
+        self._note_call()
         if not torch.is_grad_enabled() or input.dim() == 0:
             return super().forward(input)
         if self.sparse_grad:  # a cast would make the gradient dense, so the Function casts
@@ -140,6 +179,7 @@ class _SparseGradConv(CustomConvolution, SparseGradLayer):
     def _convolve(
         self: Any, plain: Any, input: Tensor, weight: Tensor, bias: Any, pads: list[int]
     ) -> Tensor:
+        self._note_call()
         unbatched = input.dim() == weight.dim() - 1
         if not torch.is_grad_enabled() or not (unbatched or input.dim() == weight.dim()):
             return plain()

@@ -43,7 +43,8 @@ class Policy(ABC):
         """The share kept of each sample, from 0 to 1, or one share for them all.
 
         Y is each sample's error, sum |g|, and Y_max the largest that the layer has seen, these
-        included. `depth` counts the layers between this one and the output.
+        included, scaled to this batch's size. `depth` counts the layers between this one and the
+        output.
         """
 
     def __repr__(self) -> str:

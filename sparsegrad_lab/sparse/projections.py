@@ -4,8 +4,8 @@ They share no base class, so we find them by trying: a layer is one if it gives 
 and the gradients of that, for random weights and inputs.
 """
 
-import copy
 import inspect
+import warnings
 from collections import defaultdict
 from typing import Any
 
@@ -15,20 +15,38 @@ from torch import Tensor, nn
 from sparsegrad_lab._layers import autocast
 from sparsegrad_lab._state import private_rng
 from sparsegrad_lab._torch_private import PARAMETERS, members
-from sparsegrad_lab.sparse.layers import SparseGradLayer, sparse_linear
+from sparsegrad_lab.sparse.layers import SETTINGS, SparseGradLayer, sparse_linear
 
 
 class SparseGradProjection(SparseGradLayer):
     """`sparsify` mixes this into the layer's own class. It then acts as `SparseGradLinear` does."""
 
     __repr__ = nn.Module.__repr__  # the layer's own would hide the policy
+    _is_plain = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A new setting may make the layer's own forward compute something else, so try again."""
+        before = vars(self).get(name, self)
+        super().__setattr__(name, value)
+        harmless = *SETTINGS, *self._factors, "policy", "training", "parametrizations", "__class__"
+        if value is before or name in harmless:
+            return
+        self._factors = factors(self) or self._factors
+        self._is_plain = not _is_projection(self, self.plain)
+        if self._is_plain:
+            warnings.warn(
+                f"with {name}={value!r:.80}, this {self.plain.__name__} no longer passes for "
+                "x @ weight + bias, so it runs its own forward and its backward pass is dense",
+                stacklevel=2,
+            )
 
     def extra_repr(self) -> str:
         inputs, outputs = getattr(self, self._factors[0]).shape
         return f"{inputs} to {outputs}, policy={self.policy}, depth={self.depth}"
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():
+        self._note_call()
+        if self._is_plain or not torch.is_grad_enabled():
             return super().forward(*args, **kwargs)
         (x,) = *args, *kwargs.values()  # by whatever name the layer has for it
         weight, bias, *_ = *(getattr(self, name) for name in self._factors), None
@@ -57,20 +75,25 @@ def projections(model: nn.Module, known: tuple[type, ...]) -> set[nn.Module]:
                 if name not in of_any_module
             )
             alike[type(layer), *(p.shape for p in layer.parameters()), *settings].append(layer)
-    return {layer for layers in alike.values() if _is_projection(layers[0]) for layer in layers}
+    return {
+        layer
+        for (kind, *_), layers in alike.items()
+        if _is_projection(layers[0], kind)
+        for layer in layers
+    }
 
 
-def _is_projection(layer: nn.Module) -> bool:
-    if len(inspect.signature(type(layer).forward).parameters) != 2:  # self and x, and no options
+def _is_projection(layer: nn.Module, kind: Any) -> bool:
+    if len(inspect.signature(kind.forward).parameters) != 2:  # self and x, and no options
         return False
     with private_rng(0), torch.inference_mode(False), torch.enable_grad():
         try:
-            return all(_projects(layer, training) for training in (True, False))
+            return all(_projects(layer, kind, training) for training in (True, False))
         except Exception:  # whatever it does take, it is not a batch of features
             return False
 
 
-def _projects(layer: nn.Module, training: bool) -> bool:
+def _projects(layer: nn.Module, kind: Any, training: bool) -> bool:
     """Tried on a stand-in, so that no hook runs, and a weight of zeros hides nothing."""
 
     def noise(*shape: int) -> Tensor:
@@ -82,14 +105,13 @@ def _projects(layer: nn.Module, training: bool) -> bool:
     sizes = torch.logspace(-2, 6, 6, device="cpu").view(2, 3, 1)  # large rows bring out a clamp
     x = noise(2, 3, inputs) * sizes
     leaves = [tensor.requires_grad_() for tensor in (x, *values)]
-    stand_in: Any = copy.copy(layer)
-    vars(stand_in)[PARAMETERS] = vars(layer)[PARAMETERS] | dict(zip(names, values, strict=True))
-    stand_in.training = training
+    stand_in = object.__new__(kind)
+    parameters = vars(layer)[PARAMETERS] | dict(zip(names, values, strict=True))
+    vars(stand_in).update(vars(layer) | {PARAMETERS: parameters, "training": training})
 
     expected, g = x @ values[0] + sum(values[1:]), noise(2, 3, outputs)
     ours, theirs = (
-        (y, *torch.autograd.grad(y, leaves, g))
-        for y in (expected, type(layer).forward(stand_in, x))
+        (y, *torch.autograd.grad(y, leaves, g)) for y in (expected, kind.forward(stand_in, x))
     )
     return all(
         a.shape == b.shape and a.dist(b) <= 1e-12 * a.norm()

@@ -14,7 +14,7 @@ class Budget(NamedTuple):
     """What the policy allows one batch. The arrays have one entry per sample."""
 
     Y: np.ndarray  # the error, sum |g|
-    Y_max: float  # the largest Y so far, this batch included
+    Y_max: float  # the largest Y so far, this batch included, at this batch's scale
     ratio: np.ndarray  # the policy's share, before rounding
     K: np.ndarray  # entries to keep
     N: int  # entries there are
@@ -28,11 +28,9 @@ def plan_budget(Y: np.ndarray, N: int, policy: Policy, Y_max: float, depth: int)
         finite, ratio, K = np.isfinite(Y), np.ones(len(Y)), np.full(len(Y), N, np.int64)
         rest = plan_budget(Y[finite], N, policy, Y_max, depth)
         ratio[finite], K[finite] = rest.ratio, rest.K
-        return Budget(Y, rest.Y_max, ratio, K, N, finite=False)
+        return Budget(Y, Y_max, ratio, K, N, finite=False)
     if not errors:
         return Budget(Y, Y_max, np.empty(0), np.empty(0, np.int64), N, finite=True)
-    # Rounded to Y's precision, which is the state dict's, so a resumed run is exact.
-    Y_max = max(float(Y.dtype.type(Y_max * policy.decay)), *errors)
     ratio, least, most = shares(policy, Y, Y_max, depth)
     K = np.rint(ratio * N).astype(np.int64)  # half goes to even
     if least * N < 1 or most > 1:

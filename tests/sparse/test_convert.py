@@ -1,12 +1,14 @@
 import copy
 import pickle
 import re
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import sparsegrad_lab as sg
 
@@ -158,3 +160,66 @@ def test_a_starving_zeta_is_told_one_that_does(make):
     assert zeta**39 == pytest.approx(0.5, abs=0.02)
     for harmless in (sg.TinyProp(0.1, 0.8, zeta), sg.TinyProp(0, 0.005, 1), sg.Fixed(0.001)):
         sg.sparsify(model, harmless)
+
+
+class Borrower(nn.Module):
+    """It reads one layer's weight without calling the layer, as Swin's attention does."""
+
+    def __init__(self, run=lambda layer, x: layer(x)):
+        super().__init__()
+        self.stem, self.read, self.middle, self.head = (nn.Linear(20, 20) for _ in range(4))
+        self.run = run
+
+    def forward(self, x, call=False):
+        x = self.stem(x)
+        x = self.read(x) if call else x @ self.read.weight.T
+        return self.head(self.run(self.middle, x))
+
+
+def gradients(model, *inputs):
+    return torch.autograd.grad(model(*inputs).square().sum(), model.stem.weight)
+
+
+def test_a_layer_that_is_never_called_is_named_once_and_does_not_count():
+    model, x = Borrower(), torch.randn(6, 20)
+    with pytest.warns(UserWarning, match="'read'.*not called on the example"):
+        right = sg.sparsify(copy.deepcopy(model), POLICY, example=x)
+    assert depths(right) == {"stem": 2, "middle": 1}
+
+    sg.sparsify(model, POLICY)
+    with pytest.warns(UserWarning, match=r"until they run: 'read' \(") as caught:
+        found = [gradients(model, x) for _ in range(2)]
+    assert len(caught) == 1
+    assert_close(found, [gradients(right, x) for _ in range(2)])
+
+    gradients(model, x, True)
+    assert depths(model) == {"stem": 3, "read": 2, "middle": 1}
+    with pytest.warns(UserWarning, match="'read'.*not called on the example"):
+        assert depths(sg.sparsify(model, POLICY, example=x)) == depths(right)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        sg.checkpoint,
+        partial(checkpoint, use_reentrant=True),
+        partial(checkpoint, use_reentrant=False),
+        lambda layer, x: layer.forward(x),
+        lambda layer, x: copy.deepcopy(layer)(x),
+    ],
+    ids=["ours", "reentrant", "not reentrant", "past the hooks", "a copy"],
+)
+def test_no_warning_comes_if_the_step_runs_every_layer(run):
+    model, x = sg.sparsify(Borrower(run), POLICY), torch.randn(6, 20)
+    with torch.no_grad():
+        model.eval().stem(x)  # evaluation may skip layers
+    model.stem.depth = 7
+    model.train()(x, True).sum().backward()
+    assert depths(model) == {"stem": 7, "read": 2, "middle": 1}
+
+
+def test_nor_does_one_come_while_a_budget_is_planned_stage_by_stage():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.GELU()) for _ in range(4)))
+    x = torch.randn(64, 8)
+    sg.fit_budget(sg.sparsify(model, POLICY), x, 2**20)(x).sum().backward()
+    assert depths(model) == {"0.0": 3, "1.0": 2, "2.0": 1}

@@ -210,3 +210,45 @@ def test_distilbert_s_depth_starves_its_first_layer():
         model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig())
     with pytest.warns(UserWarning, match=r"depth 37.*2 to 12 of its 768 entries.*zeta=0\.982"):
         sg.sparsify(model, sg.TinyProp(0.1, 0.8, 0.9))
+
+
+@pytest.mark.filterwarnings("error:These layers")
+@pytest.mark.parametrize("kind", ["DistilBert", "Roberta"])  # the head is a layer, or holds some
+@pytest.mark.parametrize("saved_sparse", [False, True])
+@pytest.mark.parametrize("base", ["dense", "sparse", "sparse and trained"])
+def test_an_adapter_loads_whichever_side_is_sparse(kind, saved_sparse, base, tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = getattr(transformers, f"{kind}Config")(vocab_size=30, **sizes)
+    plain = getattr(transformers, f"{kind}ForSequenceClassification")(config).eval()
+    inputs = {"input_ids": torch.randint(2, 30, (3, 5)), "labels": torch.tensor([0, 1, 1])}
+    lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_lin", "query"])
+
+    source = copy.deepcopy(plain)
+    source = peft.get_peft_model(sg.sparsify(source, POLICY) if saved_sparse else source, lora)
+    source.eval()(**inputs).loss.backward()
+    torch.optim.SGD(source.parameters(), 1.0).step()
+    source.save_pretrained(tmp_path)
+
+    if base != "dense":
+        trained(plain, inputs) if "trained" in base else sg.sparsify(plain, POLICY)
+    loaded = peft.PeftModel.from_pretrained(plain, tmp_path)
+    assert_close(loaded(**inputs).logits, source(**inputs).logits)
+
+
+def test_a_setting_that_changes_what_it_computes_brings_its_own_forward_back():
+    class Scaled(Homemade):
+        gain = 1
+
+        def forward(self, x):
+            return self.gain * super().forward(x)
+
+    layer = sg.sparsify(randomised(Scaled(12, 7)), sg.Fixed(0.25), dense_head=False)
+    x, g = torch.randn(1, 7), torch.randn(1, 12)
+    with pytest.warns(UserWarning, match="gain=3.*its own forward"):
+        layer.gain = 3
+    assert_close(layer(x), 3 * (x @ layer.w + layer.b))
+    assert_close(torch.autograd.grad(layer(x), layer.w, g)[0], 3 * x.T @ g)
+    layer.gain, layer.label = 1, "harmless"
+    nn.utils.parametrize.register_parametrization(layer, "w", nn.Identity())
+    layer(x).backward(g)
+    assert layer.parametrizations.w.original.grad.any(0).sum() == 3

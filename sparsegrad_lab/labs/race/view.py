@@ -176,7 +176,7 @@ class RaceView(View[RaceResult]):
         )
         if result.entrants["dense"].outlier:
             self.share.axvline(OUTLIER_AT, color=DENSE, linewidth=0.8)
-            self.share.text(OUTLIER_AT, 0.6, " a batch of one")
+            self.share.text(OUTLIER_AT, 0.6, " the outlier")
         if not any(result.runs.values()):
             for axes in (self.work, self.time, self.share, self.units):
                 axes.text(0.5, 0.35, "Press Run", ha="center", transform=axes.transAxes)
