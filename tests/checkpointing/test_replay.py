@@ -290,6 +290,8 @@ def rescaled_embeddings_and_out_arguments(call, x):
 
 @program
 def a_scripted_module(call, x):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this version of torch has no TorchScript")
     module = torch.jit.script(nn.Sequential(nn.ReLU(True), nn.BatchNorm1d(4), nn.Dropout()))
     with torch.jit.optimized_execution(False):
         return gradients(call(module, x * 1), module)

@@ -128,6 +128,15 @@ MODELS = {
 }
 
 
+@pytest.fixture
+def doubles():
+    """In float32, a batch and a loop differ by a rounding error that depends on the machine."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.usefixtures("doubles")
 @pytest.mark.parametrize("name", MODELS)
 def test_the_three_functions_give_the_loop_s_answer(name):
     route, forward = MODELS[name]
