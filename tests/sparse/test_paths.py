@@ -206,11 +206,12 @@ def weight_gradient(seed):
 @pytest.mark.skipif(sys.platform != "linux", reason="a spawned worker cannot import this file")
 def test_python_threads_and_loader_workers():
     expected = [weight_gradient(seed) for seed in range(8)]
-    with ThreadPoolExecutor(4) as pool:
-        assert_close(list(pool.map(weight_gradient, range(8))), expected)
     loader = DataLoader(range(8), None, num_workers=2, collate_fn=weight_gradient, timeout=120)
     for seed, from_worker in enumerate(loader):
         assert_close([from_worker, weight_gradient(seed)], [expected[seed]] * 2)
+    # The threads come last: a child that is forked just as they end can hang in torch's product.
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(weight_gradient, range(8))), expected)
 
 
 @pytest.mark.slow
