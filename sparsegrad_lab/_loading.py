@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from sparsegrad_lab import _checks, batches
 from sparsegrad_lab._state import mode, private_rng, untouched
 
+_SEQUENCE_LAYERS = nn.RNNBase, nn.Conv1d, nn.MultiheadAttention, nn.Flatten
+
 
 def batches_of(
     name: str, data: Any, model: nn.Module, batch_size: int, epochs: int = 1, shuffle: bool = False
@@ -53,7 +55,8 @@ def batches_of(
         except (RuntimeError, TypeError) as error:
             raise ValueError(
                 f"{name} must give samples made of tensors, arrays or numbers, all of one size; "
-                f"otherwise pass a DataLoader whose collate_fn pads or converts them ({error})"
+                f"otherwise pass a DataLoader whose collate_fn pads or converts them, or one with "
+                f"batch_size=None if it gives batches ({error})"
             ) from error
 
     shuffle = shuffle and is_indexed and not isinstance(data, IterableDataset) and len(data) > 0
@@ -105,10 +108,12 @@ def _is_sample(item: Any, model: nn.Module) -> bool:
     if isinstance(labels, Number | np.generic) or getattr(labels, "ndim", None) == 0:
         return True
     rank = max((x.dim() for x in batches.tensors(inputs)), default=0)
-    if rank not in (1, 3) and batches.count(labels) in (0, batches.count(inputs)):
+    reads_sequences = any(isinstance(module, _SEQUENCE_LAYERS) for module in model.modules())
+    is_clear = rank not in (1, 2, 3) or (rank == 2 and not reads_sequences)
+    if is_clear and batches.count(labels) in (0, batches.count(inputs)):
         return False
 
-    # A vector of features or an image looks like a batch too, so the model has to decide.
+    # A vector, a sequence or an image looks like a batch too, so the model has to decide.
     def scores(inputs: Any) -> Tensor | None:
         with suppress(Exception), untouched(model), mode(model, training=False), private_rng():
             return batches.scores(batches.forward(model, inputs()))
@@ -119,7 +124,7 @@ def _is_sample(item: Any, model: nn.Module) -> bool:
         if (
             twice is not None
             and len(twice) == 2
-            and (rank > 1 or twice[0].allclose(twice[1], 1e-2))
+            and (rank > 2 or twice[0].allclose(twice[1], 1e-2))
         ):
             return False  # its rows are samples
         return scores(lambda: batches.each_tensor(lambda x: x[None].clone(), inputs)) is not None

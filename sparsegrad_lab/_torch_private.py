@@ -39,7 +39,6 @@ next_node_number = torch._C._autograd._get_sequence_nr  # autograd numbers each 
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of every kind
 PARAMETERS, BUFFERS = "_parameters", "_buffers"  # the attributes in which a module keeps those
 FORWARD_HOOKS = "_forward_hooks"
-AROUND_FORWARD = "_forward_pre_hooks", FORWARD_HOOKS
 # The global tables of hooks: before and after every module, and every optimizer's step.
 _modules = nn.modules.module
 AROUND_MODULES: Any = _modules._global_forward_pre_hooks, _modules._global_forward_hooks

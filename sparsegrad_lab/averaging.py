@@ -9,7 +9,7 @@ averaged over the batches one by one, with those counts as their weights.
 
 import math
 from collections import defaultdict
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from sparsegrad_lab._undo import WhileAlive
 from sparsegrad_lab.batches import DefaultLoss, LossFn, count, forward, labels_of, take
 
 PROBE = 4  # samples that are run once and twice, to see how an unusual loss grows with the batch
+UNCHANGED = "sum", "mean", "to", "float", "double", "clone", "view", "squeeze", "nan_to_num"
 
 
 class _Term(NamedTuple):
@@ -29,16 +30,13 @@ class _Term(NamedTuple):
     is_sure: bool = False  # whether it is one of torch's losses, whose count is certain
 
 
-def _is_number(x: Any) -> bool:
-    return type(x) is Tensor and not x.dim() and x.is_floating_point()
-
-
 class _Terms(TorchFunctionMode):
     """Notes the terms of each number that a torch function returns."""
 
     def __init__(self) -> None:
         super().__init__()
         self.found: WhileAlive[list[_Term]] = WhileAlive()
+        self.unclamped: WhileAlive[Tensor] = WhileAlive()
 
     def of(self, x: Any) -> list[_Term]:
         """A number that we did not see being made is one term, with no known count."""
@@ -46,27 +44,35 @@ class _Terms(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling() and _is_number(result) and args:
-            name = getattr(func, "__name__", "").strip("_")
-            if terms := self._terms(name, result.detach().clone(), args, kwargs or {}):
-                self.found[result] = terms
+        if torch.compiler.is_compiling() or type(result) is not Tensor or not args:
+            return result
+        name, x = getattr(func, "__name__", "").strip("_"), args[0]
+        if name == "stack" and all(map(self.found.get, x)):
+            self.found[result] = [term for number in x for term in self.of(number)]
+        elif name in UNCHANGED and (terms := self.found.get(x)):
+            self.found[result] = self._scaled(x, 1 / x.numel()) if name == "mean" else terms
+        elif name.startswith("clamp") and not result.dim():
+            self.unclamped[result] = x.detach()
+        elif not result.dim() and result.is_floating_point():
+            self.found[result] = self._terms(name, result.detach().clone(), args, kwargs or {})
         return result
 
-    def _terms(self, name: str, value: Tensor, args: Any, kwargs: Any) -> list[_Term] | None:
-        x, other = args[0], args[1] if len(args) > 1 else None
+    def _terms(self, name: str, value: Tensor, args: Any, kwargs: Any) -> list[_Term]:
+        """An empty list stands for a number that is no part of a loss, as far as we can tell."""
+        x, other, weight = args[0], args[1] if len(args) > 1 else None, kwargs.get("weight")
         if kwargs.get("reduction") == "mean" and isinstance(other, Tensor):
             if name in ("cross_entropy", "nll_loss") and not other.is_floating_point():
-                counted, weight = other != kwargs["ignore_index"], kwargs["weight"]
+                counted = other != kwargs["ignore_index"]
                 total = (counted if weight is None else weight[other[counted]]).sum()
                 return [_Term(value, total, True)]
-            return [_Term(value, x.numel(), True)] if x.shape == other.shape else None
-        if name in ("mean", "sum", "to", "float", "double", "clone") and _is_number(x):
-            return self.found.get(x)
-        if name == "mean":
-            return [_Term(value, x.numel())]
+            if name in ("mse_loss", "l1_loss") and weight is not None:
+                return [_Term(value, weight.detach().sum(), True)]
+            return [_Term(value, x.numel(), True)] if x.shape == other.shape else []
+        if name in ("mean", "nanmean"):
+            return [_Term(value, x.numel() if name == "mean" else (~x.isnan()).sum())]
         if kwargs or not any(self.found.get(each) for each in args):
-            # Only a sum is noted, so that a division can give it a count.
-            return [_Term(value)] if name == "sum" or "reduction" in kwargs else None
+            # A sum is noted, so that a division can give it a count.
+            return [_Term(value)] if name in ("sum", "nansum") or "reduction" in kwargs else []
         match name:
             case "neg":
                 return self._scaled(x, -1)
@@ -75,14 +81,19 @@ class _Terms(TorchFunctionMode):
             case "mul" | "rmul":
                 return self._scaled(x, other) if self.found.get(x) else self._scaled(other, x)
             case "div" | "truediv" if self.found.get(x):
-                other = torch.as_tensor(other).detach().clone()
+                guarded = self.unclamped.get(other)  # as in `total / count.clamp(min=1)`
+                divisor = torch.as_tensor(other if guarded is None else guarded).detach().abs()
                 return [
-                    _Term(term.value / other, other if term.count is None else term.count)
-                    for term in self.of(x)
+                    _Term(value, divisor if count is None else count * divisor)
+                    for value, count, _ in self._scaled(
+                        x, 1 / torch.as_tensor(other, dtype=value.dtype)
+                    )
                 ]
         return [_Term(value)]
 
     def _scaled(self, x: Any, factor: Any) -> list[_Term]:
+        if type(factor) in (int, float) and not factor:  # the usual loss of a batch with no labels
+            return [_Term(0, 0) for _ in self.of(x)]
         factor = factor.detach() if isinstance(factor, Tensor) else factor
         return [term._replace(value=term.value * factor) for term in self.of(x)]
 
@@ -98,13 +109,16 @@ class LossAverage:
             raise TypeError(f"loss_fn must be a function or None, got {loss_fn!r:.80}")
         self.model, self.given = model, loss_fn
         self.loss_fn: Any = loss_fn  # the one in use, which may be a `DefaultLoss`
-        self.is_a_sum = False
-        self._growth: list[str] = []  # for each term, what grows with the batch: "value" or "count"
+        self._growth: dict[int, str] = {}  # for each term, "value" or "count" if that grows
         self.reset()
 
     def reset(self) -> None:
         """Start a new mean. What was found out about the loss is kept."""
         self._totals, self._weights = defaultdict[int, float](float), defaultdict[int, float](float)
+
+    @property
+    def is_a_sum(self) -> bool:
+        return "value" in self._growth.values()
 
     @property
     def mean(self) -> float:
@@ -121,11 +135,14 @@ class LossAverage:
             self.loss_fn = DefaultLoss(inputs, targets, self.loss_fn)
         output, loss, terms = self._run(inputs, targets)
         samples = count(targets) or count(inputs) or 1
-        if len(terms) != len(self._growth):
-            self._growth = self._probe(inputs, targets, terms)
-            self.is_a_sum = "value" in self._growth
+        rows = count((inputs, targets))
+        for some in (min(PROBE, rows), rows):  # the first few may have a loss of 0
+            unsure = (i for i, term in enumerate(terms) if abs(term.value) > 0 and not term.is_sure)
+            if unknown := {*unsure} - {*self._growth}:
+                self._growth |= self._probe(inputs, targets, some, unknown)
         weights = []
-        for i, (term, grows) in enumerate(zip(terms, self._growth, strict=True)):
+        for i, term in enumerate(terms):
+            grows = "count" if term.is_sure else self._growth.get(i, "count")
             is_counted = term.count is not None and (grows == "count" or term.count == 0)
             weight = term.count if is_counted else samples
             self._totals[i] += term.value if grows == "value" else weight and term.value * weight
@@ -148,23 +165,22 @@ class LossAverage:
             for value, count, is_sure in watcher.of(loss)
         ]
         watcher.found.clear()
+        watcher.unclamped.clear()
         return output, loss, terms
 
-    def _probe(self, inputs: Any, targets: Any, terms: list[_Term]) -> list[str]:
-        """Doubling a batch doubles the value of a sum, and the count of a mean over the batch."""
-        growth = ["count" if term.is_sure else "" for term in terms]
-        if all(growth):
-            return growth
+    def _probe(self, inputs: Any, targets: Any, rows: int, unknown: set[int]) -> dict[int, str]:
+        """What grows in these terms when the first rows are doubled: a sum, or a mean's count."""
         if getattr(self.given, "reduction", None) == "sum":
-            return ["value"] * len(terms)
-        rows, model = [*range(min(PROBE, count((inputs, targets))))], self.model
-        # A model that needs a whole batch cannot be asked, and its loss is taken for a mean.
-        with suppress(Exception), untouched(model), mode(model, training=False), torch.no_grad():
-            with private_rng():
-                once, twice = (self._run(*take((inputs, targets), n * rows))[2] for n in (1, 2))
-            for i, (a, b) in enumerate(zip(once, twice, strict=True)):
-                if abs(b.value) > 1.5 * abs(a.value):
-                    growth[i] = growth[i] or "value"
-                elif a.count is not None and (a.count < 1 or b.count > 1.5 * a.count):
-                    growth[i] = "count"
-        return growth
+            return dict.fromkeys(unknown, "value")
+        batch, model, growth = (inputs, targets), self.model, {}
+        try:
+            with untouched(model), mode(model, training=False), private_rng(), torch.no_grad():
+                once, twice = (self._run(*take(batch, n * [*range(rows)]))[2] for n in (1, 2))
+        except Exception:  # a model that needs a whole batch has its loss taken for a mean
+            return dict.fromkeys(unknown, "")
+        for i, (a, b) in enumerate(zip(once, twice, strict=False)):
+            if i in unknown and abs(b.value) > 1.5 * abs(a.value):
+                growth[i] = "value"
+            elif i in unknown and abs(a.value) > 0:
+                growth[i] = "count" if a.count and b.count and b.count > 1.5 * a.count else ""
+        return dict.fromkeys(unknown if rows == count(batch) else (), "") | growth

@@ -151,8 +151,9 @@ def cross_entropy(
         raise _needs_loss_fn(
             output,
             targets,
-            "cross-entropy needs a score for each of two or more classes, for each label. For one "
-            "score a target, pass loss_fn=nn.BCEWithLogitsLoss() or loss_fn=nn.MSELoss()",
+            "cross-entropy needs the scores of two or more classes for each label, and no "
+            "dimension for the classes in the labels. For a single score, pass "
+            "loss_fn=nn.BCEWithLogitsLoss() or loss_fn=nn.MSELoss()",
         )
     if (axis := axes[0] if len(axes) == 1 else axis) is None:
         raise _needs_loss_fn(

@@ -94,7 +94,8 @@ def run_epoch(
                         unfinished.add(buffer.copy_, buffer.clone())
                 optimizer.zero_grad()
                 outputs, loss, weight = average.add(inputs, targets)
-                if weight:  # otherwise every label is ignored, and there is nothing to learn
+                # With every label ignored there is nothing to learn, but other processes may wait.
+                if weight or isinstance(model, nn.parallel.DistributedDataParallel):
                     loss.backward()
                     with _held_back(signals):
                         optimizer.step()

@@ -75,7 +75,17 @@ def test_on_a_stream_with_no_length_the_rate_stays_as_it_is(capsys):
     assert "rate fixed at 0.1" in capsys.readouterr().err
 
 
+class Tagger(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
 TASKS = {
+    "tagging": lambda: (
+        Tagger(2, 3, batch_first=True),
+        torch.randn(10, 7, 2),
+        torch.randint(3, (10, 7)),
+    ),
     "classes": lambda: (nn.Linear(5, 3), torch.randn(10, 5), torch.randint(3, (10,))),
     "one value": lambda: (nn.Linear(5, 1), torch.randn(10, 5), torch.randn(10, 1)),
     "an autoencoder": lambda: (nn.Linear(2, 2), *torch.randn(2, 10, 2)),

@@ -136,15 +136,20 @@ MEANS = {
     "a function": lambda y, t: 2 * F.nll_loss(y.log_softmax(1), t, WEIGHTS),
     "a masked mean": masked,
     "picked by a mask": lambda y, t: each(y, t)[t >= 0].mean(),
+    "a guarded count": lambda y, t: each(y, t).sum() / (t >= 0).sum().clamp(min=1),
+    "a guarded loss": lambda y, t: F.cross_entropy(y, t) if (t >= 0).any() else 0 * y.sum(),
+    "NaN made 0": lambda y, t: F.cross_entropy(y, t, WEIGHTS).nan_to_num().view(1),
+    "over the mask's mean": lambda y, t: each(y, t).mean() / (t >= 0).float().mean(),
     "two means": added_in_place,
     "a penalty": lambda y, t: F.cross_entropy(y, t) - 0.1 * PENALTY.square().sum(),
     "divided by hand": lambda y, t: 1 / len(y) * y.square().sum(),
     "a mean, then a sum": lambda y, t: y.square().mean(0).sum(),
-    "stacked": lambda y, t: torch.stack([y.mean(), y.square().mean()]).mean(),
+    "stacked": lambda y, t: torch.stack([F.cross_entropy(y, t), y.square().mean()]).mean(),
 }
 SUMS = {
     "a module": nn.CrossEntropyLoss(reduction="sum"),
     "a partial": partial(F.cross_entropy, reduction="sum"),
+    "a hinge": lambda y, t: (y - 2).relu().sum(),
     "half of a sum": lambda y, t: y.square().sum() / 2,
     "two sums": lambda y, t: each(y, t).sum() + 0.01 * y.abs().sum(),
 }

@@ -159,12 +159,13 @@ def _identical(a: Any, b: Any) -> bool:
 
 
 def _errors(first: Digest, again: Digest) -> np.ndarray:
-    """How far each sum has moved, relative to its own size plus the usual size."""
+    """How far each sum has moved, from 0 to 1, relative to its own size plus the usual size."""
     a, b = (torch.as_tensor(each.sums).cpu().numpy().astype(float) for each in (first, again))
     if a.shape != b.shape:  # a sparse tensor with another number of entries
         return np.ones(1)
     sizes = abs(a[a != 0]) if a.any() else abs(b[b != 0])
-    return abs(a - b) / (abs(a) + (np.median(sizes) if len(sizes) else 1))
+    scale = abs(a) + (np.median(sizes) if len(sizes) else 1)
+    return np.minimum(abs(a - b), scale) / scale
 
 
 def place(op: str | None, modules: tuple[nn.Module, ...]) -> str:

@@ -79,6 +79,7 @@ class Run:
     ) -> None:
         self.function, self.forgets_again = function, forgets_again
         self.snapshot, self.log = Snapshot(), OpLog() if verify else None
+        self.threads = torch.get_num_threads()  # with another number, sums round differently
         self.saves: list[_Save] = []
         self.digests: list[Digest] = []  # one for each save
         self.returned: list[Digest] = []
@@ -167,6 +168,9 @@ class Run:
         output = None
         with Undo() as undo, undo:
             undo.enter(without_compiler())
+            if torch.get_num_threads() != self.threads:
+                undo.add(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(self.threads)
             args, kwargs, redirect = self.snapshot.rewind(undo, arguments)
             for module in self.scripted:
                 undo.enter(scratch_buffers(module))

@@ -33,6 +33,7 @@ class Problem:
     casts: dict[str, torch.dtype] = field(default_factory=dict)
     is_new: bool = False  # whether this is the model's first check, which watches it more closely
     shared: tuple[Tensor, ...] = ()  # inputs that are as long as the batch only by chance
+    path: set[Any] = field(default_factory=set)  # the tracker's, from the runs on this problem
 
     @property
     def has_default_loss(self) -> bool:

@@ -45,14 +45,13 @@ class Gradients(dict[str, Tensor]):
 
 
 def terms_of(
-    problem: Problem, taken: Gradients, room: int = 0
+    problem: Problem, terms: dict[str, Term] | None, taken: Gradients, room: int = 0
 ) -> Iterator[tuple[slice, dict[str, Term]]]:
     """Some samples, and each used parameter's term for them. They may be all samples at once.
 
-    If `taken` has a reason already, the rules are not tried. vmap takes as many samples at a time
-    as fit in `room` bytes. For very few, a loop is quicker.
+    `terms` are those of the rules, or None for a fallback. vmap takes as many samples at a time as
+    fit in `room` bytes. For very few, a loop is quicker.
     """
-    terms, taken.reason = (None, taken.reason) if taken.reason else try_rules(problem)
     if terms is not None:
         yield slice(0, problem.size), terms
         return
@@ -88,6 +87,7 @@ def _by_rules(problem: Problem, *, copy: bool, backward: bool = True) -> dict[st
         earlier.insert(0 if isinstance(term, Dense) else len(earlier), term)
 
     session = Session(problem.model, problem.size, problem.batch_dim, collect)
+    session.tracker.path = problem.path
     inputs = batches.each_tensor(Tensor.clone if copy else Tensor.detach, problem.inputs)
     if not copy:
         dense = (x for x in batches.tensors(inputs) if not x.is_sparse)

@@ -1,27 +1,27 @@
 """The answer of the rules for a few samples, beside that of a loop.
 
 This finds what following the batch cannot: a model that uses the batch's size, or a sample's place
-in it. It is done once for each model and loss, and with `verify=True` in every call.
+in it. It is done once for each model and loss, and again when they run ops that they have not run
+before, as after a warm-up or in another branch. With `verify=True` it is done in every call.
 """
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from types import CellType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.linalg import vector_norm
 
 from sparsegrad_lab._ops import facts
-from sparsegrad_lab._state import private_rng
-from sparsegrad_lab._torch_private import AROUND_FORWARD, OpWatcher, tree_map
+from sparsegrad_lab._state import private_rng, random_state, set_random_state
+from sparsegrad_lab._torch_private import OpWatcher, tree_map
 from sparsegrad_lab._undo import Undo, WhileAlive
 from sparsegrad_lab.per_sample.fallback import by_loop
 from sparsegrad_lab.per_sample.norms import one_sample, scaled_norm, wide
 from sparsegrad_lab.per_sample.problem import Problem
 from sparsegrad_lab.per_sample.routes import try_rules
+from sparsegrad_lab.per_sample.terms import Term
 
 # A batch and a loop draw different numbers, so both are given these. Dropout then keeps all.
 CONSTANTS = {"bernoulli": 1, "uniform": 0.75, "rand": 0.75, "normal": 0.5, "randn": 0.5}
@@ -29,7 +29,8 @@ SKETCH = 256  # entries of each gradient that are compared, beside its norm
 RANDOM = "the random numbers of this model or loss cannot be held still for a check against a loop"
 
 Sketches = dict[str, Tensor]  # for each parameter, a row for each of the samples that are compared
-_verdicts: WhileAlive[dict[Any, str]] = WhileAlive()  # for each model, by how it was used
+# For each model and way of using it: the path that has been checked, or why the rules are wrong.
+_verdicts: WhileAlive[dict[Any, set[Any] | str]] = WhileAlive()
 
 
 class _NoChance(OpWatcher):
@@ -41,27 +42,36 @@ class _NoChance(OpWatcher):
         return result.fill_(CONSTANTS[name]) if name in CONSTANTS else result
 
 
-def why_not_rules(problem: Problem) -> str:
-    """The reason why this problem needs a fallback, or "" if the rules may be tried."""
+def checked_rules(problem: Problem) -> tuple[dict[str, Term] | None, str]:
+    """The terms by the rules, or else the reason why they do not hold or differ from the loop."""
     if problem.size < 2:
-        return ""
+        return try_rules(problem)
     verdicts, usage = _verdicts.get(problem.model) or {}, _usage(problem)
-    if usage not in verdicts:
-        found, refusal = _by_rules(replace(problem, is_new=True))
-        if found is None:
-            return refusal
-        verdict = ""
-        with suppress(Exception):  # a loss that needs the whole batch has no loop to differ from
-            verdict = _difference(problem, found)
-        if verdict or any(sketch.any() for sketch in found.values()):  # zeros prove nothing
-            _verdicts[problem.model] = verdicts | {usage: verdict}
-        return verdict
-    return verdicts[usage]
+    if isinstance(known := verdicts.get(usage, set()), str):
+        return None, known
+    if known:
+        state = random_state()
+        terms, reason = try_rules(problem)
+        if terms is None or problem.path <= known:
+            return terms, reason
+        del terms  # the check needs their memory
+        set_random_state(state)
+    checked, found, reason = _by_rules(replace(problem, is_new=True))
+    if found is None:
+        return None, reason
+    with suppress(Exception):  # what needs the whole batch has no loop to differ from
+        reason = _difference(checked, found)
+    terms, refusal = (None, reason) if reason else try_rules(problem)
+    if reason or any(sketch.any() for sketch in found.values()):  # zeros prove nothing
+        _verdicts[problem.model] = verdicts | {usage: reason or known | problem.path | {()}}
+    return terms, refusal
 
 
 def compare_with_loop(problem: Problem) -> None:
     """Raise if the rules and the loop differ. The other routes do run one sample at a time."""
-    found = _by_rules(problem)[0] if problem.size > 1 else None
+    if problem.size < 2:
+        return
+    problem, found, _ = _by_rules(problem)
     difference = "" if found is None else _difference(problem, found)
     if difference == RANDOM:
         raise ValueError(
@@ -73,26 +83,10 @@ def compare_with_loop(problem: Problem) -> None:
 
 
 def _usage(problem: Problem) -> tuple[Any, ...]:
-    """What may change the code that runs: the loss, the layers, their switches and their hooks."""
-    modules = [_outline(module) for module in problem.model.modules()]
-    names = [*problem.parameters, *(problem.inputs if isinstance(problem.inputs, dict) else ())]
-    return _outline(problem.loss_fn), problem.batch_dim, *problem.casts.values(), *names, *modules
-
-
-def _outline(value: Any, depth: int = 2) -> Any:
-    """Equal for two functions or objects that are made by one line of code, as in a loop."""
-    if type(value) in (bool, str) or not depth:
-        return value if type(value) in (bool, str) else getattr(value, "__code__", type(value))
-    if isinstance(value, partial):
-        parts = [value.func, *value.args, *value.keywords.values()]
-    elif hasattr(value, "__code__"):
-        parts = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
-    else:
-        attributes = getattr(value, "__dict__", {}).values()
-        parts = [x for x in attributes if type(x) is bool or type(x) is str or callable(x)]
-        if isinstance(value, nn.Module):
-            parts += [hook for name in AROUND_FORWARD for hook in vars(value)[name].values()]
-    return _outline(value, 0), *[_outline(part, depth - 1) for part in parts]
+    """What a verdict holds for. A loss that is made anew for each call is known by its code."""
+    function = getattr(problem.loss_fn, "func", problem.loss_fn)
+    loss = getattr(function, "__code__", type(function))
+    return loss, problem.batch_dim, problem.model.training, *problem.parameters
 
 
 def _samples(problem: Problem) -> list[int]:
@@ -108,20 +102,24 @@ def _sketch(gradient: Tensor | None, parameter: Tensor) -> Tensor:
     return torch.cat([norm[None], gradient.flatten()[::step]])
 
 
-def _by_rules(problem: Problem) -> tuple[Sketches | None, str]:
+def _by_rules(problem: Problem) -> tuple[Problem, Sketches | None, str]:
+    """The problem as it was run, and its sketches or else the reason for a fallback."""
+    if problem.casts:
+        with suppress(RuntimeError):  # without autocast's rounding, smaller differences show
+            return _by_rules(replace(problem, casts={}))
     with Undo() as undo, undo:
         undo.enter(private_rng())
         undo.push(_NoChance())
-        terms, refusal = try_rules(problem)
+        terms, refusal = try_rules(replace(problem, path=set()))
     if terms is None:
-        return None, refusal
+        return problem, None, refusal
     found = {}
     for name, p in reversed(problem.parameters.items()):
         term = terms.pop(name, None)
         found[name] = torch.stack(
             [_sketch(term and one_sample(term, b), p) for b in _samples(problem)]
         )
-    return found, ""
+    return problem, found, ""
 
 
 def _by_loop(problem: Problem, seed: int = 0) -> Sketches:

@@ -115,6 +115,28 @@ def test_a_model_is_checked_once_and_again_when_its_use_changes():
     assert "batch's size" in assert_is_the_loop_s(model.train(), x).reason
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda h, later: h + later * h.square() / len(h),
+        lambda h, later: h / len(h) if later else h,
+        lambda h, later: 2 * h if (h.argmax(1) < later).any() else h,
+    ],
+    ids=["a warm-up", "a switch", "a branch on integers"],
+)
+def test_code_that_first_runs_in_a_later_call_is_checked_then(between):
+    model, x = Net(lambda h: between(h, later)), torch.randn(B, 4)
+    model.a.weight.data, x[:, 0] = torch.eye(4), torch.tensor([-9, -9, 9, -9, -9, -9])
+    for later in (0, 1):
+        assert (assert_is_the_loop_s(model, x).route == "rules") == (later == 0)
+
+
+def test_a_small_difference_shows_under_autocast_too():
+    model = Net(lambda h: h * (1 + 0.1 / len(h)))
+    with torch.autocast("cpu"):
+        assert sg.per_sample_norms(model, losses, torch.randn(B, 4), None).route != "rules"
+
+
 def test_gradients_of_zero_do_not_pass_for_a_check():
     model, x = Net(UNSEEN["the size"]), torch.randn(B, 4)
     scale = torch.zeros(())
