@@ -56,11 +56,19 @@ def members(module: nn.Module) -> dict[str, Any]:
 class CustomState(nn.Module):
     """A layer with a say in how it is saved, loaded and moved. Each hook is given torch's part."""
 
-    def _on_save(self, state: dict[str, Any], prefix: str) -> None:
-        """Add to a state dict that already has the parameters and buffers."""
+    def _on_save(self, state: dict[str, Any], prefix: str) -> Any:
+        """Add to a state dict that already has the parameters and buffers.
+
+        What it returns needs no key. It goes into the metadata, and is `_on_load`'s `note`.
+        """
 
     def _on_load(
-        self, load: Callable[[], None], state: dict[str, Any], prefix: str, errors: list[str]
+        self,
+        load: Callable[[], None],
+        state: dict[str, Any],
+        prefix: str,
+        errors: list[str],
+        note: Any = None,
     ) -> None:
         """`state` is this layer's own copy. `load_state_dict` raises what is put in `errors`."""
         load()
@@ -71,11 +79,12 @@ class CustomState(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        self._on_save(destination, prefix)
+        if note := self._on_save(destination, prefix):
+            getattr(destination, "_metadata", {}).get(prefix[:-1], {})["note"] = note
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         load = partial(super()._load_from_state_dict, state_dict, prefix, *args)
-        self._on_load(load, state_dict, prefix, args[-1])
+        self._on_load(load, state_dict, prefix, args[-1], args[0].get("note"))
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         self._on_convert(partial(super()._apply, fn, recurse))

@@ -73,9 +73,7 @@ class RaceLab(RunningLab):
             "share": controls.ladder("share", 0.05, shares, "The share kept, and TinyProp's S_min"),
             "S_max": controls.ladder("S_max", 0.8, [*shares, 0.8], "TinyProp's largest share"),
             "decay": controls.ladder("decay", 1.0, decays, "Multiplies TinyProp's Y_max each step"),
-            "outlier": controls.tick(
-                "one batch of one", False, "Cut a batch to its hardest sample"
-            ),
+            "outlier": controls.tick("outlier", False, "Make one batch's gradient 32 times larger"),
             **{
                 pick: controls.tick(pick, pick in ticked, f"Race {about}")
                 for pick, about in zip(PICKS, RIVALS, strict=True)

@@ -17,7 +17,7 @@ from sparsegrad_lab.batches import count, forward, scores, split
 from sparsegrad_lab.labs._shared.recipe import first, seed
 
 BATCH_SIZE, READINGS = 32, 10
-OUTLIER_AT = 0.3  # of the way through the run
+OUTLIER_AT, OUTLIER_SIZE = 0.3, 32  # of the way through the run, and times the usual gradient
 GLANCE = 250  # test samples on the way, in a timed run: all of them would take longer than it
 
 
@@ -89,7 +89,7 @@ def train_once(
     data: Any,
     sparse: dict[str, Any] | None,  # the arguments for sparsify
     epochs: int,
-    outlier: bool,  # one batch is cut to its hardest sample, which a mean loss weighs 32 times
+    outlier: bool,  # one batch's gradient is far too large, as after a spike in the loss
     number: int,  # runs with the same number get the same batches
     seconds: float = 0,  # of whole steps, in place of the epochs
     batch_size: int = BATCH_SIZE,
@@ -130,11 +130,16 @@ def train_once(
         shares = [step.kept.get(name, 0) * step.samples for step in stretch]
         return sum(shares) / sum(step.samples for step in stretch)
 
-    def loss_of(index: int) -> float:
-        return sg.evaluate(model, Subset(samples, [index])).loss
+    def enlarge_gradient(module: nn.Module, inputs: Any, output: Any) -> None:
+        if is_outlier and (logits := scores(output)) is not None and logits.requires_grad:
+            logits.register_hook(lambda g: OUTLIER_SIZE * g)
+
+    is_outlier = False
+    if outlier:
+        model.register_forward_hook(enlarge_gradient)
 
     def after_step(step: Any) -> None:
-        nonlocal clock, before
+        nonlocal clock, before, is_outlier
         steps.append(step)
         clock += step.seconds
         done = min(clock / seconds, 1) if seconds else len(steps) / len(batches)
@@ -143,10 +148,7 @@ def train_once(
             del batches[len(steps) :]
         elif len(steps) == len(batches):
             batches.extend(an_epoch())
-        if outlier and before < OUTLIER_AT <= done < 1:
-            # An image that is mastered has a small gradient, even at 32 times the weight.
-            batches[len(steps)] = [max(batches[len(steps)], key=loss_of)]
-        before = done
+        is_outlier, before = before < OUTLIER_AT <= done, done
         if weight.grad is not None:
             reached.add_(weight.grad.movedim(units, 0).flatten(1).abs().amax(1).cpu() > 0)
         while len(read) <= READINGS * done:

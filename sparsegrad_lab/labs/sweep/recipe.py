@@ -55,7 +55,6 @@ def try_policy(model: nn.Module, data: Any, number: int, policy: Any, epochs: in
     """`fit`'s defaults and a dense head. Runs with the same number get the same batches."""
     seed(number)
     model, (samples, test) = sg.densify(copy.deepcopy(model)).train(), data
-    # Whole batches only: under a mean loss a short one is an outlier, which Y_max would keep.
     size = min(BATCH_SIZE, len(samples))
     orders = [torch.randperm(len(samples))[: len(samples) // size * size] for _ in range(epochs)]
     loader = DataLoader(samples, batch_sampler=torch.cat(orders).view(-1, size).tolist())
