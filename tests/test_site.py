@@ -34,7 +34,8 @@ def sources(tmp_path_factory, unavailable):
     folder = tmp_path_factory.mktemp("sources")
     for name in ("docs", "notebooks", "data", "examples"):
         shutil.copytree(ROOT / name, folder / name)
-    shutil.copy(ROOT / "README.md", folder)
+    for page in ROOT.glob("*.md"):
+        shutil.copy(page, folder)
     return folder
 
 

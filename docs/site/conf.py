@@ -8,7 +8,7 @@ from pathlib import Path
 project = html_title = "sparsegrad-lab"
 extensions = ["myst_nb", "sphinx-mathjax-offline"]  # so the site asks nothing of other hosts
 root_doc = "README"
-include_patterns = ["README.md", "notebooks/*.ipynb", "docs/*.md", "data/README.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "notebooks/*.ipynb", "docs/*.md", "data/README.md"]
 
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
