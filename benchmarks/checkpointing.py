@@ -186,6 +186,7 @@ if __name__ == "__main__":
     describe_machine()
     torch.manual_seed(0)
     sizes = ("Width 64, batch 32", 64, 32, 300), ("Width 256, batch 32", 256, 32, 80)
+    sizes += (("Width 512, batch 1", 512, 1, 100),)  # reading the weights is most of its work
     table(
         [
             "Transformer",

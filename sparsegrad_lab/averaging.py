@@ -46,6 +46,8 @@ class _Terms(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if torch.compiler.is_compiling() or type(result) is not Tensor or not args:
             return result
+        if result.dim() and not self.found.entries:  # the loss has not begun
+            return result
         name, x = getattr(func, "__name__", "").strip("_"), args[0]
         if name == "stack" and all(map(self.found.get, x)):
             self.found[result] = [term for number in x for term in self.of(number)]
@@ -135,11 +137,10 @@ class LossAverage:
             self.loss_fn = DefaultLoss(inputs, targets, self.loss_fn)
         output, loss, terms = self._run(inputs, targets)
         samples = count(targets) or count(inputs) or 1
-        rows = count((inputs, targets))
-        for some in (min(PROBE, rows), rows):  # the first few may have a loss of 0
+        for rows in (PROBE, None):  # the first few may have a loss of 0, so then it takes them all
             unsure = (i for i, term in enumerate(terms) if abs(term.value) > 0 and not term.is_sure)
             if unknown := {*unsure} - {*self._growth}:
-                self._growth |= self._probe(inputs, targets, some, unknown)
+                self._growth |= self._probe((inputs, targets), rows, unknown)
         weights = []
         for i, term in enumerate(terms):
             grows = "count" if term.is_sure else self._growth.get(i, "count")
@@ -168,14 +169,14 @@ class LossAverage:
         watcher.unclamped.clear()
         return output, loss, terms
 
-    def _probe(self, inputs: Any, targets: Any, rows: int, unknown: set[int]) -> dict[int, str]:
+    def _probe(self, batch: Any, most: int | None, unknown: set[int]) -> dict[int, str]:
         """What grows in these terms when the first rows are doubled: a sum, or a mean's count."""
         if getattr(self.given, "reduction", None) == "sum":
             return dict.fromkeys(unknown, "value")
-        batch, model, growth = (inputs, targets), self.model, {}
+        rows, model, growth = [*range(count(batch))][:most], self.model, {}
         try:
             with untouched(model), mode(model, training=False), private_rng(), torch.no_grad():
-                once, twice = (self._run(*take(batch, n * [*range(rows)]))[2] for n in (1, 2))
+                once, twice = (self._run(*take(batch, n * rows))[2] for n in (1, 2))
         except Exception:  # a model that needs a whole batch has its loss taken for a mean
             return dict.fromkeys(unknown, "")
         for i, (a, b) in enumerate(zip(once, twice, strict=False)):
@@ -183,4 +184,4 @@ class LossAverage:
                 growth[i] = "value"
             elif i in unknown and abs(a.value) > 0:
                 growth[i] = "count" if a.count and b.count and b.count > 1.5 * a.count else ""
-        return dict.fromkeys(unknown if rows == count(batch) else (), "") | growth
+        return dict.fromkeys(unknown if len(rows) == count(batch) else (), "") | growth

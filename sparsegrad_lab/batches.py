@@ -73,6 +73,8 @@ def tensors(value: Any) -> list[Tensor]:
 
 def count(value: Any) -> int:
     """The number of samples: the length that most of its tensors have, or 0 if none has one."""
+    if isinstance(value, Tensor):
+        return value.shape[0] if value.dim() else 0
     for packed in _parts(value, PackedSequence):
         return int(packed.batch_sizes[0])
     return statistics.mode([len(tensor) for tensor in tensors(value) if tensor.dim()] or [0])
@@ -112,6 +114,8 @@ def own_loss(output: Any, *, anywhere: bool = False) -> Tensor | None:
 
 def scores(output: Any) -> Tensor | None:
     """The output's `logits`, or else its first tensor that is more than a number."""
+    if isinstance(output, Tensor):
+        return output if output.dim() else None
     if isinstance(logits := _field(output, "logits"), Tensor):
         return logits
     return next((tensor for tensor in tensors(output) if tensor.dim()), None)

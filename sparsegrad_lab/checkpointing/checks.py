@@ -7,9 +7,11 @@ a little if a kernel rounds in another way. The thorough check, `verify=True`, c
 that every op reads.
 """
 
+import ctypes
+import math
 import zlib
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +29,12 @@ from sparsegrad_lab._torch_private import (
 )
 
 FOLD = 256  # the most entries in one sum of a digest
-PIECE = 2**20  # the most entries that are read at once, since they may have to be copied
+SMALL = 2048  # a tensor of up to this many entries is its own digest, which is quicker
+PIECE = 2**20  # the most entries that are copied at once
 HUGE = 1e8  # a sum this large would hide what its ordinary entries do
 
-_NUMPY = {torch.float32: np.float32, torch.float64: np.float64}
+# Memory of any length. `tensor.numpy()` would forbid resizing the tensor for good.
+_MEMORY: Any = ctypes.c_char * 2**48
 
 
 class ReplayMismatch(RuntimeError):
@@ -59,74 +63,94 @@ class Digest(NamedTuple):
 
 def digest(tensor: Tensor, first: Digest | None = None) -> Digest:
     """The tensor's digest, read in the same order as the `first` run's. Call it `unseen`."""
-    with undispatched(), without_autocast():
-        if not has_plain_memory(tensor):
-            is_plain = type(tensor) in (Tensor, nn.Parameter)
-            if parts := is_plain and sparse_parts(tensor.detach()):
+    if not has_plain_memory(tensor):
+        with undispatched():
+            if parts := type(tensor) in (Tensor, nn.Parameter) and sparse_parts(tensor.detach()):
                 values, indices = (digest(part.contiguous()) for part in parts)
                 return values._replace(shape=tensor.shape, pattern=indices.sums, order=())
-            return Digest(None if tensor.is_nested else tensor.shape, tensor.dtype)
-        shape, dtype, x = tensor.shape, tensor.dtype, tensor.detach()
-        if 0 in shape or not x.data_ptr():
-            return Digest(shape, dtype)
-        if first is not None and first.shape == shape:
-            order = first.order
-        else:  # as it lies in memory, which is the quickest
-            places = () if x.is_contiguous() else range(x.dim())
-            order = tuple(sorted(places, key=x.stride, reverse=True))
-        x = x.permute(order) if order else x
+        return Digest(None if tensor.is_nested else tensor.shape, tensor.dtype)
+    shape, dtype = tensor.shape, tensor.dtype
+    if 0 in shape or not (address := tensor.data_ptr()):
+        return Digest(shape, dtype)
+    order, fold, is_ready = _layout(shape, tensor.stride())
+    if first is not None and first.shape == shape and first.order != order:
+        order, is_ready = first.order, False
+    if is_ready and dtype == torch.float32 and tensor.is_cpu:  # the usual case needs no copy
+        sums = _sums(np.frombuffer(_MEMORY.from_address(address), np.float32, shape.numel()), fold)
+        if sums is not None:
+            return Digest(shape, dtype, sums, None, order, fold)
+    with undispatched(), without_autocast():
+        x = tensor.detach().permute(order)
         x = torch.view_as_real(x.resolve_conj()) if dtype.is_complex else x
-        fold = min(FOLD, 1 << (x.numel() // 128).bit_length())
-        sums = [_sums(piece, fold) for piece in _pieces(x)]
-        joined = sums[0] if len(sums) == 1 else np.hstack(sums) if x.is_cpu else torch.cat(sums)
-        return Digest(shape, dtype, joined, None, order, fold)
+        each = [_sums_of_a_copy(piece, fold) for piece in _pieces(x, fold)]
+        return Digest(
+            shape, dtype, np.hstack(each) if x.is_cpu else torch.cat(each), None, order, fold
+        )
 
 
-def _pieces(x: Tensor) -> list[Tensor]:
+@lru_cache(1024)
+def _layout(shape: torch.Size, strides: tuple[int, ...]) -> tuple[tuple[int, ...], int, bool]:
+    """The dimensions' order in memory, the `fold`, and whether that memory is whole folds."""
+    order = tuple(sorted(range(len(shape)), key=strides.__getitem__, reverse=True))
+    count, has_gaps = 1, False
+    for dim in reversed(order):
+        has_gaps |= shape[dim] > 1 and strides[dim] != count
+        count *= shape[dim]
+    fold = 1 if count <= SMALL else min(FOLD, 1 << (count // 128).bit_length())
+    return order, fold, not (has_gaps or count % fold)
+
+
+def _pieces(x: Tensor, fold: int) -> list[Tensor]:
+    """Parts of x in their order. They are whole folds, if x is, so that no sum is cut in two."""
     if x.numel() <= PIECE:
         return [x]
-    rows = PIECE * len(x) // x.numel()
-    return [*x.split(rows)] if rows else [piece for row in x for piece in _pieces(row)]
+    row = x.numel() // len(x)
+    if row > PIECE and not row % fold:
+        return [piece for part in x for piece in _pieces(part, fold)]
+    step = fold // math.gcd(row, fold)
+    return [*x.split(max(PIECE // row // step, 1) * step)]
 
 
 @cache
-def _weights(fold: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _weights(fold: int, dtype: Any) -> np.ndarray:
     """Unequal weights show an entry that moves. With few digits, they keep integers exact."""
-    i = np.arange(fold)
-    weights = (-1.0) ** i * (0.5 + i * 157 % FOLD / (2 * FOLD))
-    return torch.from_numpy(weights.astype(_NUMPY[dtype])).to(device)
+    i = np.arange(fold)[:, None]
+    return ((-1.0) ** i * (0.5 + i * 157 % FOLD / (2 * FOLD))).astype(dtype)
 
 
-def _sums(x: Tensor, fold: int) -> Any:
-    """The weighted sums of one piece, each of `fold` entries that lie evenly apart."""
+def _sums(values: np.ndarray, fold: int, limit: float = HUGE) -> np.ndarray | None:
+    """The weighted sums, or None if they are not finite or reach the limit together."""
+    if fold == 1:
+        return values.copy()
+    # One small product for each sum. A large one would start threads that fight with torch's.
+    with np.errstate(all="ignore"):
+        sums = (values.reshape(-1, 1, fold) @ _weights(fold, values.dtype)).ravel()
+        return sums if sums.dot(sums) < limit**2 else None
+
+
+def _sums_of_a_copy(x: Tensor, fold: int) -> Any:
     is_narrow = x.dtype.itemsize <= 4 if x.is_floating_point() else x.dtype == torch.bool
-    dtype, count = torch.float32 if is_narrow else torch.float64, x.numel()
-    weights, length = _weights(fold, dtype, x.device), -(-count // fold)
+    dtype, count = np.float32 if is_narrow else np.float64, x.numel()
+    weights = torch.from_numpy(_weights(fold, dtype)).to(x.device, non_blocking=True)
 
-    def empty(size: int) -> Tensor:  # NumPy's memory takes nothing from a budget
-        return (
-            torch.from_numpy(np.empty(size, _NUMPY[dtype])) if x.is_cpu else weights.new_empty(size)
-        )
+    def empty() -> Tensor:  # NumPy's memory takes nothing from a budget
+        size = count + -count % fold
+        return torch.from_numpy(np.empty(size, dtype)) if x.is_cpu else weights.new_empty(size)
 
-    def copied() -> Tensor:
-        padded = empty(length * fold)
-        padded[count:] = 0
-        padded[:count].view(x.shape).copy_(x)
-        return padded
-
-    def summed(values: Tensor) -> Any:
-        sums = torch.mv(values.view(fold, length).T, weights, out=empty(length))
-        return sums.numpy() if x.is_cpu else sums
-
-    if not x.is_floating_point():
-        return summed(copied())
-    is_ready = x.dtype == dtype and x.is_contiguous() and not count % fold
-    if x.is_cpu and abs(sums := summed(x if is_ready else copied())).max() < HUGE:
+    values = empty()
+    values[count:] = 0
+    values[:count].view(x.shape).copy_(x)
+    limit = HUGE if x.is_floating_point() else math.inf
+    if x.is_cpu and (sums := _sums(values.numpy(), fold, limit)) is not None:
         return sums
-    # Infinities and huge numbers, as in an attention mask, count by their logarithm instead.
-    values = copied().nan_to_num_(1e33, 1e36, -1e36)
-    huge = torch.hardshrink(values, HUGE / FOLD, out=empty(len(values)))
-    return summed(values.sub_(huge).add_(huge.asinh_(), alpha=0.01))
+    if x.is_floating_point():  # infinities and huge numbers, as in a mask, count by their logarithm
+        huge = torch.hardshrink(values.nan_to_num_(1e33, 1e36, -1e36), HUGE / FOLD, out=empty())
+        values.sub_(huge).add_(huge.asinh_(), alpha=0.01)
+    return (
+        _sums(values.numpy(), fold, math.inf)
+        if x.is_cpu
+        else (values.view(-1, fold) @ weights).ravel()
+    )
 
 
 def differences(first: list[Digest], again: list[Digest]) -> Iterator[int]:
@@ -163,7 +187,9 @@ def _errors(first: Digest, again: Digest) -> np.ndarray:
     a, b = (torch.as_tensor(each.sums).cpu().numpy().astype(float) for each in (first, again))
     if a.shape != b.shape:  # a sparse tensor with another number of entries
         return np.ones(1)
-    sizes = abs(a[a != 0]) if a.any() else abs(b[b != 0])
+    a, b = (np.nan_to_num(sums, nan=1e100, posinf=1e200, neginf=-1e200) for sums in (a, b))
+    sizes = abs(a if a.any() else b)
+    sizes = sizes[(sizes > 0) & (sizes < 1e30)]
     scale = abs(a) + (np.median(sizes) if len(sizes) else 1)
     return np.minimum(abs(a - b), scale) / scale
 

@@ -67,9 +67,7 @@ class Tracker(OpWatcher):
         self.keeps_numbers = False  # the calls that reduced the batch to one, for `own_loss`
         self.numbers: WhileAlive[Any] = WhileAlive()
         self.on_item: Callable[[Tensor], None] | None = None  # is told what `item` reads
-        # Each op with the two before it. A new entry means that the model ran code that is new.
-        self.path: set[Any] = set()
-        self.recent: tuple[Any, ...] = ()
+        self.ops: list[str] | None = None  # if it is a list, it gets the names of the batch's ops
 
     def forget(self) -> None:
         self.steps.clear()
@@ -122,9 +120,9 @@ class Tracker(OpWatcher):
                 inputs.append((x, where))
         if not inputs:
             return result
-        is_off = len(args) > 1 and type(args[1]) in (int, float) and not args[1]  # as in `0 * x`
-        self.recent = *self.recent[-2:], (about.name, is_off)
-        self.path.add(self.recent)
+        if self.ops is not None:  # `0 * x` counts as another op, since it hides what made x
+            is_off = about.name == "mul" and type(args[1]) in (int, float) and not args[1]
+            self.ops.append("" if is_off else about.name)
         if self.on_item and about.name == "_local_scalar_dense" and type(result) is not bool:
             self.on_item(args[0])
         for out in (result,) if type(result) is Tensor else tensors_in([result]) or targets:

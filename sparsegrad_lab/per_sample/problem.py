@@ -33,7 +33,7 @@ class Problem:
     casts: dict[str, torch.dtype] = field(default_factory=dict)
     is_new: bool = False  # whether this is the model's first check, which watches it more closely
     shared: tuple[Tensor, ...] = ()  # inputs that are as long as the batch only by chance
-    path: set[Any] = field(default_factory=set)  # the tracker's, from the runs on this problem
+    ops: list[str] = field(default_factory=list)  # that the batch went through under the rules
 
     @property
     def has_default_loss(self) -> bool:
@@ -200,7 +200,7 @@ def pose(
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not parameters:
         raise ValueError("model must have a parameter that requires a gradient, got none")
-    devices = {p.device.type for p in parameters.values()}
+    devices = {"cpu" if p.is_cpu else p.device.type for p in parameters.values()}
     casts = {device: dtype for device in devices if (dtype := autocast_dtype(device))}
     loss_fn = DefaultLoss(inputs, targets) if loss_fn is None else loss_fn
     problem = Problem(model, parameters, loss_fn, inputs, None, size, dim, casts=casts)

@@ -87,7 +87,7 @@ def _by_rules(problem: Problem, *, copy: bool, backward: bool = True) -> dict[st
         earlier.insert(0 if isinstance(term, Dense) else len(earlier), term)
 
     session = Session(problem.model, problem.size, problem.batch_dim, collect)
-    session.tracker.path = problem.path
+    session.tracker.ops = problem.ops
     inputs = batches.each_tensor(Tensor.clone if copy else Tensor.detach, problem.inputs)
     if not copy:
         dense = (x for x in batches.tensors(inputs) if not x.is_sparse)

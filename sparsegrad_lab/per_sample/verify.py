@@ -52,7 +52,7 @@ def checked_rules(problem: Problem) -> tuple[dict[str, Term] | None, str]:
     if known:
         state = random_state()
         terms, reason = try_rules(problem)
-        if terms is None or problem.path <= known:
+        if terms is None or _path(problem) <= known:
             return terms, reason
         del terms  # the check needs their memory
         set_random_state(state)
@@ -63,7 +63,7 @@ def checked_rules(problem: Problem) -> tuple[dict[str, Term] | None, str]:
         reason = _difference(checked, found)
     terms, refusal = (None, reason) if reason else try_rules(problem)
     if reason or any(sketch.any() for sketch in found.values()):  # zeros prove nothing
-        _verdicts[problem.model] = verdicts | {usage: reason or known | problem.path | {()}}
+        _verdicts[problem.model] = verdicts | {usage: reason or known | _path(problem)}
     return terms, refusal
 
 
@@ -80,6 +80,11 @@ def compare_with_loop(problem: Problem) -> None:
         )
     if difference:
         raise RuntimeError(difference)
+
+
+def _path(problem: Problem) -> set[tuple[str, ...]]:
+    """Each op that ran, with the two before it. A longer loop adds nothing, but new code does."""
+    return {*zip(["", "", *problem.ops], ["", *problem.ops], [*problem.ops, ""], strict=False)}
 
 
 def _usage(problem: Problem) -> tuple[Any, ...]:
@@ -110,7 +115,7 @@ def _by_rules(problem: Problem) -> tuple[Problem, Sketches | None, str]:
     with Undo() as undo, undo:
         undo.enter(private_rng())
         undo.push(_NoChance())
-        terms, refusal = try_rules(replace(problem, path=set()))
+        terms, refusal = try_rules(replace(problem, ops=[]))
     if terms is None:
         return problem, None, refusal
     found = {}
