@@ -37,6 +37,7 @@ class _Terms(TorchFunctionMode):
         super().__init__()
         self.found: WhileAlive[list[_Term]] = WhileAlive()
         self.unclamped: WhileAlive[Tensor] = WhileAlive()
+        self.saw_times_zero = False
 
     def of(self, x: Any) -> list[_Term]:
         """A number that we did not see being made is one term, with no known count."""
@@ -94,8 +95,7 @@ class _Terms(TorchFunctionMode):
         return [_Term(value)]
 
     def _scaled(self, x: Any, factor: Any) -> list[_Term]:
-        if type(factor) in (int, float) and not factor:  # the usual loss of a batch with no labels
-            return [_Term(0, 0) for _ in self.of(x)]
+        self.saw_times_zero |= type(factor) in (int, float) and not factor
         factor = factor.detach() if isinstance(factor, Tensor) else factor
         return [term._replace(value=term.value * factor) for term in self.of(x)]
 
@@ -141,15 +141,18 @@ class LossAverage:
             unsure = (i for i, term in enumerate(terms) if abs(term.value) > 0 and not term.is_sure)
             if unknown := {*unsure} - {*self._growth}:
                 self._growth |= self._probe((inputs, targets), rows, unknown)
-        weights = []
+        counts = []
         for i, term in enumerate(terms):
             grows = "count" if term.is_sure else self._growth.get(i, "count")
-            is_counted = term.count is not None and (grows == "count" or term.count == 0)
+            is_counted = (term.count and grows == "count") or (
+                term.count == 0 and not abs(term.value) > 0
+            )
             weight = term.count if is_counted else samples
             self._totals[i] += term.value if grows == "value" else weight and term.value * weight
             self._weights[i] += weight
-            weights += [weight] * is_counted
-        return output, loss, next(filter(None, weights), 0 if weights else samples)
+            counts += [weight] if is_counted else []
+        is_empty = bool(counts) and not any(abs(term.value) > 0 for term in terms)
+        return output, loss, next(filter(None, counts), 0 if is_empty else samples)
 
     def _run(self, inputs: Any, targets: Any) -> tuple[Any, Tensor, list[_Term]]:
         watcher = _Terms()
@@ -167,6 +170,11 @@ class LossAverage:
         ]
         watcher.found.clear()
         watcher.unclamped.clear()
+        value, parts = loss.item(), [term.value for term in terms]
+        if watcher.saw_times_zero and parts == [0]:  # the usual loss of a batch with no labels
+            terms = [_Term(0, 0)]
+        elif abs(sum(parts) - value) > 0.05 * sum(map(abs, parts)):  # it was changed in place
+            terms = [_Term(value)]
         return output, loss, terms
 
     def _probe(self, batch: Any, most: int | None, unknown: set[int]) -> dict[int, str]:

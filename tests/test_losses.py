@@ -190,3 +190,27 @@ def test_an_empty_or_ignored_batch_changes_nothing(loss_fn):
     ours, plain = train(model, [*useless, (x, labels), *useless]), train(twin, [(x, labels)])
     assert_close(model.state_dict(), twin.state_dict())
     assert_close(ours.train + ours.test, plain.train + plain.test)
+
+
+def clamped_in_place(y, t):
+    return F.cross_entropy(y, t).clamp_(max=0.5)
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda y, t: F.cross_entropy(y, t).sqrt() + 0 * y.mean(),
+        lambda y, t: y.norm() + (y * 0).sum() / (t < 0).sum().clamp(min=1),
+        lambda y, t: F.cross_entropy(y, t) / torch.zeros(()).clamp(min=0.5),
+        clamped_in_place,
+    ],
+    ids=["a term that is off", "a term with no labels", "a temperature", "changed in place"],
+)
+def test_an_unusual_loss_is_trained_on_and_reported_as_it_is(loss_fn):
+    model, x, labels = nn.Linear(4, 3), torch.randn(6, 4), torch.randint(3, (6,))
+    loss, optimizer = loss_fn(model(x), labels), torch.optim.SGD(model.parameters(), 1)
+    expected = model.weight - torch.autograd.grad(loss, model.weight)[0]
+    options = {"epochs": 1, "optimizer": optimizer, "loss_fn": loss_fn, "progress": False}
+    history = sg.fit(model, [(x, labels)], **options)
+    assert_close(model.weight, expected)
+    assert history.train[0].loss == pytest.approx(loss.item())
