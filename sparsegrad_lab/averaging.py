@@ -9,7 +9,6 @@ averaged over the batches one by one, with those counts as their weights.
 
 import math
 from collections import defaultdict
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from sparsegrad_lab._state import mode, private_rng, untouched
-from sparsegrad_lab._undo import WhileAlive
+from sparsegrad_lab._undo import Undo, WhileAlive
 from sparsegrad_lab.batches import DefaultLoss, LossFn, count, forward, labels_of, take
 
 PROBE = 4  # samples that are run once and twice, to see how an unusual loss grows with the batch
@@ -157,9 +156,12 @@ class LossAverage:
     def _run(self, inputs: Any, targets: Any) -> tuple[Any, Tensor, list[_Term]]:
         watcher = _Terms()
         may_have_own_loss = targets is None or labels_of(inputs, None) is not None
-        with watcher if may_have_own_loss else nullcontext():  # watching costs a little time
+        with Undo() as undo, undo:
+            if may_have_own_loss:  # other models are not watched, since that costs a little time
+                undo.push(watcher)
             output = forward(self.model, inputs)
-        with watcher:
+            if not may_have_own_loss:
+                undo.push(watcher)
             loss = self.loss_fn(output, targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"{loss!r:.80}"

@@ -20,6 +20,7 @@ from torch.testing import assert_close
 
 import sparsegrad_lab as sg
 from sparsegrad_lab._undo import Undo
+from sparsegrad_lab.averaging import LossAverage
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import trace_memory
 from sparsegrad_lab.sparse.convert import _call_order
@@ -171,6 +172,14 @@ def test_no_module_dies_in_a_step(name, monkeypatch):
     monkeypatch.setattr(nn.Module, "__init__", note)
     result = STEPS[name](model, x)
     assert all(module() is result is not None for module in made)
+
+
+def test_the_watcher_of_a_training_loss_is_left_at_every_moment():
+    average, batch = LossAverage(nn.Linear(4, 4)), (torch.randn(8, 4), torch.arange(8) % 4)
+    step = partial(average.add, *batch)
+    for moment in range(1, min(run(step)[0] for _ in range(2)) + 1):
+        assert run(step, moment)[1], moment
+        assert torch._C._len_torch_function_stack() == 0, moment
 
 
 def test_modes_that_torch_puts_back_in_another_order_are_left():
