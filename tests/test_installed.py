@@ -102,6 +102,7 @@ def test_the_set_up_cell_installs_from_a_git_url_once(tmp_path, unavailable):
         if "sparsegrad" not in path.name:
             (site / path.name).symlink_to(path)
     offline = {**os.environ, "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}  # pip inverts it
+    offline["PIP_CONFIG_FILE"] = os.devnull  # a machine's own settings may rule out its packages
 
     def first_cell(url, folder):
         cli.main(["--copy-only", "--install-from", url, str(tmp_path / folder)])
