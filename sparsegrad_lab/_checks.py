@@ -36,6 +36,11 @@ def one_of(name: str, value: Any, options: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
 
 
+def optional_function(name: str, value: Any) -> None:
+    if not (value is None or callable(value)):
+        raise TypeError(f"{name} must be a function or None, got {value!r:.80}")
+
+
 def module(name: str, value: Any, kind: type[nn.Module] = nn.Module) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be an nn.{kind.__name__}, got a {type(value).__name__}")

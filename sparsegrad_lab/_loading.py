@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 from sparsegrad_lab import _checks, batches
-from sparsegrad_lab._state import mode, private_rng, untouched
+from sparsegrad_lab._state import dry_run, mode
 
 _SEQUENCE_LAYERS = nn.RNNBase, nn.Conv1d, nn.MultiheadAttention, nn.Flatten
 
@@ -115,19 +115,14 @@ def _is_sample(item: Any, model: nn.Module) -> bool:
 
     # A vector, a sequence or an image looks like a batch too, so the model has to decide.
     def scores(inputs: Any) -> Tensor | None:
-        with suppress(Exception), untouched(model), mode(model, training=False), private_rng():
+        with suppress(Exception), dry_run(model), mode(model, training=False):
             return batches.scores(batches.forward(model, inputs()))
         return None
 
-    with torch.no_grad():
-        twice = scores(lambda: batches.take(inputs, [0, 0]))
-        if (
-            twice is not None
-            and len(twice) == 2
-            and (rank > 2 or twice[0].allclose(twice[1], 1e-2))
-        ):
-            return False  # its rows are samples
-        return scores(lambda: batches.each_tensor(lambda x: x[None].clone(), inputs)) is not None
+    twice = scores(lambda: batches.take(inputs, [0, 0]))
+    if twice is not None and len(twice) == 2 and (rank > 2 or twice[0].allclose(twice[1], 1e-2)):
+        return False  # its rows are samples
+    return scores(lambda: batches.each_tensor(lambda x: x[None].clone(), inputs)) is not None
 
 
 class _Stream(IterableDataset[Any]):

@@ -97,6 +97,13 @@ def untouched(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def dry_run(model: nn.Module) -> Iterator[None]:
+    """The model runs without gradients, and changes neither itself nor the random state."""
+    with untouched(model), private_rng(), torch.no_grad():
+        yield
+
+
 def set_gradients_aside(undo: Undo, leaves: Iterable[Tensor]) -> None:
     """A backward pass then adds to no `.grad`, and sets off no optimizer that waits for one."""
     for leaf in leaves:

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sparsegrad_lab._state import mode, private_rng, untouched
+from sparsegrad_lab import _checks
+from sparsegrad_lab._state import dry_run, mode
 from sparsegrad_lab._undo import Undo, WhileAlive
 from sparsegrad_lab.batches import DefaultLoss, LossFn, count, forward, labels_of, take
 
@@ -85,11 +86,10 @@ class _Terms(TorchFunctionMode):
             case "div" | "truediv" if self.found.get(x):
                 guarded = self.unclamped.get(other)  # as in `total / count.clamp(min=1)`
                 divisor = torch.as_tensor(other if guarded is None else guarded).detach().abs()
+                terms = self._scaled(x, 1 / torch.as_tensor(other, dtype=value.dtype))
                 return [
-                    _Term(value, divisor if count is None else count * divisor)
-                    for value, count, _ in self._scaled(
-                        x, 1 / torch.as_tensor(other, dtype=value.dtype)
-                    )
+                    _Term(term.value, divisor if term.count is None else term.count * divisor)
+                    for term in terms
                 ]
         return [_Term(value)]
 
@@ -106,8 +106,7 @@ class LossAverage:
     """
 
     def __init__(self, model: nn.Module, loss_fn: LossFn | None = None) -> None:
-        if not (loss_fn is None or callable(loss_fn)):
-            raise TypeError(f"loss_fn must be a function or None, got {loss_fn!r:.80}")
+        _checks.optional_function("loss_fn", loss_fn)
         self.model, self.given = model, loss_fn
         self.loss_fn: Any = loss_fn  # the one in use, which may be a `DefaultLoss`
         self._growth: dict[int, str] = {}  # for each term, "value" or "count" if that grows
@@ -185,7 +184,7 @@ class LossAverage:
             return dict.fromkeys(unknown, "value")
         rows, model, growth = [*range(count(batch))][:most], self.model, {}
         try:
-            with untouched(model), mode(model, training=False), private_rng(), torch.no_grad():
+            with dry_run(model), mode(model, training=False):
                 once, twice = (self._run(*take(batch, n * rows))[2] for n in (1, 2))
         except Exception:  # a model that needs a whole batch has its loss taken for a mean
             return dict.fromkeys(unknown, "")

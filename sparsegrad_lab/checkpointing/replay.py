@@ -184,9 +184,8 @@ class Run:
                 undo.push(log)
             try:
                 output = self.function(*args, **kwargs)
-                returned = _digests_of(
-                    output, self.returned
-                )  # before the objects in it are put back
+                # The output is read now, before the objects in it are put back.
+                returned = _digests_of(output, self.returned)
             except (ReplayMismatch, MemoryError, torch.OutOfMemoryError):
                 raise
             except Exception as error:

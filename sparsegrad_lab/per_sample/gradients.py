@@ -19,7 +19,8 @@ from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.batches import LossFn
 from sparsegrad_lab.per_sample.norms import Normed, rounded_inwards, wide
 from sparsegrad_lab.per_sample.problem import Problem, pose
-from sparsegrad_lab.per_sample.routes import Gradients, terms_of
+from sparsegrad_lab.per_sample.routes import Gradients, fallback_terms
+from sparsegrad_lab.per_sample.terms import Term
 from sparsegrad_lab.per_sample.verify import checked_rules, compare_with_loop
 
 
@@ -34,15 +35,11 @@ def per_sample_grads(
     verify: bool = False,
 ) -> Gradients:
     """{name: (B, *shape)} for every trainable parameter."""
-    with _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify) as (
-        problem,
-        ruled,
-        result,
-    ):
+    with _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify) as (problem, result):
         size, parameters, found = problem.size, problem.parameters, dict[str, Tensor]()
         # Any route needs the result's memory, and a fallback may take a third as much again.
         room = size * sum(p.nbytes for p in parameters.values()) // 3
-        for rows, terms in terms_of(problem, ruled, result, room):
+        for rows, terms in _terms_of(problem, result, room):
             for name in [*terms]:
                 count, p = len(range(size)[rows]), parameters[name]
                 values = terms.pop(name).dense().reshape(count, *p.shape)
@@ -71,13 +68,9 @@ def per_sample_norms(
 
     For a model in half precision it is float32, in which the norm of any finite gradient fits.
     """
-    with _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify) as (
-        problem,
-        ruled,
-        taken,
-    ):
+    with _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify) as (problem, taken):
         like, parts = next(iter(problem.parameters.values())).real, []
-        for rows, terms in terms_of(problem, ruled, taken):
+        for rows, terms in _terms_of(problem, taken):
             count = len(range(problem.size)[rows])
             parts.append(
                 Normed(terms).norms if terms else like.new_zeros(count, dtype=wide(like.dtype))
@@ -105,13 +98,9 @@ def clipped_grads(
     """
     if isinstance(max_norm, bool) or not hasattr(max_norm, "__float__") or not max_norm > 0:
         raise ValueError(f"max_norm must be a number above 0, got {max_norm!r}")
-    with _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify) as (
-        problem,
-        ruled,
-        result,
-    ):
+    with _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify) as (problem, result):
         parameters, sums = problem.parameters, dict[str, Tensor]()
-        for _, terms in terms_of(problem, ruled, result):
+        for _, terms in _terms_of(problem, result):
             if not terms:
                 continue
             normed = Normed(terms)
@@ -129,13 +118,23 @@ def clipped_grads(
 
 
 @contextmanager
-def _posed(*arguments: Any, verify: bool) -> Iterator[tuple[Problem, Any, Gradients]]:
-    """The problem, its terms if the rules hold, and an empty result. Autocast is off inside."""
-    problem, result = pose(*arguments), Gradients()
+def _posed(*arguments: Any, verify: bool) -> Iterator[tuple[Problem, Gradients]]:
+    """Yields the checked arguments and an empty result. Autocast is off inside."""
+    problem = pose(*arguments)
     with Undo() as undo, undo:
         for device in problem.casts:
             undo.autocast(device, None)
         if verify:
             compare_with_loop(problem)
-        terms, result.reason = checked_rules(problem)
-        yield problem, terms, result
+        yield problem, Gradients()
+
+
+def _terms_of(
+    problem: Problem, taken: Gradients, room: int = 0
+) -> Iterator[tuple[slice, dict[str, Term]]]:
+    """Yields some samples with each used parameter's term. The rules give all samples at once."""
+    terms, taken.reason = checked_rules(problem)
+    if terms is None:
+        yield from fallback_terms(problem, taken, room)
+    else:
+        yield slice(0, problem.size), terms

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sparsegrad_lab import _checks, batches
 from sparsegrad_lab._layers import autocast_dtype
-from sparsegrad_lab._state import give_shapes, mode, private_rng, untouched
+from sparsegrad_lab._state import dry_run, give_shapes, mode
 from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.batches import DefaultLoss, LossFn
 from sparsegrad_lab.per_sample.refusals import refuse_batch_norm
@@ -58,10 +58,10 @@ class Problem:
         def scores(problem: Problem, rows: slice) -> Any:
             index = (slice(None),) * self.batch_dim + (rows,)
             inputs = batches.each_tensor(Tensor.clone, problem.with_samples(lambda x: x[index]))
-            with untouched(self.model), mode(self.model, training=False), private_rng():
+            with dry_run(self.model), mode(self.model, training=False):
                 return batches.scores(batches.forward(self.model, inputs))
 
-        with suppress(Exception), torch.no_grad():  # the loop will report the model's own error
+        with suppress(Exception):  # the loop will report the model's own error
             whole = scores(self, slice(None))
             for shared in (c for n in range(len(unclear) + 1) for c in combinations(unclear, n)):
                 with suppress(Exception):
@@ -107,7 +107,7 @@ class Problem:
     def explain_failure(self, error: Exception) -> None:
         """Raise a ValueError if the model runs on the whole batch, after it failed on a sample."""
         try:
-            with untouched(self.model), private_rng(), torch.no_grad():
+            with dry_run(self.model):
                 inputs = batches.each_tensor(Tensor.clone, self.inputs)
                 self.loss(self.model, inputs, self.targets, self.size)
         except Exception:
@@ -190,8 +190,7 @@ def pose(
 ) -> Problem:
     refuse_batch_norm(model)
     dim = _checks.integer("batch_dim", batch_dim, 0)
-    if not (loss_fn is None or callable(loss_fn)):
-        raise TypeError(f"loss_fn must be a function or None, got {loss_fn!r:.80}")
+    _checks.optional_function("loss_fn", loss_fn)
     batches.refuse_packed(inputs)
     size, inputs = _batch_size(inputs, dim), batches.each_tensor(_detached, inputs)
     if not (targets is None or isinstance(targets, Tensor)):
@@ -212,7 +211,7 @@ def pose(
         raise ValueError(f"targets must hold {size} samples, got shape {tuple(targets.shape)}")
     target_dim = max(fits)
     if len(fits) > 1 and size > 1:  # both fit: take the one that the output uses
-        with untouched(model), private_rng(), torch.no_grad():
+        with dry_run(model):
             one = problem.with_samples(lambda x: x.narrow(dim, 0, 1).clone())
             scores = batches.scores(batches.forward(model, one))
         target_dim = 0 if scores is None or len(scores) == 1 else dim

@@ -35,26 +35,17 @@ class Gradients(dict[str, Tensor]):
 
     def __reduce__(self) -> Any:
         """It is saved as an OrderedDict, which `torch.load` accepts with its defaults."""
-        return (
-            OrderedDict,
-            (),
-            {"route": self.route, "reason": self.reason},
-            None,
-            iter(self.items()),
-        )
+        attributes = {"route": self.route, "reason": self.reason}
+        return OrderedDict, (), attributes, None, iter(self.items())
 
 
-def terms_of(
-    problem: Problem, terms: dict[str, Term] | None, taken: Gradients, room: int = 0
+def fallback_terms(
+    problem: Problem, taken: Gradients, room: int
 ) -> Iterator[tuple[slice, dict[str, Term]]]:
-    """Some samples, and each used parameter's term for them. They may be all samples at once.
+    """Yields a few samples at a time, with each used parameter's term for them.
 
-    `terms` are those of the rules, or None for a fallback. vmap takes as many samples at a time as
-    fit in `room` bytes. For very few, a loop is quicker.
+    vmap takes as many samples as fit in `room` bytes. For very few, a loop is quicker.
     """
-    if terms is not None:
-        yield slice(0, problem.size), terms
-        return
     problem, taken.route, done = problem.with_shared_inputs(), "loop", 1
     gradients, activations = next(by_loop(problem, [0]))
     each = activations + sum(p.nbytes for p in problem.parameters.values())
