@@ -22,7 +22,7 @@ _SEQUENCE_LAYERS = nn.RNNBase, nn.Conv1d, nn.MultiheadAttention, nn.Flatten
 def batches_of(
     name: str, data: Any, model: nn.Module, batch_size: int, epochs: int = 1, shuffle: bool = False
 ) -> Iterable[Any]:
-    """The batches of the argument with this name. They have a length if the data has one."""
+    """Returns the batches of the argument `name`. They have a length if the data has one."""
     batch_size = _checks.integer("batch_size", batch_size, 1)
     if type(data) is TensorDataset:
         return _TensorBatches(data.tensors, batch_size, shuffle)
@@ -64,7 +64,7 @@ def batches_of(
 
 
 def prepared(batch: Any, model: nn.Module, device: Any) -> tuple[Any, Any]:
-    """The inputs and the targets of a batch, as tensors on the device."""
+    """Returns the inputs and the targets of a batch, as tensors on the device."""
     inputs, targets = batches.split(_with_tensors(batch, model))
     if hasattr(inputs, "to") and not isinstance(inputs, Mapping):  # such as a batch of graphs
         inputs = [inputs.to(device)]
@@ -76,7 +76,7 @@ def device_of(model: nn.Module) -> torch.device | None:
 
 
 def _with_tensors(item: Any, model: nn.Module) -> Any:
-    """A sample or a batch, with tensors for its NumPy arrays and its lists of numbers.
+    """Returns the sample or batch with tensors for its NumPy arrays and its lists of numbers.
 
     A list beside tensors, such as their lengths, is an argument of the model and stays a list.
     """
@@ -102,7 +102,7 @@ def _with_tensors(item: Any, model: nn.Module) -> Any:
 
 
 def _is_sample(item: Any, model: nn.Module) -> bool:
-    """Whether an item of a list or a stream is one sample, and not a batch."""
+    """Returns whether an item of a list or a stream is one sample, and not a batch."""
     inputs, targets = prepared(item, model, device_of(model))
     labels = batches.labels_of(inputs, targets)
     if isinstance(labels, Number | np.generic) or getattr(labels, "ndim", None) == 0:

@@ -109,7 +109,7 @@ class LossAverage:
         _checks.optional_function("loss_fn", loss_fn)
         self.model, self.given = model, loss_fn
         self.loss_fn: Any = loss_fn  # the one in use, which may be a `DefaultLoss`
-        self._growth: dict[int, str] = {}  # for each term, "value" or "count" if that grows
+        self._growth: dict[int, str] = {}  # for each term: "value", "count", or "" for neither
         self.reset()
 
     def reset(self) -> None:
@@ -179,7 +179,7 @@ class LossAverage:
         return output, loss, terms
 
     def _probe(self, batch: Any, most: int | None, unknown: set[int]) -> dict[int, str]:
-        """What grows in these terms when the first rows are doubled: a sum, or a mean's count."""
+        """Returns what grows in each term when the first rows are doubled: its value or count."""
         if getattr(self.given, "reduction", None) == "sum":
             return dict.fromkeys(unknown, "value")
         rows, model, growth = [*range(count(batch))][:most], self.model, {}

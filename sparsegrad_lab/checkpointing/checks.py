@@ -62,7 +62,7 @@ class Digest(NamedTuple):
 
 
 def digest(tensor: Tensor, first: Digest | None = None) -> Digest:
-    """The tensor's digest, read in the same order as the `first` run's. Call it `unseen`."""
+    """Returns a digest, with the entries in the same order as in `first`. Call it `unseen`."""
     if not has_plain_memory(tensor):
         with undispatched():
             if parts := type(tensor) in (Tensor, nn.Parameter) and sparse_parts(tensor.detach()):
@@ -90,7 +90,9 @@ def digest(tensor: Tensor, first: Digest | None = None) -> Digest:
 
 @lru_cache(1024)
 def _layout(shape: torch.Size, strides: tuple[int, ...]) -> tuple[tuple[int, ...], int, bool]:
-    """The dimensions' order in memory, the `fold`, and whether that memory is whole folds."""
+    """Returns the order of the dimensions in memory, the number of entries in each sum, and
+    whether the memory can be summed as it lies, with no gaps and no entries left over.
+    """
     order = tuple(sorted(range(len(shape)), key=strides.__getitem__, reverse=True))
     count, has_gaps = 1, False
     for dim in reversed(order):
@@ -101,7 +103,7 @@ def _layout(shape: torch.Size, strides: tuple[int, ...]) -> tuple[tuple[int, ...
 
 
 def _pieces(x: Tensor, fold: int) -> list[Tensor]:
-    """Parts of x in their order. They are whole folds, if x is, so that no sum is cut in two."""
+    """Splits x into small pieces, so that the entries of one sum stay together if they can."""
     if x.numel() <= PIECE:
         return [x]
     row = x.numel() // len(x)
@@ -119,7 +121,7 @@ def _weights(fold: int, dtype: Any) -> np.ndarray:
 
 
 def _sums(values: np.ndarray, fold: int, limit: float = HUGE) -> np.ndarray | None:
-    """The weighted sums, or None if they are not finite or reach the limit together."""
+    """Returns the weighted sums, or None if their norm is not below the limit."""
     if fold == 1:
         return values.copy()
     # One small product for each sum. A large one would start threads that fight with torch's.
@@ -183,7 +185,7 @@ def _identical(a: Any, b: Any) -> bool:
 
 
 def _errors(first: Digest, again: Digest) -> np.ndarray:
-    """How far each sum has moved, from 0 to 1, relative to its own size plus the usual size."""
+    """Returns each sum's change, from 0 to 1, relative to its size plus the median size."""
     a, b = (torch.as_tensor(each.sums).cpu().numpy().astype(float) for each in (first, again))
     if a.shape != b.shape:  # a sparse tensor with another number of entries
         return np.ones(1)

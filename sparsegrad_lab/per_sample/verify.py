@@ -43,7 +43,7 @@ class _NoChance(OpWatcher):
 
 
 def checked_rules(problem: Problem) -> tuple[dict[str, Term] | None, str]:
-    """The terms by the rules, or else the reason why they do not hold or differ from the loop."""
+    """Returns the rules' terms, or None and the reason why a fallback is needed."""
     if problem.size < 2:
         return try_rules(problem)
     verdicts, usage = _verdicts.get(problem.model) or {}, _usage(problem)
@@ -83,12 +83,12 @@ def compare_with_loop(problem: Problem) -> None:
 
 
 def _path(problem: Problem) -> set[tuple[str, ...]]:
-    """Each op that ran, with the two before it. A longer loop adds nothing, but new code does."""
+    """Returns each op with the two before it. A longer loop adds nothing, but new code does."""
     return {*zip(["", "", *problem.ops], ["", *problem.ops], [*problem.ops, ""], strict=False)}
 
 
 def _usage(problem: Problem) -> tuple[Any, ...]:
-    """What a verdict holds for. A loss that is made anew for each call is known by its code."""
+    """Returns the key of a cached verdict. Functions with the same code count as one loss."""
     function = getattr(problem.loss_fn, "func", problem.loss_fn)
     loss = getattr(function, "__code__", type(function))
     return loss, problem.batch_dim, problem.model.training, *problem.parameters
@@ -99,7 +99,7 @@ def _samples(problem: Problem) -> list[int]:
 
 
 def _sketch(gradient: Tensor | None, parameter: Tensor) -> Tensor:
-    """The norm and some entries. Whole gradients would take several times the model's memory."""
+    """Returns the norm and some entries, since whole gradients would take too much memory."""
     step, dtype = parameter.numel() // SKETCH | 1, wide(parameter.dtype)
     if gradient is None:
         return parameter.new_zeros(1 + len(range(0, parameter.numel(), step)), dtype=dtype)
@@ -108,7 +108,7 @@ def _sketch(gradient: Tensor | None, parameter: Tensor) -> Tensor:
 
 
 def _by_rules(problem: Problem) -> tuple[Problem, Sketches | None, str]:
-    """The problem as it was run, and its sketches or else the reason for a fallback."""
+    """Returns the problem as it was run, and its sketches or else the reason for a fallback."""
     if problem.casts:
         with suppress(RuntimeError):  # without autocast's rounding, smaller differences show
             return _by_rules(replace(problem, casts={}))
@@ -139,7 +139,7 @@ def _by_loop(problem: Problem, seed: int = 0) -> Sketches:
 
 
 def _difference(problem: Problem, found: Sketches) -> str:
-    """A sentence on the first gradient that differs from the loop's, or "" if none does."""
+    """Describes the first gradient that differs from the loop's. Returns "" if none does."""
     exact, noise = _by_loop(problem), None
     whole = scaled_norm(torch.stack([scaled_norm(g.T) for g in exact.values()]))
     for name, right in exact.items():
@@ -168,7 +168,7 @@ def _difference(problem: Problem, found: Sketches) -> str:
 
 
 def _nudged(problem: Problem) -> Problem:
-    """The problem with rounding errors in its outputs, which count where they fit the targets."""
+    """Adds rounding errors to the outputs. They matter where outputs are close to targets."""
 
     def nudged(y: Any) -> Any:
         is_real = isinstance(y, Tensor) and y.is_floating_point()

@@ -200,7 +200,7 @@ def _note(trial: _Trial, cost: Cost, plain: _Trial) -> str:
         return f"{chosen.about}.{f'{shares}.' if chosen == plain.recipe else ''}"
     about = f"{chosen.about}; {cost.flops:.0%} of the FLOPs."
     if dict(chosen.step.keywords).get("how") is recipe.micro_backward and not cost.exact:
-        about = f"{chosen.about}; batch norm, dropout or a loss that is not one mean changes them."
+        about = f"{chosen.about}; batch norm, dropout or an unusual loss can change them."
     ratio = getattr(cost, chosen.saves)
     if ratio <= reasons.WORTH_IT:
         return f"{about} Saves {1 - ratio:.0%} of the {chosen.saves}."

@@ -25,7 +25,7 @@ def backward(model: nn.Module, inputs: Any, targets: Tensor, loss_fn: Any) -> No
 def micro_backward(model: nn.Module, inputs: Any, targets: Any, loss_fn: Any) -> None:
     """Adds the batch's gradients to .grad, from four parts of it.
 
-    Each part is weighted by what its mean loss divides by, such as its tokens that are no padding.
+    Each part is weighted by what its mean loss divides by, such as its tokens without padding.
     """
     samples, average, total = count((inputs, targets)), LossAverage(model, loss_fn), 0.0
     earlier = {parameter: parameter.grad for parameter in model.parameters()}

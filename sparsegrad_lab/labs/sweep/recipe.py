@@ -55,6 +55,7 @@ def try_policy(model: nn.Module, data: Any, number: int, policy: Any, epochs: in
     """`fit`'s defaults and a dense head. Runs with the same number get the same batches."""
     seed(number)
     model, (samples, test) = sg.densify(copy.deepcopy(model)).train(), data
+    # A short last batch is dropped, as it was in the runs of the stored sweep.
     size = min(BATCH_SIZE, len(samples))
     orders = [torch.randperm(len(samples))[: len(samples) // size * size] for _ in range(epochs)]
     loader = DataLoader(samples, batch_sampler=torch.cat(orders).view(-1, size).tolist())
