@@ -4,17 +4,16 @@ This is the library. The interactive labs are in `sparsegrad_lab.labs`, and are 
 when asked for, so a training script never loads matplotlib or ipywidgets.
 """
 
-from sparsegrad_lab import models
+from sparsegrad_lab import _stored, models  # noqa: F401 (old pickles need `_stored`)
 from sparsegrad_lab.blocksparse import layouts
 from sparsegrad_lab.blocksparse.grouping import group_param_grads
 from sparsegrad_lab.blocksparse.layer import BlockSparseLinear
-from sparsegrad_lab.checkpointing.budget import fit_budget
-from sparsegrad_lab.checkpointing.checkpoint import checkpoint
-from sparsegrad_lab.checkpointing.checks import ReplayMismatch
-from sparsegrad_lab.checkpointing.grid import GridLinear, segments
-from sparsegrad_lab.checkpointing.grid_mlp import GridMLP
-from sparsegrad_lab.checkpointing.planners import revolve
-from sparsegrad_lab.checkpointing.recompute.tracer import recompute
+from sparsegrad_lab.checkpointing.budget.fit import fit_budget
+from sparsegrad_lab.checkpointing.grid import GridLinear, GridMLP, segments
+from sparsegrad_lab.checkpointing.recompute import recompute
+from sparsegrad_lab.checkpointing.replay.checkpoint import checkpoint
+from sparsegrad_lab.checkpointing.replay.checks import ReplayMismatch
+from sparsegrad_lab.checkpointing.schedule import revolve
 from sparsegrad_lab.data import load_dataset
 from sparsegrad_lab.meters.report import measure
 from sparsegrad_lab.per_sample.context import expand_weights

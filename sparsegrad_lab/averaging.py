@@ -9,15 +9,15 @@ averaged over the batches one by one, with those counts as their weights.
 
 import math
 from collections import defaultdict
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from sparsegrad_lab import _checks
-from sparsegrad_lab._state import dry_run, mode
-from sparsegrad_lab._undo import Undo, WhileAlive
+from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal.state import WeakIdDict, dry_run, mode
+from sparsegrad_lab._internal.torch_private import FunctionMode
 from sparsegrad_lab.batches import DefaultLoss, LossFn, count, forward, labels_of, take
 
 PROBE = 4  # samples that are run once and twice, to see how an unusual loss grows with the batch
@@ -30,13 +30,13 @@ class _Term(NamedTuple):
     is_sure: bool = False  # whether it is one of torch's losses, whose count is certain
 
 
-class _Terms(TorchFunctionMode):
+class _Terms(FunctionMode):
     """Notes the terms of each number that a torch function returns."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.found: WhileAlive[list[_Term]] = WhileAlive()
-        self.unclamped: WhileAlive[Tensor] = WhileAlive()
+        self.found: WeakIdDict[list[_Term]] = WeakIdDict()
+        self.unclamped: WeakIdDict[Tensor] = WeakIdDict()
         self.saw_times_zero = False
 
     def of(self, x: Any) -> list[_Term]:
@@ -106,7 +106,7 @@ class LossAverage:
     """
 
     def __init__(self, model: nn.Module, loss_fn: LossFn | None = None) -> None:
-        _checks.optional_function("loss_fn", loss_fn)
+        checks.optional_function("loss_fn", loss_fn)
         self.model, self.given = model, loss_fn
         self.loss_fn: Any = loss_fn  # the one in use, which may be a `DefaultLoss`
         self._growth: dict[int, str] = {}  # for each term: "value", "count", or "" for neither
@@ -155,12 +155,12 @@ class LossAverage:
     def _run(self, inputs: Any, targets: Any) -> tuple[Any, Tensor, list[_Term]]:
         watcher = _Terms()
         may_have_own_loss = targets is None or labels_of(inputs, None) is not None
-        with Undo() as undo, undo:
+        with ExitStack() as stack:
             if may_have_own_loss:  # other models are not watched, since that costs a little time
-                undo.push(watcher)
+                stack.enter_context(watcher)
             output = forward(self.model, inputs)
             if not may_have_own_loss:
-                undo.push(watcher)
+                stack.enter_context(watcher)
             loss = self.loss_fn(output, targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"{loss!r:.80}"

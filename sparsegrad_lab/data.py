@@ -6,15 +6,22 @@ import shutil
 import tempfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from sparsegrad_lab import _checks
-from sparsegrad_lab._resources import bundled
+from sparsegrad_lab._internal import checks
+
+
+def bundled(folder: Literal["data", "notebooks"]) -> Path:
+    """Returns where the bundled notebooks or data are, in a wheel or in a checkout."""
+    package = Path(__file__).resolve().parent
+    installed = package / "_bundled" / folder
+    return installed if installed.is_dir() else package.parent / folder
+
 
 _TORCHVISION_NAMES = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
 _IDX_FILES = [
@@ -33,7 +40,7 @@ def load_dataset(
     10,000 from `root` (default ~/.cache/sparsegrad-lab), downloading them there if need be.
     `root` may be a torchvision root, or a folder that holds the four IDX files, gzipped or not.
     """
-    _checks.one_of("name", name, _TORCHVISION_NAMES)
+    checks.one_of("name", name, _TORCHVISION_NAMES)
     if full:
         return _load_full(name, Path(root or "~/.cache/sparsegrad-lab").expanduser())
     with np.load(bundled("data") / f"{name}.npz") as arrays:

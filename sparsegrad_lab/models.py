@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sparsegrad_lab import _checks
+from sparsegrad_lab._internal import checks
 from sparsegrad_lab.blocksparse import layouts
 from sparsegrad_lab.blocksparse.layer import BlockSparseLinear
 
@@ -19,7 +19,7 @@ def mlp(
     layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
     features = 28 * 28
     for number, width in enumerate(hidden, 1):
-        layers[f"fc{number}"] = nn.Linear(features, _checks.integer("a hidden width", width, 1))
+        layers[f"fc{number}"] = nn.Linear(features, checks.integer("a hidden width", width, 1))
         layers[f"act{number}"] = activation()
         features = width
     return nn.Sequential(OrderedDict(layers, head=nn.Linear(features, 10)))
@@ -38,7 +38,7 @@ def cnn2d() -> nn.Sequential:
 
 def rnn(hidden: int = 256, *, density: float | None = None, block_size: int = 32) -> nn.Module:
     """Reads an image row by row. With a `density`, its recurrent `cell` is block-sparse."""
-    hidden = _checks.integer("hidden", hidden, 1)
+    hidden = checks.integer("hidden", hidden, 1)
     if density is None:
         return _RowByRow(hidden, nn.Linear(hidden, hidden))
     side = layouts.count_blocks("hidden", hidden, block_size)
@@ -75,7 +75,7 @@ def decoder(
     `model(ids, labels=None)` returns {"logits": (batch, tokens, vocabulary)}, and with labels also
     their "loss". Labels are the ids themselves, with -100 for padding: it shifts them by one.
     """
-    sizes = _checks.integer("vocabulary", vocabulary, 1), _checks.integer("context", context, 1)
+    sizes = checks.integer("vocabulary", vocabulary, 1), checks.integer("context", context, 1)
     return _Decoder(*sizes, width, depth)
 
 
@@ -90,7 +90,7 @@ class _Decoder(nn.Module):
     def hidden(self, ids: Tensor) -> Tensor:
         """(batch, tokens, width): all but the head."""
         tokens, context = ids.shape[-1], self.places.num_embeddings
-        _checks.at_most("the tokens in ids", tokens, context, "cut them, or pass a larger context")
+        checks.at_most("the tokens in ids", tokens, context, "cut them, or pass a larger context")
         x = self.words(ids) + self.places(torch.arange(tokens, device=ids.device))
         future = x.new_full((tokens, tokens), -torch.inf).triu(1)
         for block in self.blocks:
@@ -106,9 +106,9 @@ class _Decoder(nn.Module):
 
 
 def _blocks(width: int, depth: int) -> list[nn.Module]:
-    if _checks.integer("width", width, 4) % 4:
+    if checks.integer("width", width, 4) % 4:
         raise ValueError(f"width must be a multiple of the 4 heads, got {width}")
-    return [_Block(width) for _ in range(_checks.integer("depth", depth, 1))]
+    return [_Block(width) for _ in range(checks.integer("depth", depth, 1))]
 
 
 class _Patches(nn.Module):

@@ -1,4 +1,10 @@
-"""A small training loop, which also keeps each sparse layer's statistics."""
+"""A small training loop, which also keeps each sparse layer's statistics.
+
+Counting right answers. Where a batch does not show what a right answer is, the count is NaN.
+
+With one label a sample there is no doubt. With a label for each position, the loss decides what
+a score is compared with: a causal language model's takes the label of the *next* position.
+"""
 
 import itertools
 import math
@@ -6,22 +12,29 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 from tqdm import tqdm
 
-from sparsegrad_lab import _checks
-from sparsegrad_lab._accuracy import hits
-from sparsegrad_lab._loading import batches_of, device_of, prepared
-from sparsegrad_lab._state import mode, private_rng
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal.loading import batches_of, device_of, prepared
+from sparsegrad_lab._internal.state import mode, private_rng
 from sparsegrad_lab.averaging import LossAverage
-from sparsegrad_lab.batches import LossFn, count, tensors
+from sparsegrad_lab.batches import (
+    DefaultLoss,
+    LossFn,
+    class_axes,
+    count,
+    labels_of,
+    scores,
+    tensors,
+)
 from sparsegrad_lab.sparse.observers import Tally, tally
 
 Batches = Iterable[Any]  # each a pair (inputs, targets), or inputs alone
@@ -88,10 +101,10 @@ def run_epoch(
             with torch.no_grad():
                 outputs, loss, _ = average.add(inputs, targets)
         else:
-            with torch.enable_grad(), Undo() as unfinished, unfinished:
+            with torch.enable_grad(), ExitStack() as unfinished:
                 for buffer in (b for norm in norms for b in norm.buffers(recurse=False)):
                     if not nn.parameter.is_lazy(buffer):  # a half step leaves no trace in them
-                        unfinished.add(buffer.copy_, buffer.clone())
+                        unfinished.callback(buffer.copy_, buffer.clone())
                 optimizer.zero_grad()
                 outputs, loss, weight = average.add(inputs, targets)
                 # With every label ignored there is nothing to learn, but other processes may wait.
@@ -99,7 +112,7 @@ def run_epoch(
                     loss.backward()
                     with _held_back(signals):
                         optimizer.step()
-                        unfinished.steps.clear()
+                        unfinished.pop_all()
         value, seconds, has_samples = loss.item(), time.perf_counter() - start, True
         right, counted = hits(outputs, inputs, targets, average.loss_fn)
         correct, labels = correct + right, labels + counted
@@ -115,10 +128,10 @@ def _held_back(signals: list[Any]) -> Iterator[None]:
     """These signals, such as Ctrl+C, are handled only when the block has ended."""
     arrived: list[int] = []
     try:
-        with Undo() as undo, undo:
+        with ExitStack() as stack:
             # Only the main thread handles signals, so no other needs protection.
             for number in signals if threading.current_thread() is threading.main_thread() else ():
-                undo.add(signal.signal, number, signal.getsignal(number))
+                stack.callback(signal.signal, number, signal.getsignal(number))
                 signal.signal(number, lambda number, _: arrived.append(number))
             yield
     finally:
@@ -134,7 +147,7 @@ def evaluate(
     batch_size: int = 256,
 ) -> Score:
     """Returns the loss and the accuracy from 0 to 1, in evaluation mode, on data as in `fit`."""
-    _checks.module("model", model)
+    checks.module("model", model)
     with private_rng():
         return _score(LossAverage(model, loss_fn), batches_of("data", data, model, batch_size))
 
@@ -171,8 +184,8 @@ def fit(
 
     After an error or Ctrl+C, the model and the optimizer are as the last whole update left them.
     """
-    _checks.module("model", model)
-    epochs = _checks.integer("epochs", epochs, 1)
+    checks.module("model", model)
+    epochs = checks.integer("epochs", epochs, 1)
     batches = batches_of("train", train, model, batch_size, epochs, shuffle=True)
     test_batches = None if test is None else batches_of("test", test, model, batch_size, epochs)
     if callback is not None and not callable(callback):
@@ -226,3 +239,33 @@ def fit(
             if test_batches is not None:
                 history.test.append(_score(average, test_batches))
     return history
+
+
+def _is_torch_loss(loss_fn: LossFn) -> bool:
+    function = getattr(loss_fn, "func", loss_fn)  # inside a partial
+    return function in (F.cross_entropy, F.nll_loss) or type(function) in (
+        nn.CrossEntropyLoss,
+        nn.NLLLoss,
+    )
+
+
+def hits(output: Any, inputs: Any, targets: Any, loss_fn: LossFn) -> tuple[float, int]:
+    """How many labels the highest score got right, and of how many. Ignored ones do not count."""
+    labels = labels_of(inputs, targets)
+    found = scores(output)
+    if not isinstance(labels, Tensor) or labels.is_floating_point() or found is None:
+        return math.nan, 0
+    axes = class_axes(output, labels)
+    if isinstance(loss_fn, DefaultLoss) and loss_fn.axis is not None:
+        axis = loss_fn.axis
+    elif _is_torch_loss(loss_fn) or labels.dim() == 1 or (found is output and axes == [1]):
+        axis = 1
+    else:
+        return math.nan, 0
+    if axis not in axes or (classes := found.shape[axis]) < 2:
+        return math.nan, 0
+    options = getattr(loss_fn, "keywords", {})
+    ignored = getattr(loss_fn, "ignore_index", options.get("ignore_index", -100))
+    labels = labels.long()
+    counts = (labels >= 0) & (labels < classes) & (labels != ignored)
+    return int((counts & (found.argmax(axis) == labels)).sum()), int(counts.sum())

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegrad_lab._layers import autocast
-from sparsegrad_lab._torch_private import transform_is_active
+from sparsegrad_lab._internal.layers import autocast
+from sparsegrad_lab._internal.torch_private import transform_is_active
 
 
 def through_gate(U: Tensor, weight: Tensor, gate: Tensor | None, needs_gate: bool) -> Any:

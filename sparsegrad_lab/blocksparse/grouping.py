@@ -15,7 +15,7 @@ The original caps groups at 8 and refuses unequal segments; we need do neither.
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any, NamedTuple
@@ -23,8 +23,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab import _checks
-from sparsegrad_lab._torch_private import (
+from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal.state import replaced
+from sparsegrad_lab._internal.torch_private import (
     PARAMETERS,
     after_this_pass,
     backward_pass,
@@ -33,7 +34,6 @@ from sparsegrad_lab._torch_private import (
     version,
     will_run,
 )
-from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.blocksparse.function import gradients, linear, multiply, through_gate
 from sparsegrad_lab.blocksparse.layer import BlockSparseLinear
 from sparsegrad_lab.blocksparse.products import Whole
@@ -62,18 +62,18 @@ def group_param_grads(model: nn.Module, group_size: int = 8) -> Iterator[GroupTr
     It covers `nn.Linear` and `BlockSparseLinear`, and leaves subclasses with their own forward
     alone. The gradients are plain autograd's. Yields a trace, which holds no tensors.
     """
-    _checks.module("model", model)
-    size, trace = _checks.integer("group_size", group_size, 1), GroupTrace()
+    checks.module("model", model)
+    size, trace = checks.integer("group_size", group_size, 1), GroupTrace()
     layers = {name: layer for name, layer in model.named_modules() if can_group(layer)}
     trace.layers += layers
     if not layers:
         warnings.warn(
             "group_param_grads found no nn.Linear or BlockSparseLinear in the model", stacklevel=3
         )
-    with Undo() as undo, undo:
+    with ExitStack() as stack:
         for name, layer in layers.items():
             forward = _Calls(name, layer, size, trace).as_forward()
-            undo.put(vars(layer), "forward", MethodType(forward, layer))
+            stack.enter_context(replaced(vars(layer), "forward", MethodType(forward, layer)))
         yield trace
 
 

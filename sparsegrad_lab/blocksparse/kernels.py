@@ -15,8 +15,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from sparsegrad_lab._kernels import check_shapes
-from sparsegrad_lab._kernels.runtime import (
+from sparsegrad_lab._internal.kernels import check_shapes
+from sparsegrad_lab._internal.kernels.runtime import (
     Team,
     array,
     empty,
@@ -25,7 +25,14 @@ from sparsegrad_lab._kernels.runtime import (
     spread,
     team,
 )
-from sparsegrad_lab._kernels.simd import add_scaled, load, prefetch, store, transpose_8x8, zeros
+from sparsegrad_lab._internal.kernels.simd import (
+    add_scaled,
+    load,
+    prefetch,
+    store,
+    transpose_8x8,
+    zeros,
+)
 
 WIDE = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16  # two registers
 PANEL = 64  # samples at a time: a block's input, output and weights then fit the L1 cache

@@ -7,9 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab import _checks
-from sparsegrad_lab._layers import OwnProducts, check_features, copy_of
-from sparsegrad_lab._torch_private import CustomState, outside_transforms, uncompiled, version
+from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal.layers import OwnProducts, check_features, copy_of
+from sparsegrad_lab._internal.torch_private import (
+    CustomState,
+    outside_transforms,
+    uncompiled,
+    version,
+)
 from sparsegrad_lab.blocksparse import layouts
 from sparsegrad_lab.blocksparse.function import linear
 from sparsegrad_lab.blocksparse.products import Blocks
@@ -37,7 +42,7 @@ class BlockSparseLinear(CustomState, OwnProducts):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        layout, b = layouts.checked(layout), _checks.integer("block_size", block_size, 1)
+        layout, b = layouts.checked(layout), checks.integer("block_size", block_size, 1)
         if dtype is not None and not dtype.is_floating_point:
             raise ValueError(f"dtype must be a real floating-point type, got {dtype}")
         self.block_size, (self.out_features, self.in_features) = b, (b * n for n in layout.shape)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab import _checks
+from sparsegrad_lab._internal import checks
 
 __all__ = ["banded", "by_magnitude", "random", "small_world"]
 
@@ -30,7 +30,7 @@ def small_world(out_blocks: int, in_blocks: int, density: float, *, rewire: floa
 
     After Watts and Strogatz: a few long jumps make every block a few steps from every other.
     """
-    rewire = _checks.fraction("rewire", rewire)
+    rewire = checks.fraction("rewire", rewire)
     distance, around = _offsets(out_blocks, in_blocks).abs(), 2 * out_blocks * in_blocks
     ring = _nearest(distance.minimum(around - distance), density)
     stays = ring & (_lots(out_blocks, in_blocks) >= rewire)
@@ -48,14 +48,14 @@ def by_magnitude(linear: nn.Linear, block_size: int, density: float) -> Tensor:
 
 def blocks_of(linear: nn.Linear, block_size: int) -> Tensor:
     """Its weight, seen as (out_blocks, in_blocks, b, b)."""
-    _checks.module("linear", linear, nn.Linear)
+    checks.module("linear", linear, nn.Linear)
     rows = count_blocks("out_features", linear.out_features, block_size)
     columns = count_blocks("in_features", linear.in_features, block_size)
     return linear.weight.reshape(rows, block_size, columns, block_size).transpose(1, 2)
 
 
 def count_blocks(name: str, size: int, block_size: int) -> int:
-    count, rest = divmod(size, _checks.integer("block_size", block_size, 1))
+    count, rest = divmod(size, checks.integer("block_size", block_size, 1))
     if rest or not count:
         raise ValueError(
             f"{name}={size} must be a multiple of block_size={block_size}, such as "
@@ -81,7 +81,7 @@ def checked(layout: Any) -> Tensor:
 
 
 def _shape(out_blocks: int, in_blocks: int) -> tuple[int, int]:
-    return _checks.integer("out_blocks", out_blocks, 1), _checks.integer("in_blocks", in_blocks, 1)
+    return checks.integer("out_blocks", out_blocks, 1), checks.integer("in_blocks", in_blocks, 1)
 
 
 def _lots(out_blocks: int, in_blocks: int) -> Tensor:
@@ -101,7 +101,7 @@ def _nearest(distance: Tensor, density: float) -> Tensor:
 
 
 def _lowest(scores: Tensor, density: float) -> Tensor:
-    density = _checks.fraction("density", density)
+    density = checks.fraction("density", density)
     count = max(round(density * scores.numel()), density > 0)
     rank = scores.flatten().argsort(stable=True).argsort()
     return rank.view(scores.shape) < count

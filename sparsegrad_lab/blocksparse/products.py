@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsegrad_lab._kernels import can_take, load
-from sparsegrad_lab._torch_private import transform_is_active
+from sparsegrad_lab._internal.kernels import can_take, load
+from sparsegrad_lab._internal.torch_private import transform_is_active
 from sparsegrad_lab.meters.flops import add_flops
 
 TINY = 50_000  # multiply-adds in a product; below this, compiling is not worth the wait

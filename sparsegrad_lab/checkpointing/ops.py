@@ -1,6 +1,6 @@
 """The ops that `recompute` replays, by group: one column of the table in `_ops`, for lessons."""
 
-from sparsegrad_lab._ops import TABLE
+from sparsegrad_lab._internal.ops import TABLE
 
 MEMORY_BOUND = {
     group: " ".join(names for names, row in TABLE.items() if row.cheap == group)

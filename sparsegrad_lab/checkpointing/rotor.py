@@ -14,9 +14,8 @@ was recorded and keeps it: `pinned` tells the two cases apart.
 
 import numpy as np
 
-from sparsegrad_lab.checkpointing.floor import BudgetTooSmall
-from sparsegrad_lab.checkpointing.planners import store_all, unfold
-from sparsegrad_lab.checkpointing.schedule import Chain, Schedule, simulate
+from sparsegrad_lab.checkpointing.budget.floor import BudgetTooSmall
+from sparsegrad_lab.checkpointing.schedule import Chain, Schedule, simulate, store_all, unfold
 
 UNITS = 500
 

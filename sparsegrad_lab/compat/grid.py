@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sparsegrad_lab import _checks
+from sparsegrad_lab._internal import checks
 from sparsegrad_lab.checkpointing.grid import GridLinear, segments
 
 _KEYS = ("in_max_segment", "out_max_segment", "initializer")
@@ -30,9 +30,9 @@ class GradCheckpoint_Linear(GridLinear):
         if not isinstance(specs, Mapping):
             raise TypeError(f"cpc_specs must be a dict with keys from {_KEYS}, got {specs!r}")
         for key, value in specs.items():
-            _checks.one_of("a key of cpc_specs", key, _KEYS)
+            checks.one_of("a key of cpc_specs", key, _KEYS)
             if key != "initializer":
-                _checks.integer(key, value, 1)
+                checks.integer(key, value, 1)
             elif not callable(value):
                 raise TypeError(f"initializer must be a function of (rows, columns), got {value!r}")
         sizes = specs.get("in_max_segment"), specs.get("out_max_segment")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegrad_lab import _checks
+from sparsegrad_lab._internal import checks
 from sparsegrad_lab.sparse.layers import (
     SparseGradConv1d,
     SparseGradConv2d,
@@ -32,7 +32,7 @@ class TinyPropParams:
 
     def __post_init__(self) -> None:
         TinyProp(self.S_min, self.S_max, self.zeta)  # raises on bad values
-        _checks.integer("number_of_layers", self.number_of_layers, 0)
+        checks.integer("number_of_layers", self.number_of_layers, 0)
 
 
 class TinyPropLayer(SparseGradLayer):
@@ -45,7 +45,7 @@ class TinyPropLayer(SparseGradLayer):
         if not isinstance(params, TinyPropParams):
             raise TypeError(f"tinyPropParams must be a TinyPropParams, got {params!r}")
         # Programs do number layers past number_of_layers: the share grows, and K is clamped.
-        depth = params.number_of_layers - _checks.integer("layer_number", layer_number, 0)
+        depth = params.number_of_layers - checks.integer("layer_number", layer_number, 0)
         if depth < 0 and params.zeta == 0:
             raise ValueError(
                 f"with zeta=0, layer_number must be at most number_of_layers="

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparsegrad_lab import _checks
+from sparsegrad_lab._internal import checks
 from sparsegrad_lab.averaging import LossAverage
 from sparsegrad_lab.compat.layers import TinyPropLayer
 from sparsegrad_lab.sparse.observers import tally
@@ -26,7 +26,7 @@ def trainOneEpoch(
 
     Appends the epoch's mean share and K to every TinyProp layer, however deeply nested.
     """
-    _checks.integer("print_interval", print_interval, 1)
+    checks.integer("print_interval", print_interval, 1)
     counter = itertools.count()
 
     def report(samples: int, loss: float, seconds: float) -> None:

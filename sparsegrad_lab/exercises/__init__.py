@@ -8,7 +8,7 @@ from typing import Any
 
 from IPython.display import Markdown
 
-from sparsegrad_lab import _checks
+from sparsegrad_lab._internal import checks
 from sparsegrad_lab.exercises import (
     blocks,
     challenge,
@@ -35,7 +35,7 @@ NAMES = tuple(_TASKS)
 def _task(name: Any) -> Task:
     if isinstance(name, Exercise):
         return name
-    _checks.one_of("name, unless it is an Exercise,", name, _TASKS)
+    checks.one_of("name, unless it is an Exercise,", name, _TASKS)
     return _TASKS[name]
 
 
@@ -50,7 +50,7 @@ def check(
     if not callable(function):
         raise TypeError(f"function must be the function that you wrote, got {function!r:.80}")
     task = _task(getattr(function, "__name__", None) if name is None else name)
-    verdict = task.mark(function, _checks.integer("seed", seed, 0))
+    verdict = task.mark(function, checks.integer("seed", seed, 0))
     if task is name:
         return verdict
     call = f'from sparsegrad_lab.exercises import solution\nsolution("{task.name}")'
@@ -61,7 +61,7 @@ def hint(name: str | Exercise, stage: int = 1) -> Markdown:
     """Each stage gives more away than the one before."""
     if not (hints := _task(name).hints):
         raise ValueError(f"name must be an exercise that has hints, got {_task(name).name}")
-    if _checks.integer("stage", stage, 1) > len(hints):
+    if checks.integer("stage", stage, 1) > len(hints):
         raise ValueError(f"stage must be from 1 to {len(hints)}, got {stage}; next is solution()")
     return Markdown(hints[stage - 1])
 

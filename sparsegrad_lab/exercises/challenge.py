@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import sparsegrad_lab as sg
-from sparsegrad_lab._state import private_rng
-from sparsegrad_lab.checkpointing.assumptions import THE_INPUT
-from sparsegrad_lab.checkpointing.fitted import Fitted, own
+from sparsegrad_lab._internal.state import private_rng
+from sparsegrad_lab.checkpointing.budget.assumptions import THE_INPUT
+from sparsegrad_lab.checkpointing.budget.fitted import Fitted, own
 from sparsegrad_lab.exercises.pictures import Budgets, Goal
 from sparsegrad_lab.exercises.task import Function, Task, Wrong
 from sparsegrad_lab.exercises.verdict import Verdict

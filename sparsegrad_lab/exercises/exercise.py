@@ -9,6 +9,7 @@ import copy
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -17,9 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab._state import private_rng
-from sparsegrad_lab._torch_private import tree_map
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab._internal.state import private_rng
+from sparsegrad_lab._internal.torch_private import tree_map
 from sparsegrad_lab.exercises.pictures import MOST_BARS, Bars, Grids, agree
 from sparsegrad_lab.exercises.task import Function, Task, Wrong
 from sparsegrad_lab.exercises.verdict import Verdict, describe
@@ -126,8 +126,8 @@ class Exercise(Task):
             _, *draws = (list(self.cases())[i : i + 1] for _ in range(4))
         if not any(agrees(case) for draw in draws for case in draw):
             return False
-        with Undo() as undo, undo:
-            undo.add(torch.set_default_dtype, torch.get_default_dtype())
+        with ExitStack() as stack:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float64)
             return agrees(tree_map(_in_float64, copy.deepcopy(cases[i])))
 

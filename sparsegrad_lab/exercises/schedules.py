@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import torch
 
-from sparsegrad_lab.checkpointing.planners import revolve, square_root
+from sparsegrad_lab.checkpointing.schedule import revolve, square_root
 from sparsegrad_lab.exercises.exercise import Exercise, between
 from sparsegrad_lab.exercises.task import Function
 

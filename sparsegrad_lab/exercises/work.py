@@ -2,15 +2,19 @@
 
 import tracemalloc
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from sparsegrad_lab._ops import VIEW, facts
-from sparsegrad_lab._torch_private import OpWatcher, backward_pass, tensors_in
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab._internal.ops import VIEW, facts
+from sparsegrad_lab._internal.torch_private import (
+    DispatchMode,
+    FunctionMode,
+    backward_pass,
+    tensors_in,
+)
 
 
 @dataclass
@@ -20,7 +24,7 @@ class Work:
     replays: list[int] = field(default_factory=list)  # the FLOPs of each
 
 
-class _Ops(OpWatcher):
+class _Ops(DispatchMode):
     def __init__(self, work: Work) -> None:
         super().__init__()
         self.work, self.replaying = work, False
@@ -45,7 +49,7 @@ class _Ops(OpWatcher):
         return result
 
 
-class _WholeEinsums(TorchFunctionMode):
+class _WholeEinsums(FunctionMode):
     """What an einsum writes on the way depends on whether opt_einsum is installed. Skip that."""
 
     def __init__(self, work: Work) -> None:
@@ -62,17 +66,17 @@ class _WholeEinsums(TorchFunctionMode):
 def watch(step: Callable[[], Any]) -> tuple[Any, Work]:
     """Run `step` once, for its result and its work."""
     work = Work()
-    with Undo() as undo, undo:
-        undo.push(_WholeEinsums(work))
-        undo.push(_Ops(work))
+    with ExitStack() as stack:
+        stack.enter_context(_WholeEinsums(work))
+        stack.enter_context(_Ops(work))
         return step(), work
 
 
 def bytes_outside_torch(step: Callable[[], Any]) -> int:
     """The most that NumPy and Python hold while `step` runs, which `watch` cannot see."""
-    with Undo() as undo, undo:
+    with ExitStack() as stack:
         if not tracemalloc.is_tracing():
-            undo.add(tracemalloc.stop)
+            stack.callback(tracemalloc.stop)
             tracemalloc.start()
         tracemalloc.reset_peak()
         before = tracemalloc.get_traced_memory()[0]

@@ -6,7 +6,7 @@ from pathlib import Path
 import nbformat
 from nbformat import NotebookNode
 
-from sparsegrad_lab._resources import bundled
+from sparsegrad_lab.data import bundled
 
 SKIPPED = "skip-execution"  # nbgrader passes over a cell with this tag, and JupyterLab does not
 SET_UP = """\

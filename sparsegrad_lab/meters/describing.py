@@ -13,7 +13,7 @@ from enum import IntEnum, auto
 
 import torch
 
-from sparsegrad_lab._torch_private import Allocation, Op, Seen
+from sparsegrad_lab._internal.torch_private import Allocation, Op, TensorInfo
 from sparsegrad_lab.meters.ledger import Block, Ledger
 from sparsegrad_lab.meters.live import Life, LiveTensor
 from sparsegrad_lab.meters.tracing import Sighting
@@ -36,7 +36,7 @@ class _Trust(IntEnum):
 class _Story:
     maker: Op | None = None  # None also for a block that is older than the step
     node: Op | None = None  # the backward node that made it, other than by a replay
-    looks: list[tuple[_Trust, Seen]] = field(default_factory=list)
+    looks: list[tuple[_Trust, TensorInfo]] = field(default_factory=list)
     reads: list[tuple[int, Op, str]] = field(default_factory=list)  # until when, node, its label
 
 
@@ -70,7 +70,7 @@ class Describer(Ledger):
         if seen.tensor is not None:
             self.use(seen.tensor, parents, _Trust.GRAD if seen.role == "gradients" else None)
 
-    def glimpse(self, seen: Seen, parents: tuple[Op, ...]) -> None:
+    def glimpse(self, seen: TensorInfo, parents: tuple[Op, ...]) -> None:
         self.use(seen, parents, _Trust.RESULT)
 
     def run(self, op: Op, parents: tuple[Op, ...]) -> None:
@@ -87,7 +87,7 @@ class Describer(Ledger):
                 if not _is_among(story.maker, parents):  # that one is writing it
                     story.reads.append(read)
 
-    def use(self, seen: Seen, parents: tuple[Op, ...], trust: _Trust | None = None) -> _Story:
+    def use(self, seen: TensorInfo, parents: tuple[Op, ...], trust: _Trust | None = None) -> _Story:
         block = self.live.get(seen.address)
         story = self.old_stories[seen.address] if block is None else self.stories[block]
         if trust is None:

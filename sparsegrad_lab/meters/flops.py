@@ -8,18 +8,17 @@ the rest: it has no rule for vectors, in-place products, or the CPU's attention 
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from sparsegrad_lab._ops import facts
-from sparsegrad_lab._torch_private import OpWatcher
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab._internal.ops import facts
+from sparsegrad_lab._internal.torch_private import DispatchMode, FunctionMode
 
 
-class _Counter(OpWatcher):
+class _Counter(DispatchMode):
     def __init__(self) -> None:
         from torch.utils.flop_counter import flop_registry  # slow to import
 
@@ -42,7 +41,7 @@ class _Counter(OpWatcher):
         return result
 
 
-class _Unfused(TorchFunctionMode):
+class _Unfused(FunctionMode):
     """Under any such mode, torch's transformer layers run as their products, and not as one op."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -58,19 +57,19 @@ def add_flops(flops: int) -> None:
         counter.flops += flops
 
 
-def start_counting(undo: Undo) -> _Counter:
-    """Its `flops` go up until `undo` ends it."""
+def start_counting(stack: ExitStack) -> _Counter:
+    """Its `flops` go up until `stack` ends it."""
     counter = _Counter()
-    undo.add(_counting.set, _counting.get())
+    stack.callback(_counting.set, _counting.get())
     _counting.set(counter)
-    undo.push(_Unfused())
-    undo.push(counter)
+    stack.enter_context(_Unfused())
+    stack.enter_context(counter)
     return counter
 
 
 def count_flops(step: Callable[[], object]) -> int:
     """Run `step` once and count."""
-    with Undo() as undo, undo:
-        counter = start_counting(undo)
+    with ExitStack() as stack:
+        counter = start_counting(stack)
         step()
     return counter.flops

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from sparsegrad_lab._torch_private import Allocation, Op, Seen
+from sparsegrad_lab._internal.torch_private import Allocation, Op, TensorInfo
 from sparsegrad_lab.meters.tracing import Event, Place, Sighting
 
 
@@ -56,7 +56,7 @@ class Ledger:
                 continue
             elif isinstance(event, Sighting):
                 self.sight(event, parents)
-            elif isinstance(event, Seen):
+            elif isinstance(event, TensorInfo):
                 self.glimpse(event, parents)
             elif event.bytes > 0:
                 self.allocate(event, parents)
@@ -94,7 +94,7 @@ class Ledger:
             block.saved = True
         self.entries.append((self.phase, block, -1))
 
-    def glimpse(self, seen: Seen, parents: tuple[Op, ...]) -> None:
+    def glimpse(self, seen: TensorInfo, parents: tuple[Op, ...]) -> None:
         """A shape changes no figure, so it is left to `Describer`."""
 
     def sight(self, seen: Sighting, parents: tuple[Op, ...]) -> None:

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import torch
 
-from sparsegrad_lab._torch_private import Allocation
+from sparsegrad_lab._internal.torch_private import Allocation
 from sparsegrad_lab.meters.describing import Describer
 from sparsegrad_lab.meters.ledger import Ledger
 from sparsegrad_lab.meters.live import Life, LiveTensors

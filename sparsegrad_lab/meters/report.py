@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from sparsegrad_lab import _checks
+from sparsegrad_lab._internal import checks
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import Memory, trace_memory
 from sparsegrad_lab.meters.timing import seconds
@@ -41,7 +41,7 @@ def measure(step: Callable[[], object], *, repeats: int = 3) -> Report:
             "step must be a function of no arguments, such as "
             f"lambda: model(x).sum().backward(), got a {type(step).__name__}"
         )
-    repeats = _checks.integer("repeats", repeats, 1)
+    repeats = checks.integer("repeats", repeats, 1)
     memory = trace_memory(step, describe=True)
     flops = count_flops(step)
     time = statistics.median(seconds(step) for _ in range(repeats))

@@ -16,28 +16,30 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
-from sparsegrad_lab._torch_private import (
+from sparsegrad_lab._internal.state import replaced
+from sparsegrad_lab._internal.torch_private import (
     AROUND_MODULES,
     AROUND_UPDATES,
     EVEN_AFTER_AN_ERROR,
     Allocation,
     Op,
-    Seen,
+    TensorInfo,
     has_plain_memory,
     profiler_events,
     profiler_is_running,
     started_gpus,
     tensors_in,
-    undispatched,
-    unseen,
     view_base,
+    without_dispatch_modes,
+    without_function_modes,
 )
-from sparsegrad_lab._undo import Undo
 
 UNMETERED = {"mps"}  # devices whose allocator tells the profiler nothing
 # Torch has one profiler, and JupyterLab runs widgets in a thread.
@@ -66,10 +68,10 @@ class Sighting(NamedTuple):
     storage_bytes: int
     view: tuple[int, int]  # the offset and bytes of the part of the storage it covers
     storage: weakref.ref[Any]
-    tensor: Seen | None  # if the step is being described
+    tensor: TensorInfo | None  # if the step is being described
 
 
-Note = Place | Sighting | Seen
+Note = Place | Sighting | TensorInfo
 Event = tuple[Op | Allocation | Note, tuple[Op, ...]]  # with the ops it happened inside
 
 
@@ -81,12 +83,16 @@ def check_metered(tensor: Tensor) -> None:
         )
 
 
-def _glimpse(tensor: Tensor) -> Seen | None:
-    with unseen():  # a checkpoint's watcher would take these questions for part of the step
+def _glimpse(tensor: Tensor) -> TensorInfo | None:
+    with (
+        without_function_modes()
+    ):  # a checkpoint's watcher would take these questions for part of the step
         if not has_plain_memory(tensor):
             return None
         address = tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
-        return Seen(tensor.device, address, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        return TensorInfo(
+            tensor.device, address, tuple(tensor.shape), tensor.stride(), tensor.dtype
+        )
 
 
 class _Notebook:
@@ -100,7 +106,10 @@ class _Notebook:
 
     def write(self, note: Note) -> None:
         # A marker is an op, which a verifying checkpoint would look for again in its replay.
-        with undispatched(), torch.profiler.record_function(f"{_MARKER}{len(self.notes)}"):
+        with (
+            without_dispatch_modes(),
+            torch.profiler.record_function(f"{_MARKER}{len(self.notes)}"),
+        ):
             self.notes.append(note)
 
     def see(self, role: str, layer: str, tensors: Iterable[Any]) -> None:
@@ -169,11 +178,11 @@ def trace(step: Callable[[], object], *, describe: bool = False) -> tuple[list[E
     """
     if profiler_is_running():
         raise RuntimeError("measure uses torch's profiler, so call it outside any other profiler")
-    with _one_at_a_time, Undo() as undo, undo:
+    with _one_at_a_time, ExitStack() as stack:
         # The collector runs at no fixed moment, so it would give one step several peaks. It also
         # doubles the time of reading the events.
         if gc.isenabled():
-            undo.add(gc.enable)
+            stack.callback(gc.enable)
         gc.disable()
         watch_saves = True
         try:
@@ -205,15 +214,17 @@ def _trace(
 ) -> list[Event] | None:
     """None if recording the ops' inputs kept some memory from being released."""
     _warm_up()
-    with Undo() as undo, undo:
-        _hold_profiler_noise(undo)
+    with ExitStack() as stack:
+        _hold_profiler_noise(stack)
         hooks: Any = book.enter, book.leave, book.before_update, book.after_update
         for table, hook in zip(AROUND_MODULES + AROUND_UPDATES, hooks, strict=True):
-            undo.put(table, id(book), _in_this_thread(hook))
-        undo.put(EVEN_AFTER_AN_ERROR, id(book), True)  # a checkpoint ends its replay by raising
+            stack.enter_context(replaced(table, id(book), _in_this_thread(hook)))
+        stack.enter_context(
+            replaced(EVEN_AFTER_AN_ERROR, id(book), True)
+        )  # a checkpoint ends its replay by raising
         if watch_saves:
-            undo.hook_saves(book.pack, lambda tensor: tensor)
-        profile = _start_profile(undo, inputs=inputs)
+            stack.enter_context(saved_tensors_hooks(book.pack, lambda tensor: tensor))
+        profile = _start_profile(stack, inputs=inputs)
         step()
 
     events: list[Event] = []
@@ -225,9 +236,9 @@ def _trace(
     return None if inputs and _held_memory(profile) else events
 
 
-def _start_profile(undo: Undo, *, inputs: bool = False) -> Any:
+def _start_profile(stack: ExitStack, *, inputs: bool = False) -> Any:
     profile = torch.autograd.profiler.profile(profile_memory=True, record_shapes=inputs)
-    undo.add(lambda: profiler_is_running() and profile.__exit__(None, None, None))
+    stack.callback(lambda: profiler_is_running() and profile.__exit__(None, None, None))
     profile.__enter__()
     return profile
 
@@ -238,14 +249,14 @@ def _held_memory(profile: Any) -> bool:
     It has a weak reference to each input. That frees a plain tensor's memory in time, but not the
     tensors inside another: inside vmap's wrappers, or a compressed sparse matrix.
     """
-    with Undo() as undo, undo:
-        _hold_profiler_noise(undo)
-        witness = _start_profile(undo)
+    with ExitStack() as stack:
+        _hold_profiler_noise(stack)
+        witness = _start_profile(stack)
         profile.kineto_results = None
     return any(isinstance(event, Allocation) for event, _ in profiler_events(witness))
 
 
-def _hold_profiler_noise(undo: Undo) -> None:
+def _hold_profiler_noise(stack: ExitStack) -> None:
     """The profiler logs from C++, past sys.stderr. Hold that stream, then pass the rest on."""
     if sys.platform == "win32":  # where Python cannot write to a console that was redirected
         return
@@ -261,5 +272,5 @@ def _hold_profiler_noise(undo: Undo) -> None:
             real.close()
         held.close()
 
-    undo.add(pass_on)
+    stack.callback(pass_on)
     os.dup2(held.fileno(), 2)

@@ -16,18 +16,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab import _ops
-from sparsegrad_lab._ops import facts, storage_of, written
-from sparsegrad_lab._torch_private import (
-    OpWatcher,
+from sparsegrad_lab._internal import ops
+from sparsegrad_lab._internal.ops import facts, storage_of, written
+from sparsegrad_lab._internal.state import WeakIdDict
+from sparsegrad_lab._internal.torch_private import (
+    DispatchMode,
     is_the_only_watcher,
     runner,
     saves_are_hooked,
     tensors_in,
-    undispatched,
     version,
+    without_dispatch_modes,
 )
-from sparsegrad_lab._undo import WhileAlive
 from sparsegrad_lab.per_sample.moves import Axis, Where, result_axis
 
 
@@ -48,7 +48,7 @@ _KNOWN: dict[int, tuple[Any, ...]] = {}  # by an op's id, since its hash is comp
 
 def _learn(op: Any) -> tuple[Any, ...]:
     about, (run, may_write) = facts(op), runner(op)
-    _KNOWN[id(op)] = about, run, may_write or about.mixing == _ops.BATCH_NORM, op
+    _KNOWN[id(op)] = about, run, may_write or about.mixing == ops.BATCH_NORM, op
     return _KNOWN[id(op)]
 
 
@@ -56,16 +56,16 @@ class InputOverwritten(Exception):
     """An op was about to write to a storage in `Tracker.read_only`."""
 
 
-class Tracker(OpWatcher):
+class Tracker(DispatchMode):
     def __init__(self, batch_size: int) -> None:
         super().__init__()
         self.B = batch_size
         self.read_only: list[Any] = []
         self.may_replay = False  # an op ran under a checkpoint, so backward may rerun it
-        self.steps: WhileAlive[int | str] = WhileAlive()
+        self.steps: WeakIdDict[int | str] = WeakIdDict()
         self.shapes: dict[torch.Size, set[Axis]] = defaultdict(set)  # as seen in forward
         self.keeps_numbers = False  # the calls that reduced the batch to one, for `own_loss`
-        self.numbers: WhileAlive[Any] = WhileAlive()
+        self.numbers: WeakIdDict[Any] = WeakIdDict()
         self.on_item: Callable[[Tensor], None] | None = None  # is told what `item` reads
         self.ops: list[str] | None = None  # if it is a list, it gets the names of the batch's ops
 
@@ -76,7 +76,7 @@ class Tracker(OpWatcher):
     def looking_away(self, *operands: Tensor) -> Any:
         """A context for ops of our own, since watching an op costs more than a small op does."""
         is_safe = is_the_only_watcher(self) and {*map(type, operands)} <= {Tensor, nn.Parameter}
-        return undispatched() if is_safe else nullcontext()
+        return without_dispatch_modes() if is_safe else nullcontext()
 
     def declare(self, x: Tensor, axis: Axis) -> None:
         self.steps[x.untyped_storage()] = x.stride(axis.dim) * axis.inner
@@ -103,7 +103,7 @@ class Tracker(OpWatcher):
     def follow(self, op: Any, args: Any, kwargs: Any, in_forward: bool = True) -> Any:
         """This runs for every op, and is most of what per-sample gradients add to a small model."""
         about, run, may_write, _ = _KNOWN.get(id(op)) or _learn(op)
-        if about.mixing is _ops.VIEW and args[0].layout is torch.strided:
+        if about.mixing is ops.VIEW and args[0].layout is torch.strided:
             result = run(*args, **kwargs)
             for out in result if type(result) is list else (result,):
                 if in_forward and type(where := self.where(out)) is Axis:

@@ -1,15 +1,14 @@
 """`expand_weights`: per-sample gradients from your own forward and backward calls."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
-from sparsegrad_lab import _checks
-from sparsegrad_lab._state import as_it_is_now
-from sparsegrad_lab._torch_private import backward_pass
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal.state import as_it_is_now
+from sparsegrad_lab._internal.torch_private import backward_pass
 from sparsegrad_lab.per_sample.escapes import EscapeWatcher
 from sparsegrad_lab.per_sample.expanded import Session
 from sparsegrad_lab.per_sample.refusals import refuse_batch_norm
@@ -27,8 +26,8 @@ def expand_weights(
     no rule is refused by name; `per_sample_grads` covers any model.
     """
     refuse_batch_norm(model)
-    _checks.one_of("loss_reduction", loss_reduction, ("sum", "mean"))
-    B = _checks.integer("batch_size", batch_size, 0)
+    checks.one_of("loss_reduction", loss_reduction, ("sum", "mean"))
+    B = checks.integer("batch_size", batch_size, 0)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     before = {parameter: vars(parameter).copy() for parameter in trainable}
     summed: dict[str, Any] = {"calls": set(), "pass": None}
@@ -55,18 +54,18 @@ def expand_weights(
         earlier = parameter.grad_sample
         publish(parameter, gradients if earlier is None else earlier + gradients)
 
-    session = Session(model, B, _checks.integer("batch_dim", batch_dim, 0), collect)
+    session = Session(model, B, checks.integer("batch_dim", batch_dim, 0), collect)
     wrappers = session.wrappers  # for `publish`, which would tie a cycle if it held the session
-    with Undo() as after_an_error, after_an_error:
-        after_an_error.add(as_it_is_now(model).put_back)
+    with ExitStack() as after_an_error:
+        after_an_error.callback(as_it_is_now(model).put_back)
         for parameter, attributes in before.items():
-            after_an_error.add(setattr, parameter, "__dict__", attributes)
-        with Undo() as undo, undo:
-            session.begin(undo)
-            session.guard(undo)
-            session.watch_calls(undo)
-            undo.push(EscapeWatcher(session.tracker))
+            after_an_error.callback(setattr, parameter, "__dict__", attributes)
+        with ExitStack() as stack:
+            session.begin(stack)
+            session.guard(stack)
+            session.watch_calls(stack)
+            stack.enter_context(EscapeWatcher(session.tracker))
             clear()
             yield
         leave_values(model)
-        after_an_error.steps.clear()
+        after_an_error.pop_all()

@@ -9,10 +9,9 @@ those to check their inputs and to skip needless work.
 from typing import Any
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from sparsegrad_lab._torch_private import backward_pass
-from sparsegrad_lab._undo import WhileAlive
+from sparsegrad_lab._internal.state import WeakIdDict
+from sparsegrad_lab._internal.torch_private import FunctionMode, backward_pass
 from sparsegrad_lab.per_sample.hooks import TwoWayTracker
 from sparsegrad_lab.per_sample.refusals import Unsupported
 
@@ -27,14 +26,14 @@ def _refuse(_: object = None) -> None:
     )
 
 
-class EscapeWatcher(TorchFunctionMode):
+class EscapeWatcher(FunctionMode):
     """Refuses such a number at once inside the model, and outside it only if it can do harm."""
 
     def __init__(self, tracker: TwoWayTracker) -> None:
         super().__init__()
         self.tracker = tracker
         self.has_escaped = False  # since the model was last called
-        self.outcomes: WhileAlive[bool] = WhileAlive()  # of comparing real numbers
+        self.outcomes: WeakIdDict[bool] = WeakIdDict()  # of comparing real numbers
 
     def _escapes(self, x: Tensor) -> None:
         if self.tracker.where(x):

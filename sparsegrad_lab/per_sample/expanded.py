@@ -8,22 +8,23 @@ through the model (see `axes`) instead of trusting the first dimension, and in c
 that are broadcast or computed (see `meeting`).
 """
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab import batches
-from sparsegrad_lab._torch_private import (
+from sparsegrad_lab._internal.state import replaced
+from sparsegrad_lab._internal.torch_private import (
     PARAMETERS,
     backward_pass,
     leaf_subclass,
     remove_hook,
     tensors_in,
     tree_map,
-    unwrapped,
+    without_subclasses,
 )
-from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.per_sample import refusals
 from sparsegrad_lab.per_sample.hooks import TwoWayTracker
 from sparsegrad_lab.per_sample.meeting import meet
@@ -44,18 +45,19 @@ class Session:
         self.wrappers: dict[Tensor, ExpandedWeight] = {}
         self.calls = self.depth = 0
 
-    def begin(self, undo: Undo) -> None:
-        undo.add(self.wrappers.clear)  # they point back here, and would tie a cycle
-        undo.add(self.tracker.forget)
+    def begin(self, stack: ExitStack) -> None:
+        stack.callback(self.wrappers.clear)  # they point back here, and would tie a cycle
+        stack.callback(self.tracker.forget)
+        self.tracking = stack.enter_context(ExitStack())  # it can be closed early
         for name, module in self.model.named_modules():
             refusals.refuse_own_products(name, module)
             own = getattr(module, PARAMETERS)
             for key, parameter in [*own.items()]:
                 if parameter is not None and parameter.requires_grad:
-                    undo.put(own, key, self._wrap(parameter))
+                    stack.enter_context(replaced(own, key, self._wrap(parameter)))
         refusals.refuse_hooks(self.wrappers)
         if self.B > 1:  # one sample has nobody to mix with
-            undo.push(self.tracker)
+            self.tracking.enter_context(self.tracker)
 
     def _wrap(self, parameter: nn.Parameter) -> ExpandedWeight:
         refusals.refuse_second_expansion(parameter, ExpandedWeight)
@@ -67,22 +69,22 @@ class Session:
             self.wrappers[parameter] = wrapper
         return self.wrappers[parameter]
 
-    def guard(self, undo: Undo) -> None:
+    def guard(self, stack: ExitStack) -> None:
         """Refuse in backward, if a gradient reaches a weight by a way that no rule saw."""
 
         def hook(grad: Tensor | None) -> None:
             if grad is not None and not self.tracker.in_a_rule:
                 raise refusals.Unsupported(refusals.STRAY)
 
-        with unwrapped():
+        with without_subclasses():
             for tensor in (*self.wrappers, *self.wrappers.values()):
-                undo.add(remove_hook, tensor, hook)
+                stack.callback(remove_hook, tensor, hook)
                 tensor.register_hook(hook)
 
-    def watch_calls(self, undo: Undo) -> None:
+    def watch_calls(self, stack: ExitStack) -> None:
         """For when the user calls the model: find the batch in its inputs, and check its output."""
-        undo.add(self.model.register_forward_pre_hook(self._enter, with_kwargs=True).remove)
-        undo.add(self.model.register_forward_hook(self._leave, always_call=True).remove)
+        stack.callback(self.model.register_forward_pre_hook(self._enter, with_kwargs=True).remove)
+        stack.callback(self.model.register_forward_hook(self._leave, always_call=True).remove)
 
     def _enter(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         self.depth += 1

@@ -6,19 +6,27 @@ checkpoints, control flow that depends on the data), a plain loop does.
 
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 
-from sparsegrad_lab._graph import leaves_among, nodes_under
-from sparsegrad_lab._ops import assigns_data
-from sparsegrad_lab._state import as_it_is_now, scratch_buffers, set_gradients_aside, untouched
-from sparsegrad_lab._torch_private import next_node_number, node_number, result_bytes
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab._internal.ops import assigns_data, leaves_among, nodes_under
+from sparsegrad_lab._internal.state import (
+    as_it_is_now,
+    scratch_buffers,
+    set_gradients_aside,
+    untouched,
+)
+from sparsegrad_lab._internal.torch_private import (
+    FunctionMode,
+    next_node_number,
+    node_number,
+    result_bytes,
+)
 from sparsegrad_lab.per_sample.problem import Problem
 from sparsegrad_lab.per_sample.refusals import refuse_hooks
 
@@ -34,13 +42,13 @@ def differentiate(loss: Tensor, leaves: list[Any], nodes: set[Any], retain: bool
         return [None] * len(leaves)
     if is_whole(nodes):
         return list(torch.autograd.grad(loss, leaves, retain_graph=retain, allow_unused=True))
-    with Undo() as undo, undo:
-        set_gradients_aside(undo, {*leaves, *leaves_among(nodes)})
+    with ExitStack() as stack:
+        set_gradients_aside(stack, {*leaves, *leaves_among(nodes)})
         loss.backward()
         return [leaf.grad for leaf in leaves]
 
 
-class _Guard(TorchFunctionMode):
+class _Guard(FunctionMode):
     """Stops vmap where it would be silently wrong, or crash."""
 
     def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -70,10 +78,10 @@ def by_vmap(problem: Problem, first: int, count: int) -> dict[str, Tensor]:
 
     refuse_hooks(problem.parameters.values())
     # Fused attention has no batching rule, and the plain form has.
-    with Undo() as undo, undo, sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
+    with ExitStack() as stack, sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
-        undo.enter(untouched(problem.model))
-        undo.push(_Guard())
+        stack.enter_context(untouched(problem.model))
+        stack.enter_context(_Guard())
         dims = 0, None if targets is None else 0
         gradients, losses = torch.func.vmap(one, dims, randomness="different")(inputs, targets)
     if {*leaves_among(nodes_under([losses.grad_fn]))} & {*problem.parameters.values()}:
@@ -85,10 +93,10 @@ def by_loop(problem: Problem, samples: Iterable[int]) -> Iterator[tuple[dict[str
     """Each sample's gradients, of (1, *shape), and about how many bytes its activations took."""
     before = as_it_is_now(problem.model)
     for b in samples:
-        with Undo() as undo, undo:
-            undo.add(before.put_back)
-            undo.enter(scratch_buffers(problem.model))
-            set_gradients_aside(undo, problem.parameters.values())  # the model may call backward
+        with ExitStack() as stack:
+            stack.callback(before.put_back)
+            stack.enter_context(scratch_buffers(problem.model))
+            set_gradients_aside(stack, problem.parameters.values())  # the model may call backward
             try:
                 found = _one_sample(problem, b)
             except Exception as error:

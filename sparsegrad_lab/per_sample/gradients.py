@@ -9,13 +9,13 @@ With `verify=True` every call does that, and a difference is an error.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab._internal.layers import autocast_to
 from sparsegrad_lab.batches import LossFn
 from sparsegrad_lab.per_sample.norms import Normed, rounded_inwards, wide
 from sparsegrad_lab.per_sample.problem import Problem, pose
@@ -121,9 +121,9 @@ def clipped_grads(
 def _posed(*arguments: Any, verify: bool) -> Iterator[tuple[Problem, Gradients]]:
     """Yields the checked arguments and an empty result. Autocast is off inside."""
     problem = pose(*arguments)
-    with Undo() as undo, undo:
+    with ExitStack() as stack:
         for device in problem.casts:
-            undo.autocast(device, None)
+            stack.enter_context(autocast_to(device, None))
         if verify:
             compare_with_loop(problem)
         yield problem, Gradients()

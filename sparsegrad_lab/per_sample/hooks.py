@@ -10,9 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegrad_lab._ops import ELEMENTWISE, VIEW, facts, storage_of, written
-from sparsegrad_lab._torch_private import backward_pass, called_from_python, tensors_in, tree_map
-from sparsegrad_lab._undo import WhileAlive
+from sparsegrad_lab._internal.ops import ELEMENTWISE, VIEW, facts, storage_of, written
+from sparsegrad_lab._internal.state import WeakIdDict
+from sparsegrad_lab._internal.torch_private import (
+    backward_pass,
+    called_from_python,
+    tensors_in,
+    tree_map,
+)
 from sparsegrad_lab.per_sample.axes import Tracker
 
 INNER = "a gradient that the forward pass takes itself"
@@ -21,7 +26,7 @@ INNER = "a gradient that the forward pass takes itself"
 class TwoWayTracker(Tracker):
     def __init__(self, batch_size: int) -> None:
         super().__init__(batch_size)
-        self.gradients: WhileAlive[bool] = WhileAlive()  # by their storage
+        self.gradients: WeakIdDict[bool] = WeakIdDict()  # by their storage
         self.in_forward = self.in_a_rule = False
 
     def forget(self) -> None:

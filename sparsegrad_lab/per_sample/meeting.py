@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegrad_lab._ops import op_name, read_by_call, written_by_call
-from sparsegrad_lab._torch_private import tree_map, unwrapped
+from sparsegrad_lab._internal.ops import op_name, read_by_call, written_by_call
+from sparsegrad_lab._internal.torch_private import tree_map, without_subclasses
 from sparsegrad_lab.per_sample import refusals, taps
 from sparsegrad_lab.per_sample.moves import Axis
 from sparsegrad_lab.per_sample.rewrites import rewritten
@@ -31,7 +31,7 @@ EXPANDING, REPEATING = ("expand", "expand_as", "broadcast_to"), ("repeat", "tile
 
 def meet(session: Any, op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
     name = op_name(op)
-    with unwrapped():
+    with without_subclasses():
         refusals.refuse_call(op, args, ExpandedWeight)
         read = read_by_call(name, tensors)
         plain = [x for x in read if not isinstance(x, ExpandedWeight)]

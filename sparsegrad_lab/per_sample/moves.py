@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsegrad_lab import _ops
-from sparsegrad_lab._ops import facts
-from sparsegrad_lab._torch_private import argument_names
+from sparsegrad_lab._internal import ops
+from sparsegrad_lab._internal.ops import facts
+from sparsegrad_lab._internal.torch_private import argument_names
 
 
 class Axis(NamedTuple):
@@ -25,37 +25,37 @@ def _moved(op: Any, args: Any, kwargs: Any, x: Tensor, dim: int, out: Tensor) ->
     """Where `dim` of the input x ends up in the output, if the op keeps its slices apart."""
     about = facts(op)
     match about.mixing:
-        case _ops.MASKED if args[2].dim() == 0 and args[1][0] is not None:
+        case ops.MASKED if args[2].dim() == 0 and args[1][0] is not None:
             return dim if args[1][0].dtype == torch.bool and args[1][0].dim() > dim else None
-        case _ops.PRODUCT:
+        case ops.PRODUCT:
             *inputs, output = about.subscripts.split(",")
             letters = (s[dim - x.dim()] for s, a in zip(inputs, args, strict=False) if a is x)
             found = set(map(output.find, letters))
             return found.pop() if len(found) == 1 else None
-        case _ops.ALONG:
+        case ops.ALONG:
             return _beside(
                 about.name, dict(zip(argument_names(op), args, strict=False)) | kwargs, x, dim, out
             )
-        case _ops.LOOKUP if x is args[1]:
+        case ops.LOOKUP if x is args[1]:
             return dim
-        case _ops.TILED:
+        case ops.TILED:
             return dim + out.dim() - x.dim()
-        case _ops.INDEX if about.name == "index":
+        case ops.INDEX if about.name == "index":
             return _indexed(args[0], args[1], x, dim)
-        case _ops.INDEX if args[2].dim():
+        case ops.INDEX if args[2].dim():
             return _indexed(args[0], [None] * (args[1] % out.dim()) + [args[2]], x, dim)
-        case _ops.MATRICES if dim < x.dim() - 2:
+        case ops.MATRICES if dim < x.dim() - 2:
             return dim
-        case _ops.FIRST if dim == 0:
+        case ops.FIRST if dim == 0:
             return 0
-        case _ops.CONVOLUTION if dim == 0 and x is args[0]:
+        case ops.CONVOLUTION if dim == 0 and x is args[0]:
             return 0
-        case _ops.BATCH_NORM if x is args[0]:  # instance norm calls it with samples as channels
+        case ops.BATCH_NORM if x is args[0]:  # instance norm calls it with samples as channels
             return dim if dim == 1 or args[5] is False else None
-        case _ops.LAST if x is args[0] and dim < x.dim() - 1:
+        case ops.LAST if x is args[0] and dim < x.dim() - 1:
             return dim
-        case _ops.TRAILING | _ops.PADDING if x is args[0]:
-            mixed = len(args[1]) // (2 if about.mixing == _ops.PADDING else 1)
+        case ops.TRAILING | ops.PADDING if x is args[0]:
+            mixed = len(args[1]) // (2 if about.mixing == ops.PADDING else 1)
             return dim if dim < x.dim() - mixed else None
     return None
 
@@ -92,7 +92,7 @@ def _indexed(source: Tensor, indices: list[Any], x: Tensor, dim: int) -> int | N
 
 
 def result_axis(
-    about: _ops.Facts, op: Any, args: Any, kwargs: Any, inputs: list[Any], out: Tensor
+    about: ops.Facts, op: Any, args: Any, kwargs: Any, inputs: list[Any], out: Tensor
 ) -> Any:
     """The one axis that all of `inputs` take their batch to, or else why samples may be mixed."""
     if out.layout is not torch.strided or out.is_nested:
@@ -102,12 +102,12 @@ def result_axis(
         if type(where) is str:
             return where
         sizes = x.shape
-        if about.mixing is _ops.ELEMENTWISE:
+        if about.mixing is ops.ELEMENTWISE:
             dim = where.dim + len(shape) - len(sizes)
         else:
             dim = _moved(op, args, kwargs, x, where.dim, out)
         if dim is None or not 0 <= dim < len(shape) or shape[dim] != sizes[where.dim]:
-            return BATCH_NORM if about.mixing == _ops.BATCH_NORM else about.name
+            return BATCH_NORM if about.mixing == ops.BATCH_NORM else about.name
         moved = where if dim == where.dim else Axis(dim, where.inner)
         if axis is not None and moved != axis:
             return about.name

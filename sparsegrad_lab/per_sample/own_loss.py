@@ -8,8 +8,13 @@ on such numbers. Afterwards we run them again, with every reduction kept within 
 import torch
 from torch import Tensor
 
-from sparsegrad_lab._ops import ELEMENTWISE, facts
-from sparsegrad_lab._torch_private import argument_names, gradient_hooks, tensors_in, version
+from sparsegrad_lab._internal.ops import ELEMENTWISE, facts
+from sparsegrad_lab._internal.torch_private import (
+    argument_names,
+    gradient_hooks,
+    tensors_in,
+    version,
+)
 from sparsegrad_lab.per_sample.axes import Tracker
 from sparsegrad_lab.per_sample.refusals import Unsupported, refuse_mixed
 from sparsegrad_lab.per_sample.taps import is_custom

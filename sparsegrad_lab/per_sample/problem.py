@@ -1,7 +1,7 @@
 """The arguments of the three per-sample functions, checked once and shared by every route."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from operator import eq
@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab import _checks, batches
-from sparsegrad_lab._layers import autocast_dtype
-from sparsegrad_lab._state import dry_run, give_shapes, mode
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab import batches
+from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal.layers import autocast_dtype, autocast_to
+from sparsegrad_lab._internal.state import dry_run, give_shapes, mode
 from sparsegrad_lab.batches import DefaultLoss, LossFn
 from sparsegrad_lab.per_sample.refusals import refuse_batch_norm
 
@@ -77,9 +77,9 @@ class Problem:
 
     def loss(self, model: Callable[..., Any], inputs: Any, targets: Any, count: int) -> Tensor:
         """A loss for each of `count` samples. The default loss is one number for them all."""
-        with Undo() as undo, undo:
+        with ExitStack() as stack:
             for device, dtype in self.casts.items():
-                undo.autocast(device, dtype)
+                stack.enter_context(autocast_to(device, dtype))
             loss = self.loss_fn(batches.forward(model, inputs), targets)
         got = tuple(loss.shape) if isinstance(loss, Tensor) else loss
         is_each = isinstance(loss, Tensor) and got[:1] == (count,) and loss.numel() == count
@@ -189,8 +189,8 @@ def pose(
     model: nn.Module, loss_fn: LossFn | None, inputs: Any, targets: Any, batch_dim: int
 ) -> Problem:
     refuse_batch_norm(model)
-    dim = _checks.integer("batch_dim", batch_dim, 0)
-    _checks.optional_function("loss_fn", loss_fn)
+    dim = checks.integer("batch_dim", batch_dim, 0)
+    checks.optional_function("loss_fn", loss_fn)
     batches.refuse_packed(inputs)
     size, inputs = _batch_size(inputs, dim), batches.each_tensor(_detached, inputs)
     if not (targets is None or isinstance(targets, Tensor)):

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab import _checks
-from sparsegrad_lab._layers import OwnProducts
-from sparsegrad_lab._ops import assigns_data, op_name
-from sparsegrad_lab._torch_private import BatchNorm, gradient_hooks, tensors_in, will_run
+from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal.layers import OwnProducts
+from sparsegrad_lab._internal.ops import assigns_data, op_name
+from sparsegrad_lab._internal.torch_private import BatchNorm, gradient_hooks, tensors_in, will_run
 from sparsegrad_lab.per_sample.hooks import TwoWayTracker
 from sparsegrad_lab.per_sample.moves import BATCH_NORM, Axis, Where
 
@@ -39,7 +39,7 @@ def batch_norm_error(where: str) -> ValueError:
 
 
 def refuse_batch_norm(model: nn.Module) -> None:
-    _checks.module("model", model)
+    checks.module("model", model)
     for name, module in model.named_modules():
         if isinstance(module, BatchNorm) and (module.training or module.running_mean is None):
             raise batch_norm_error(f"Batch norm {name!r} ({type(module).__name__})")

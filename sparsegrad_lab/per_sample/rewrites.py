@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsegrad_lab._torch_private import opened
+from sparsegrad_lab._internal.torch_private import opened
 from sparsegrad_lab.per_sample.weights import ExpandedWeight
 
 

@@ -2,17 +2,23 @@
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from sparsegrad_lab import batches
-from sparsegrad_lab._graph import leaves_among, nodes_under
-from sparsegrad_lab._state import private_rng, random_state, set_random_state, untouched
-from sparsegrad_lab._torch_private import hooks_registered, leave_mode
-from sparsegrad_lab._undo import Undo, WhileAlive
+from sparsegrad_lab._internal.ops import leaves_among, nodes_under
+from sparsegrad_lab._internal.state import (
+    WeakIdDict,
+    private_rng,
+    random_state,
+    set_random_state,
+    untouched,
+)
+from sparsegrad_lab._internal.torch_private import hooks_registered
 from sparsegrad_lab.per_sample.axes import InputOverwritten
 from sparsegrad_lab.per_sample.escapes import EscapeWatcher
 from sparsegrad_lab.per_sample.expanded import Session
@@ -25,7 +31,7 @@ from sparsegrad_lab.per_sample.terms import Dense, Term, combine, compact
 from sparsegrad_lab.per_sample.weights import ExpandedWeight
 
 SPARE_BYTES = 2**18  # that vmap may always use, however little a loop would need
-_refused: WhileAlive[bool] = WhileAlive()  # the models whose last call fell back
+_refused: WeakIdDict[bool] = WeakIdDict()  # the models whose last call fell back
 
 
 class Gradients(dict[str, Tensor]):
@@ -83,11 +89,11 @@ def _by_rules(problem: Problem, *, copy: bool, backward: bool = True) -> dict[st
     if not copy:
         dense = (x for x in batches.tensors(inputs) if not x.is_sparse)
         session.tracker.read_only = [x.untyped_storage() for x in dense]
-    with Undo() as undo, undo:
-        undo.enter(untouched(problem.model))
-        session.begin(undo)
+    with ExitStack() as stack:
+        stack.enter_context(untouched(problem.model))
+        session.begin(stack)
         if problem.is_new:
-            undo.push(EscapeWatcher(session.tracker))
+            stack.enter_context(EscapeWatcher(session.tracker))
         hooks = hooks_registered()
         losses = _losses(problem, session, inputs)
         if losses.requires_grad:
@@ -95,14 +101,14 @@ def _by_rules(problem: Problem, *, copy: bool, backward: bool = True) -> dict[st
             nodes = nodes_under([losses.grad_fn])
             custom = {*filter(is_custom, nodes)}
             if not (custom or hooks != hooks_registered() or session.tracker.may_replay):
-                leave_mode(session.tracker)  # nothing is left to follow, and watching is slow
+                session.tracking.close()  # nothing is left to follow, and watching is slow
             leaves = [losses, *leaves_among(nodes)]
             if any(isinstance(t, ExpandedWeight) or t in session.wrappers for t in leaves):
                 raise Unsupported(STRAY)
             if backward and is_whole(custom):
                 torch.autograd.grad(losses.sum(), session.root, allow_unused=True)
             elif backward:
-                session.guard(undo)
+                session.guard(stack)
                 differentiate(losses.sum(), [], nodes, retain=False)
     return {name: combine(uses.pop(p)) for name, p in problem.parameters.items() if p in uses}
 
@@ -134,9 +140,9 @@ def _rehearse(problem: Problem) -> None:
         raise Unsupported("the forward pass calls backward itself")
 
     try:
-        with Undo() as undo, undo:
-            undo.enter(private_rng())
-            undo.hook_saves(lambda _: None, unpack)
+        with ExitStack() as stack:
+            stack.enter_context(private_rng())
+            stack.enter_context(saved_tensors_hooks(lambda _: None, unpack))
             _by_rules(problem.first_two(), copy=True, backward=False)
     except Exception as error:  # any other may only mean that it needs the whole batch
         if _refusal(error) is not None:

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from sparsegrad_lab._ops import op_name
-from sparsegrad_lab._torch_private import (
+from sparsegrad_lab._internal.ops import op_name
+from sparsegrad_lab._internal.torch_private import (
     saves_are_hooked,
     version,
     view_base,

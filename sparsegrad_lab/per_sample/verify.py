@@ -5,7 +5,7 @@ in it. It is done once for each model and loss, and again when they run ops that
 before, as after a warm-up or in another branch. With `verify=True` it is done in every call.
 """
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +13,14 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from sparsegrad_lab._ops import facts
-from sparsegrad_lab._state import private_rng, random_state, set_random_state
-from sparsegrad_lab._torch_private import OpWatcher, tree_map
-from sparsegrad_lab._undo import Undo, WhileAlive
+from sparsegrad_lab._internal.ops import facts
+from sparsegrad_lab._internal.state import (
+    WeakIdDict,
+    private_rng,
+    random_state,
+    set_random_state,
+)
+from sparsegrad_lab._internal.torch_private import DispatchMode, tree_map
 from sparsegrad_lab.per_sample.fallback import by_loop
 from sparsegrad_lab.per_sample.norms import one_sample, scaled_norm, wide
 from sparsegrad_lab.per_sample.problem import Problem
@@ -30,10 +34,10 @@ RANDOM = "the random numbers of this model or loss cannot be held still for a ch
 
 Sketches = dict[str, Tensor]  # for each parameter, a row for each of the samples that are compared
 # For each model and way of using it: the path that has been checked, or why the rules are wrong.
-_verdicts: WhileAlive[dict[Any, set[Any] | str]] = WhileAlive()
+_verdicts: WeakIdDict[dict[Any, set[Any] | str]] = WeakIdDict()
 
 
-class _NoChance(OpWatcher):
+class _NoChance(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = facts(op).name.removesuffix("_").removesuffix("_like")
         if name == "native_dropout":
@@ -112,9 +116,9 @@ def _by_rules(problem: Problem) -> tuple[Problem, Sketches | None, str]:
     if problem.casts:
         with suppress(RuntimeError):  # without autocast's rounding, smaller differences show
             return _by_rules(replace(problem, casts={}))
-    with Undo() as undo, undo:
-        undo.enter(private_rng())
-        undo.push(_NoChance())
+    with ExitStack() as stack:
+        stack.enter_context(private_rng())
+        stack.enter_context(_NoChance())
         terms, refusal = try_rules(replace(problem, ops=[]))
     if terms is None:
         return problem, None, refusal
@@ -128,9 +132,9 @@ def _by_rules(problem: Problem) -> tuple[Problem, Sketches | None, str]:
 
 
 def _by_loop(problem: Problem, seed: int = 0) -> Sketches:
-    with Undo() as undo, undo:
-        undo.enter(private_rng(seed))
-        undo.push(_NoChance())
+    with ExitStack() as stack:
+        stack.enter_context(private_rng(seed))
+        stack.enter_context(_NoChance())
         each = [
             [_sketch(gradients.pop(name, None), p) for name, p in problem.parameters.items()]
             for gradients, _ in by_loop(problem, _samples(problem))

@@ -6,7 +6,7 @@ They then go back to the parameters through the small graph that made it, once f
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import saved_tensors_hooks
 
-from sparsegrad_lab._graph import leaves_among, nodes_under
-from sparsegrad_lab._torch_private import saves_are_hooked, tensors_in, unwrapped, version
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab._internal.ops import leaves_among, nodes_under
+from sparsegrad_lab._internal.torch_private import (
+    saves_are_hooked,
+    tensors_in,
+    version,
+    without_subclasses,
+)
 from sparsegrad_lab.per_sample import refusals, rules
 from sparsegrad_lab.per_sample.terms import Dense, Term, transposed
 
@@ -42,9 +47,9 @@ class ExpandedWeight(Tensor):
 
 def derive(session: Any, op: Any, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
     """Run an op that no sample takes part in. Each new result that needs a gradient is a weight."""
-    with Undo() as undo, undo:
+    with ExitStack() as stack:
         if saves_are_hooked():  # or a checkpoint would be replayed on every way back
-            undo.hook_saves(Tensor.detach, _same)
+            stack.enter_context(saved_tensors_hooks(Tensor.detach, _same))
         result = op(*args, **kwargs)
     for made in tensors_in([result]):
         if made.grad_fn is None:
@@ -94,7 +99,7 @@ def to_parameters(weight: ExpandedWeight, term: Term) -> Iterator[tuple[nn.Param
     if weight.parameter is not None:
         yield weight.parameter, term
         return
-    with unwrapped():
+    with without_subclasses():
         nodes = nodes_under([weight.grad_fn])
         leaves: list[Any] = leaves_among(nodes)
         foreign = (getattr(leaf, "session", None) is not weight.session for leaf in leaves)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsegrad_lab._torch_private import inside_ddp
+from sparsegrad_lab._internal.torch_private import inside_ddp
 from sparsegrad_lab.sparse.geometry import Geometry
 from sparsegrad_lab.sparse.observers import notify
 from sparsegrad_lab.sparse.paths import Gradients, choose_path, choose_ranking, dense_products

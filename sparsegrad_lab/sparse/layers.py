@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sparsegrad_lab import _checks
-from sparsegrad_lab._layers import OwnProducts, autocast
-from sparsegrad_lab._torch_private import CustomConvolution, CustomState, uncompiled
-from sparsegrad_lab.sparse.advice import Idle
+from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal.layers import OwnProducts, autocast
+from sparsegrad_lab._internal.torch_private import CustomConvolution, CustomState, uncompiled
+from sparsegrad_lab.sparse.convert import Idle
 from sparsegrad_lab.sparse.functions import SparseConv, SparseLinear
 from sparsegrad_lab.sparse.geometry import Geometry
 from sparsegrad_lab.sparse.history import History
@@ -42,7 +42,7 @@ class SparseGradLayer(Rule, CustomState, OwnProducts):
     def __init__(self, *args: Any, policy: Policy, depth: int = 0) -> None:
         super().__init__(*args)
         self.policy = policy
-        self.depth = _checks.integer("depth", depth, 0)
+        self.depth = checks.integer("depth", depth, 0)
 
     @property
     def policy(self) -> Policy:

@@ -5,15 +5,14 @@ be copied or pickled while it is being watched.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab import _checks
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab._internal import checks
 from sparsegrad_lab.sparse.picks import Selection
 from sparsegrad_lab.sparse.selection import Rule
 
@@ -30,12 +29,12 @@ def notify(rule: Rule, g: Tensor, kept: Selection, path: str, cost: int) -> None
 @contextmanager
 def _observe(model: nn.Module, observer: Callable[..., None]) -> Iterator[list[str]]:
     """Call an `Observer`, with a name first, in each backward pass. Yields the layers' names."""
-    _checks.module("model", model)
+    checks.module("model", model)
     layers: dict[str, Rule] = {n: m for n, m in model.named_modules() if isinstance(m, Rule)}
     attached = {layer: partial(observer, name) for name, layer in layers.items()}
-    with Undo() as undo, undo:
+    with ExitStack() as stack:
         for layer, callback in attached.items():
-            undo.add(_detach, layer, callback)
+            stack.callback(_detach, layer, callback)
             _observers.setdefault(layer, []).append(callback)
         yield list(layers)
 

@@ -9,7 +9,7 @@ the zeros too. The other two turn dropped entries into time. `record` shows whic
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -18,9 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsegrad_lab import _checks
-from sparsegrad_lab._kernels import can_take, load
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal.kernels import can_take, load
 from sparsegrad_lab.sparse.geometry import Geometry
 from sparsegrad_lab.sparse.picks import Marked, Selection
 from sparsegrad_lab.sparse.ranking import IN_TORCH, Ranking
@@ -134,9 +133,9 @@ def _spread(rows: Tensor | None, units: Tensor, whole: Selection) -> Tensor | No
 @contextmanager
 def force_path(path: str) -> Iterator[None]:
     """On the CPU, take this path wherever it can run, fast or not. "masked" never compiles."""
-    _checks.one_of("path", path, PATHS)
-    with Undo() as undo, undo:
-        undo.add(_forced.set, _forced.get())
+    checks.one_of("path", path, PATHS)
+    with ExitStack() as stack:
+        stack.callback(_forced.set, _forced.get())
         _forced.set(PATHS[path])
         yield
 

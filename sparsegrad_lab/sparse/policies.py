@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from sparsegrad_lab import _checks
+from sparsegrad_lab._internal import checks
 
 PICKS = ("top", "random", "sampled", "shared")
 Pick = str | Callable[[Tensor, Tensor], Tensor]
@@ -73,7 +73,7 @@ class TinyProp(Policy):
 
     def __post_init__(self) -> None:
         for name in ("S_min", "S_max", "zeta", "decay"):
-            value = _checks.fraction(name, getattr(self, name), allow_zero=name != "decay")
+            value = checks.fraction(name, getattr(self, name), allow_zero=name != "decay")
             object.__setattr__(self, name, value)
         if self.S_min > self.S_max:
             raise ValueError(f"S_min must be at most S_max={self.S_max}, got {self.S_min}")
@@ -94,7 +94,7 @@ class Fixed(Policy):
     pick: Pick = "top"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "ratio", _checks.fraction("ratio", self.ratio, allow_zero=False))
+        object.__setattr__(self, "ratio", checks.fraction("ratio", self.ratio, allow_zero=False))
         check_policy(self)
 
     def share(self, Y: np.ndarray, Y_max: float, depth: int) -> np.ndarray:
@@ -110,5 +110,5 @@ def check_policy(policy: object) -> Policy:
     if not (callable(pick := policy.pick) or (isinstance(pick, str) and pick in PICKS)):
         names = ", ".join(map(repr, PICKS))
         raise ValueError(f"pick must be one of {names} or a function(g, K), got {pick!r}")
-    _checks.fraction("decay", policy.decay, allow_zero=False)
+    checks.fraction("decay", policy.decay, allow_zero=False)
     return policy

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab._layers import autocast
-from sparsegrad_lab._state import private_rng
-from sparsegrad_lab._torch_private import PARAMETERS, members
+from sparsegrad_lab._internal.layers import autocast
+from sparsegrad_lab._internal.state import private_rng
+from sparsegrad_lab._internal.torch_private import PARAMETERS, members
 from sparsegrad_lab.sparse.layers import SETTINGS, SparseGradLayer, sparse_linear
 
 

@@ -18,8 +18,8 @@ from torch.testing import assert_close
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.batches import forward
-from sparsegrad_lab.checkpointing.blocks import find_blocks
-from sparsegrad_lab.checkpointing.choices import Option, cheapest
+from sparsegrad_lab.checkpointing.budget.blocks import find_blocks
+from sparsegrad_lab.checkpointing.budget.choices import Option, cheapest
 from sparsegrad_lab.meters.flops import count_flops
 
 pytestmark = [
@@ -233,11 +233,11 @@ def test_any_forward_gets_the_plain_run_s_results(run, autocast, device):
 def test_planning_never_holds_the_plain_step_s_memory():
     """A watcher counts the tensors that are alive, since torch has only one profiler."""
     model, inputs, _ = real_models.llama(depth=12)
-    plain, sizes, most = peak(model, inputs), sg._undo.WhileAlive(), []
+    plain, sizes, most = peak(model, inputs), sg._undo.WeakIdDict(), []
     model.zero_grad()
     old = {t.untyped_storage().data_ptr() for t in (*model.parameters(), *inputs.values())}
 
-    class Count(sg._torch_private.OpWatcher):
+    class Count(sg._torch_private.DispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **(kwargs or {}))
             for t in sg._torch_private.tensors_in([result]):

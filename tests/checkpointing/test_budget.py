@@ -155,17 +155,15 @@ def test_larger_input_warns_and_bad_arguments_are_named():
         sg.fit_budget(lambda x: x, x, 1000)
     with pytest.raises(TypeError, match=r"example must be one input.*'some text'"):
         sg.fit_budget(model, "some text", 1000)
-    with pytest.raises(TypeError, match="model or sequential, not both"):
-        sg.fit_budget(model, x, 1000, sequential=model)
     with pytest.raises(ValueError, match="a parameter that requires a gradient"):
         sg.fit_budget(nn.Linear(32, 32).requires_grad_(False), x, 1000)
     with pytest.raises(TypeError, match=r"budget_bytes.*'16MB'"):
         sg.fit_budget(model, x, "16MB")
 
 
-def test_the_model_may_be_passed_under_its_released_name():
+def test_a_fitted_chain_can_be_indexed_sliced_and_called_by_keyword():
     model, x = gelu_chain()
-    fitted = sg.fit_budget(sequential=model, example=x, budget_bytes=10 * x.nbytes)
+    fitted = sg.fit_budget(model=model, example=x, budget_bytes=10 * x.nbytes)
     assert fitted.schedule == sg.fit_budget(model, (x,), 10 * x.nbytes).schedule
     assert (len(fitted), fitted[3], type(fitted[:2][0])) == (16, model[3], nn.Sequential)
     assert_close(pickle.loads(pickle.dumps(fitted[:2]))(x), model[:2](x))

@@ -9,9 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.checkpointing.planners import fewest_calls, square_root, store_all
 from sparsegrad_lab.checkpointing.rotor import leanest, optimal
-from sparsegrad_lab.checkpointing.schedule import Chain, IllegalMove, Machine, Stage, simulate
+from sparsegrad_lab.checkpointing.schedule import (
+    Chain,
+    IllegalMove,
+    Machine,
+    Stage,
+    fewest_calls,
+    simulate,
+    square_root,
+    store_all,
+)
 
 
 def cheapest(chain, budget=float("inf"), slots=None):

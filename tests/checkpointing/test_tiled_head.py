@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.checkpointing.head.deferring import Deferring
+from sparsegrad_lab.checkpointing.head.deferred import Deferring
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import trace_memory
 

@@ -16,7 +16,7 @@ from torchvision import datasets, models, transforms
 
 import sparsegrad_lab as sg
 from sparsegrad_lab import labs
-from sparsegrad_lab._torch_private import backward_pass
+from sparsegrad_lab._internal.torch_private import backward_pass
 from sparsegrad_lab.labs import ModelLab
 from sparsegrad_lab.labs.model import experiment as survey
 from sparsegrad_lab.labs.model import reasons

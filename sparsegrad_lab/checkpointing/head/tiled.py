@@ -8,15 +8,15 @@ al., arXiv 2410.10989) does the same on GPUs.
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-from sparsegrad_lab._torch_private import graph_is_retained, without_autocast
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab._internal.torch_private import graph_is_retained, without_autocast
 
 ROWS = 128  # with fewer, reading the weights takes longer than multiplying by them
 NUMBERS = 2**18  # in a tile of narrow rows, so that Python's share stays small
@@ -57,8 +57,10 @@ def _sweep(
     pairs = zip(inputs, needed, strict=True)
     grads = [t.new_zeros(t.shape, dtype=wide) if need else None for t, need in pairs]
     size = tile_rows(len(scoring.rows), len(inputs[1]))
-    with Undo() as undo, undo:
-        undo.hook_saves(Tensor.detach, lambda tensor: tensor)  # no checkpoint is to see a tile
+    with ExitStack() as stack:
+        stack.enter_context(
+            saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+        )  # no checkpoint is to see a tile
         for start in range(0, len(scoring.rows), size):
             losses.append(_one_tile(inputs, grads, scoring, slice(start, start + size), g))
     return torch.cat(losses), grads

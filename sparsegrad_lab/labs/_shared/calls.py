@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from sparsegrad_lab._state import private_rng
+from sparsegrad_lab._internal.state import private_rng
 
 Value = TypeVar("Value", covariant=True)
 

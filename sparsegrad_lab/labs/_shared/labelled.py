@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from sparsegrad_lab._state import private_rng
+from sparsegrad_lab._internal.state import private_rng
 from sparsegrad_lab.batches import split
 from sparsegrad_lab.labs._shared.calls import Source
 from sparsegrad_lab.labs._shared.workload import FASHION, Models

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparsegrad_lab._state import private_rng
-from sparsegrad_lab._torch_private import members, tensors_in
+from sparsegrad_lab._internal.state import private_rng
+from sparsegrad_lab._internal.torch_private import members, tensors_in
 from sparsegrad_lab.meters.flops import count_flops
 
 PROBE = 2  # samples; batch norm needs two

@@ -13,7 +13,7 @@ import ipywidgets as widgets
 import torch
 from IPython.core.getipython import get_ipython
 
-from sparsegrad_lab._state import private_rng
+from sparsegrad_lab._internal.state import private_rng
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.calls import Cache, Call
 from sparsegrad_lab.labs._shared.script import script

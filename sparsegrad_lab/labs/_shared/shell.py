@@ -14,7 +14,7 @@ from typing import Any
 import ipywidgets as widgets
 from IPython.display import display
 
-from sparsegrad_lab import _checks
+from sparsegrad_lab._internal import checks
 from sparsegrad_lab.labs._shared import saving
 from sparsegrad_lab.labs._shared.controls import approach, assign, tooltips_of
 from sparsegrad_lab.labs._shared.picture import Picture
@@ -47,7 +47,7 @@ class Lab(ABC):
         self._held = False
         self._shown = list(controls) if show is None else [show] if isinstance(show, str) else show
         for name in self._shown:
-            _checks.one_of("show", name, controls)
+            checks.one_of("show", name, controls)
         # The values that hidden controls were given, which they go back to after being carried.
         self._meant = {name: c.value for name, c in controls.items() if name not in self._shown}
         self._picture = Picture(view, lambda: self.result, self._pointed)
@@ -108,7 +108,7 @@ class Lab(ABC):
     def set(self, **settings: Any) -> None:
         """Move several controls and draw once. A bad value leaves them all where they were."""
         for name in settings:
-            _checks.one_of("a setting", name, self.controls)
+            checks.one_of("a setting", name, self.controls)
         before, meant = vars(self._values), dict(self._meant)
         with self._holding():
             try:

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 import sparsegrad_lab as sg
-from sparsegrad_lab import _checks
-from sparsegrad_lab._torch_private import version
+from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal.torch_private import version
 from sparsegrad_lab.batches import (
     DefaultLoss,
     LossFn,
@@ -60,10 +60,10 @@ class Models:
         self.models: dict[str, Source]
         if model is None or isinstance(model, str):
             self.name = next(iter(built_in)) if model is None else model
-            _checks.one_of("model", self.name, built_in)
+            checks.one_of("model", self.name, built_in)
             self.models = {name: made.named("model").kept(8) for name, made in built_in.items()}
         else:
-            _checks.module("model", model)
+            checks.module("model", model)
             limits.check_model(model)
             self.name, self.models = YOURS, {YOURS: self.yours("model", copy.deepcopy(model))}
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sparsegrad_lab.checkpointing.fitted import fitted
-from sparsegrad_lab.checkpointing.rehearsal import rehearsing
-from sparsegrad_lab.checkpointing.search import Search
+from sparsegrad_lab.checkpointing.budget.fit import Search
+from sparsegrad_lab.checkpointing.budget.fitted import fitted
+from sparsegrad_lab.checkpointing.budget.rehearsal import rehearsing
 from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs.language import recipe
 from sparsegrad_lab.labs.language.recipe import Cost

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sparsegrad_lab.checkpointing.blocks import find_blocks
-from sparsegrad_lab.checkpointing.executor import is_chain
+from sparsegrad_lab.checkpointing.budget.blocks import find_blocks
+from sparsegrad_lab.checkpointing.budget.executor import is_chain
 from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs._shared.recipe import first
 from sparsegrad_lab.labs._shared.workload import Workload

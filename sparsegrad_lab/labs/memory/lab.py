@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from sparsegrad_lab.batches import LossFn
-from sparsegrad_lab.checkpointing.executor import is_chain
+from sparsegrad_lab.checkpointing.budget.executor import is_chain
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.limits import ONE_STEP
 from sparsegrad_lab.labs._shared.recipe import OPTIMIZERS

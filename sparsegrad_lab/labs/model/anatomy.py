@@ -1,19 +1,19 @@
 """What a model is made of, as far as the techniques care. It is learnt from forward passes."""
 
 from collections import Counter
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from sparsegrad_lab._state import untouched
-from sparsegrad_lab._torch_private import FORWARD_HOOKS, members
-from sparsegrad_lab._undo import Undo
+from sparsegrad_lab._internal.state import replaced, untouched
+from sparsegrad_lab._internal.torch_private import FORWARD_HOOKS, members
 from sparsegrad_lab.batches import forward
-from sparsegrad_lab.checkpointing.blocks import find_blocks
-from sparsegrad_lab.checkpointing.executor import is_chain
-from sparsegrad_lab.checkpointing.grid_mlp import GridMLP
+from sparsegrad_lab.checkpointing.budget.blocks import find_blocks
+from sparsegrad_lab.checkpointing.budget.executor import is_chain
+from sparsegrad_lab.checkpointing.grid import GridMLP
 from sparsegrad_lab.labs._shared.recipe import first
 
 
@@ -21,10 +21,12 @@ class Anatomy:
     def __init__(self, model: nn.Module, batch: Any, loss_fn: Any) -> None:
         self.model, self.modules, self.calls = model, dict(model.named_modules()), Counter[str]()
         inputs, targets = batch
-        with Undo() as undo, undo, torch.no_grad():
-            undo.enter(untouched(model))
+        with ExitStack() as stack, torch.no_grad():
+            stack.enter_context(untouched(model))
             for name, module in self.modules.items():
-                undo.put(getattr(module, FORWARD_HOOKS), id(self), partial(self._count, name))
+                stack.enter_context(
+                    replaced(getattr(module, FORWARD_HOOKS), id(self), partial(self._count, name))
+                )
             forward(model, first(inputs))
         self.blocks = find_blocks(model, inputs, lambda output: loss_fn(output, targets))
         # In a row of bare layers, those that pass for blocks (a pooling, a dropout) save little.

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 import sparsegrad_lab as sg
-from sparsegrad_lab._state import private_rng, untouched
-from sparsegrad_lab._torch_private import members
+from sparsegrad_lab._internal.state import private_rng, untouched
+from sparsegrad_lab._internal.torch_private import members
 from sparsegrad_lab.batches import count, forward
 from sparsegrad_lab.labs._shared.calls import Cache, Call, call
 from sparsegrad_lab.labs._shared.limits import BUTTON, PROBE

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import sparsegrad_lab as sg
-from sparsegrad_lab import _checks
+from sparsegrad_lab._internal import checks
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs._shared.limits import BUTTON
@@ -53,7 +53,7 @@ class ModelLab(RunningLab):
             raise ValueError("pass batch or data, not both")
         if isinstance(batch, Dataset | DataLoader):
             batch, data = None, batch
-        asked = _checks.integer("batch_size", settings.get("batch_size", 32), 1)
+        asked = checks.integer("batch_size", settings.get("batch_size", 32), 1)
         self._workload = work = Workload(
             model,
             batch,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 import torch
 
-from sparsegrad_lab._torch_private import Op
+from sparsegrad_lab._internal.torch_private import Op
 from sparsegrad_lab.labs.model.recipe import optimizer_bytes
 from sparsegrad_lab.meters.ledger import Ledger
 from sparsegrad_lab.meters.memory import Memory

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 import sparsegrad_lab as sg
-from sparsegrad_lab._torch_private import members
+from sparsegrad_lab._internal.torch_private import members
 from sparsegrad_lab.blocksparse.grouping import can_group
 from sparsegrad_lab.labs._shared.calls import Call, Source, call
 from sparsegrad_lab.labs._shared.recipe import models_own_loss

@@ -8,7 +8,7 @@ from typing import Any
 
 import ipywidgets
 
-from sparsegrad_lab import _checks
+from sparsegrad_lab._internal import checks
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.calls import call
 from sparsegrad_lab.labs._shared.regions import Choice
@@ -50,8 +50,8 @@ class PebbleLab(Lab):
 
     def move(self, kind: str, stage: int) -> None:
         """Try a move. An illegal one is not made, and the summary says why."""
-        _checks.one_of("kind", kind, MOVES)
-        self._play(self.result.after(kind, _checks.integer("stage", stage, 0)))
+        checks.one_of("kind", kind, MOVES)
+        self._play(self.result.after(kind, checks.integer("stage", stage, 0)))
 
     def undo(self, moves: int | None = 1) -> None:
         """Take back that many moves, or with None all of them."""

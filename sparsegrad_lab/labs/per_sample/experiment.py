@@ -1,6 +1,7 @@
 """One sample's outer product in the last layer, among everybody's norms."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab._undo import Undo
 from sparsegrad_lab.batches import count, forward, labels_of, loss_of, take, tensors
 from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs._shared.recipe import models_own_loss
@@ -105,9 +105,9 @@ def _factors(samples: recipe.Ranked, index: int) -> tuple[np.ndarray, np.ndarray
     # A model's own loss would be that of all the copies, so it gets the sample alone.
     model, size = samples.model, 1 if samples.labels is None else len(samples.norms)
     batch, labels = take((samples.inputs, samples.labels), [index] * size)
-    with Undo() as undo, undo:
+    with ExitStack() as stack:
         for layer in _linears(model):
-            undo.add(layer.register_forward_hook(tap).remove)
+            stack.callback(layer.register_forward_hook(tap).remove)
         output = forward(model, batch)
         loss = loss_of(output, None, None) if labels is None else recipe.losses(output, labels)[0]
     if not calls:

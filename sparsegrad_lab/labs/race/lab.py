@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from sparsegrad_lab import _checks
+from sparsegrad_lab._internal import checks
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs._shared.labelled import labelled
@@ -35,7 +35,7 @@ def _check(policies: Any) -> None:
         raise TypeError(f"policies must be like {{'mine': policy}}, got {policies!r:.80}")
     if "dense" in policies:
         raise ValueError("policies must not use the name 'dense', which the baseline has")
-    _checks.at_most("policies", len(policies), len(OWN_COLOURS), "race them in two labs")
+    checks.at_most("policies", len(policies), len(OWN_COLOURS), "race them in two labs")
 
 
 class RaceLab(RunningLab):

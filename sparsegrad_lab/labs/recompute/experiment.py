@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sparsegrad_lab.checkpointing.recompute.trace import COMPUTED, Node, Trace
+from sparsegrad_lab.checkpointing.recompute import COMPUTED, Node, Trace
 from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs.recompute import recipe
 

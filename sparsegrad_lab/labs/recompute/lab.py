@@ -3,8 +3,7 @@
 from types import SimpleNamespace
 from typing import Any
 
-from sparsegrad_lab.checkpointing.recompute.trace import RECOMPUTE
-from sparsegrad_lab.checkpointing.recompute.tracer import CLASSES, STRATEGIES
+from sparsegrad_lab.checkpointing.recompute import CLASSES, RECOMPUTE, STRATEGIES
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.script import script
 from sparsegrad_lab.labs._shared.shell import Lab

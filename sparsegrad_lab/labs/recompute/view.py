@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.patches import FancyArrowPatch, Patch, Rectangle
 
-from sparsegrad_lab.checkpointing.recompute.trace import COMPUTED, Node
+from sparsegrad_lab.checkpointing.recompute import COMPUTED, Node
 from sparsegrad_lab.labs._shared.regions import Choice, Region, around
 from sparsegrad_lab.labs._shared.style import (
     DENSE,

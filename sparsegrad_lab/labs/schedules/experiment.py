@@ -8,13 +8,18 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from sparsegrad_lab.checkpointing.chains import plan_of, schedule_for
-from sparsegrad_lab.checkpointing.fitted import fitted
-from sparsegrad_lab.checkpointing.planners import revolve, square_root, store_all
-from sparsegrad_lab.checkpointing.rehearsal import rehearsing
+from sparsegrad_lab.checkpointing.budget.chains import plan_of, schedule_for
+from sparsegrad_lab.checkpointing.budget.fitted import fitted
+from sparsegrad_lab.checkpointing.budget.rehearsal import rehearsing
+from sparsegrad_lab.checkpointing.budget.stages import profile
 from sparsegrad_lab.checkpointing.rotor import frontier, leanest
-from sparsegrad_lab.checkpointing.schedule import Schedule, simulate
-from sparsegrad_lab.checkpointing.stages import profile
+from sparsegrad_lab.checkpointing.schedule import (
+    Schedule,
+    revolve,
+    simulate,
+    square_root,
+    store_all,
+)
 from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs._shared.units import bytes_unit
 from sparsegrad_lab.labs._shared.workload import Workload

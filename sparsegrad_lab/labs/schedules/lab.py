@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from sparsegrad_lab.batches import LossFn, tensors
-from sparsegrad_lab.checkpointing.chains import check_chain
+from sparsegrad_lab.checkpointing.budget.chains import check_chain
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.script import script
 from sparsegrad_lab.labs._shared.shell import Lab

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from sparsegrad_lab import _checks
+from sparsegrad_lab._internal import checks
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs._shared.labelled import labelled
@@ -34,8 +34,8 @@ MAPS = {"S_min × S_max": "zeta", "S_min × zeta": "S_max", "S_max × zeta": "S_
 def _ladder(name: str, values: Any, *always: float) -> tuple[float, ...]:
     if isinstance(values, str) or not hasattr(values, "__iter__") or not (values := list(values)):
         raise TypeError(f"{name} must be a list of numbers such as [0.1, 0.5], got {values!r:.80}")
-    numbers = {*(_checks.fraction(f"each of {name}", v, allow_zero=False) for v in values), *always}
-    _checks.at_most(f"the values in {name}", len(numbers), MOST_VALUES, "sweep in two labs")
+    numbers = {*(checks.fraction(f"each of {name}", v, allow_zero=False) for v in values), *always}
+    checks.at_most(f"the values in {name}", len(numbers), MOST_VALUES, "sweep in two labs")
     return tuple(sorted(numbers))
 
 

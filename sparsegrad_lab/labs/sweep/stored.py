@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsegrad_lab._resources import bundled
+from sparsegrad_lab.data import bundled
 from sparsegrad_lab.labs.sweep.recipe import Masks, Trial
 
 FILE = "sweep.npz"

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from sparsegrad_lab._kernels import check_shapes
-from sparsegrad_lab._kernels.planes import from_canvas, take, to_canvas
-from sparsegrad_lab._kernels.runtime import compiled
-from sparsegrad_lab._kernels.simd import LANES, prefetch
+from sparsegrad_lab._internal.kernels import check_shapes
+from sparsegrad_lab._internal.kernels.planes import from_canvas, take, to_canvas
+from sparsegrad_lab._internal.kernels.runtime import compiled
+from sparsegrad_lab._internal.kernels.simd import LANES, prefetch
 from sparsegrad_lab.sparse.geometry import Geometry
 
 TILE_FLOATS = 2**14  # a smaller tile has too few entries for each filter

@@ -13,8 +13,14 @@ from numba import uintp
 from numpy import ndarray
 from torch import Tensor
 
-from sparsegrad_lab._kernels.planes import add_from, add_into, load_patch, store_patch, take
-from sparsegrad_lab._kernels.runtime import (
+from sparsegrad_lab._internal.kernels.planes import (
+    add_from,
+    add_into,
+    load_patch,
+    store_patch,
+    take,
+)
+from sparsegrad_lab._internal.kernels.runtime import (
     Team,
     array,
     compiled,
@@ -24,7 +30,7 @@ from sparsegrad_lab._kernels.runtime import (
     spread,
     team,
 )
-from sparsegrad_lab._kernels.simd import LANES
+from sparsegrad_lab._internal.kernels.simd import LANES
 from sparsegrad_lab.meters.flops import add_flops
 from sparsegrad_lab.sparse.geometry import Geometry
 from sparsegrad_lab.sparse.kernels.canvas import PATCH, Places, Plan, lay_out, move

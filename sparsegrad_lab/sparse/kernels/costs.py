@@ -10,8 +10,8 @@ import platform
 import torch
 from llvmlite.binding import get_host_cpu_name
 
-from sparsegrad_lab._kernels import threads
-from sparsegrad_lab._kernels.simd import LANES
+from sparsegrad_lab._internal.kernels import threads
+from sparsegrad_lab._internal.kernels.simd import LANES
 
 # Torch's matrix product is MKL's on x86-64, which uses 512-bit registers on Intel's processors
 # alone, and is then about twice as fast. We assume a fast product of other processors too.

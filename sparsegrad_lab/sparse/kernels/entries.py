@@ -10,7 +10,7 @@ import numpy as np
 from numba import uintp
 from numpy import ndarray
 
-from sparsegrad_lab._kernels.runtime import (
+from sparsegrad_lab._internal.kernels.runtime import (
     Team,
     compiled,
     kernel,
@@ -18,7 +18,7 @@ from sparsegrad_lab._kernels.runtime import (
     spread,
     team,
 )
-from sparsegrad_lab._kernels.simd import NO_SIGN, lowest_bit, set_bits
+from sparsegrad_lab._internal.kernels.simd import NO_SIGN, lowest_bit, set_bits
 from sparsegrad_lab.sparse.kernels.select import (
     LOTS,
     Arrays,

@@ -9,9 +9,9 @@ import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
-from sparsegrad_lab._kernels import check_shapes
-from sparsegrad_lab._kernels.runtime import Team, array, compiled, kernel, spread, team
-from sparsegrad_lab._kernels.simd import end_streams, load, prefetch, store
+from sparsegrad_lab._internal.kernels import check_shapes
+from sparsegrad_lab._internal.kernels.runtime import Team, array, compiled, kernel, spread, team
+from sparsegrad_lab._internal.kernels.simd import end_streams, load, prefetch, store
 from sparsegrad_lab.meters.flops import add_flops
 from sparsegrad_lab.sparse.kernels.entries import ENTRIES, Entries, listed, regroup
 from sparsegrad_lab.sparse.kernels.rows import ADD, BLOCK, STREAM, WRITE, sum_rows

@@ -9,8 +9,8 @@ from typing import Any
 import numba
 from numpy import ndarray
 
-from sparsegrad_lab._kernels.runtime import inline
-from sparsegrad_lab._kernels.simd import LANES, add_scaled, load, store, stream, zeros
+from sparsegrad_lab._internal.kernels.runtime import inline
+from sparsegrad_lab._internal.kernels.simd import LANES, add_scaled, load, store, stream, zeros
 
 Place = tuple[ndarray, int]  # an array, and an offset into it
 BLOCK = 8 * LANES  # floats that are summed at a time, in half of AVX2's registers

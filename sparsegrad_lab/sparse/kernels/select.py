@@ -9,8 +9,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from sparsegrad_lab._kernels import check_shapes
-from sparsegrad_lab._kernels.runtime import (
+from sparsegrad_lab._internal.kernels import check_shapes
+from sparsegrad_lab._internal.kernels.runtime import (
     Team,
     array,
     compiled,
@@ -20,7 +20,7 @@ from sparsegrad_lab._kernels.runtime import (
     spread,
     team,
 )
-from sparsegrad_lab._kernels.simd import NO_SIGN
+from sparsegrad_lab._internal.kernels.simd import NO_SIGN
 from sparsegrad_lab.sparse.ranking import Lots
 
 Arrays = tuple[ndarray, ndarray]  # of `Lots`

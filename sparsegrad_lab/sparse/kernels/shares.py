@@ -7,7 +7,7 @@ it again for a few numbers takes a tenth of a small model's step.
 import numpy as np
 from numpy import ndarray
 
-from sparsegrad_lab._kernels.runtime import ALONE, Team, kernel
+from sparsegrad_lab._internal.kernels.runtime import ALONE, Team, kernel
 from sparsegrad_lab.sparse import shares
 from sparsegrad_lab.sparse.policies import Fixed, Policy, TinyProp
 

@@ -1,0 +1,1 @@
+"""What the topics share. No name in here is public."""

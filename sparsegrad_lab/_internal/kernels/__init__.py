@@ -1,0 +1,67 @@
+"""What the CPU kernels stand on: `simd` (vector registers) and `runtime` (compiler and threads).
+
+Those two load Numba. This module does not, and says whether a kernel may run at all.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from threading import Thread
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsegrad_lab._internal.torch_private import library_path, transform_is_active
+
+MOST_ENTRIES = 2**31 - 1  # of a tensor, since the kernels list places as int32
+_PLAIN = Tensor, nn.Parameter
+
+try:  # the address of the function that hands work to torch's threads
+    OPENMP = ctypes.cast(ctypes.CDLL(library_path()).GOMP_parallel, ctypes.c_void_p).value or 0
+except (OSError, AttributeError):
+    OPENMP = 0
+
+
+@cache
+def load(name: str) -> Any:
+    """Import a module of kernels on first use: Numba takes a second to load, and more to compile.
+
+    Another thread does it, since Ctrl+C only reaches the main one. The compiler would swallow the
+    interrupt, and Numba would stay broken if its import were cut short.
+    """
+    thread = Thread(target=import_module, args=[name], daemon=True)
+    thread.start()
+    while thread.is_alive():
+        thread.join(0.1)  # on Windows, Ctrl+C cannot end a wait
+    return import_module(name)
+
+
+def threads() -> int:
+    """That a kernel can use."""
+    return torch.get_num_threads() if OPENMP else 1
+
+
+def can_take(*tensors: Tensor | None) -> bool:
+    """Kernels read plain float32 memory, and autograd cannot see into them."""
+    if torch.is_grad_enabled():  # in backward, that means create_graph=True
+        return False
+    for t in tensors:
+        if t is not None and not (
+            type(t) in _PLAIN
+            and (t.is_cpu and t.dtype is torch.float32 and t.layout is torch.strided)
+            and 0 < t.numel() <= MOST_ENTRIES
+        ):
+            return False
+    return not (torch.compiler.is_compiling() or transform_is_active())
+
+
+def check_shapes(**pairs: tuple[Sequence[int], Sequence[int]]) -> None:
+    """name=(its shape, the right one). Autograd does not notice a `.data =` or a load."""
+    for name, (shape, right) in pairs.items():
+        if tuple(shape) != tuple(right):
+            raise RuntimeError(
+                f"{name} must have shape {tuple(right)}, got {tuple(shape)}. Was it replaced "
+                "between forward and backward?"
+            )

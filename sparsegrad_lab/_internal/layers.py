@@ -1,0 +1,49 @@
+"""The chores that our layers share in order to behave as torch's do."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class OwnProducts(nn.Module):
+    """Marks our layers. Each multiplies in its own way, which the other topics cannot see into."""
+
+
+def autocast_dtype(device: str) -> torch.dtype | None:
+    """What autocast casts to on this kind of device, if it is on."""
+    is_known = device == "cpu" or torch.amp.is_autocast_available(device)
+    is_on = is_known and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
+
+
+def autocast_to(device: str, dtype: torch.dtype | None) -> torch.autocast:
+    """Returns `torch.autocast` for this dtype, or off for None. It keeps no cache of weights."""
+    return torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False)
+
+
+def autocast(x: Tensor, *parameters: Tensor | None) -> list[Any]:
+    """Cast as autocast would, but ahead of a Function, so that backward sees one dtype."""
+    if (dtype := autocast_dtype("cpu" if x.is_cpu else x.device.type)) is None:  # `device` is slow
+        return [x, *parameters]
+    eligible = (torch.float32, torch.float16, torch.bfloat16)
+    return [t.to(dtype) if t is not None and t.dtype in eligible else t for t in (x, *parameters)]
+
+
+def check_features(x: Tensor, name: str, features: int) -> None:
+    if x.dim() == 0 or x.shape[-1] != features:
+        raise ValueError(
+            f"input has shape {tuple(x.shape)}, but its last dimension must be {name}={features}"
+        )
+
+
+def init_like_linear(fan_in: int, *parameters: Tensor) -> None:
+    """nn.Linear's distribution, for weights and biases alike."""
+    bound = 1 / math.sqrt(fan_in)
+    for parameter in parameters:
+        nn.init.uniform_(parameter, -bound, bound)
+
+
+def copy_of(values: Tensor, trainable: bool) -> nn.Parameter:
+    return nn.Parameter(values.detach().clone(memory_format=torch.contiguous_format), trainable)

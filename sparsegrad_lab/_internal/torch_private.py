@@ -1,0 +1,507 @@
+"""Every private torch name we use, so that a new torch release has one file to break."""
+
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial, wraps
+from traceback import clear_frames
+from types import FunctionType, TracebackType
+from typing import Any, NamedTuple, Self, TypeVar
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+from torch._C._autograd import _profiler_enabled as profiler_is_running
+from torch._C._profiler import RecordScope, _EventType, _TensorMetadata
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.overrides import TorchFunctionMode
+from torch.overrides import _get_current_function_mode_stack as function_modes
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_map
+
+# And those below.
+__all__ = ["function_modes", "profiler_is_running", "tree_flatten", "tree_map"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+without_subclasses = torch._C.DisableTorchFunctionSubclass  # inside, subclasses intercept nothing
+without_function_modes = torch._C.DisableTorchFunction  # nor do function modes
+without_dispatch_modes = torch._C._DisableTorchDispatch  # nor does an `DispatchMode`
+without_autocast = torch._C._DisableAutocast
+transform_is_active = torch._C._are_functorch_transforms_active  # vmap, grad and their like
+outside_transforms = torch._C._DisableFuncTorch
+will_run = torch._C._will_engine_execute_node  # does this backward pass need the node?
+graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph  # during backward
+next_node_number = torch._C._autograd._get_sequence_nr  # autograd numbers each thread's nodes
+
+BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of every kind
+PARAMETERS, BUFFERS = "_parameters", "_buffers"  # the attributes in which a module keeps those
+FORWARD_HOOKS = "_forward_hooks"
+# The global tables of hooks: before and after every module, and every optimizer's step.
+_modules = nn.modules.module
+AROUND_MODULES: Any = _modules._global_forward_pre_hooks, _modules._global_forward_hooks
+AROUND_UPDATES: Any = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+WITH_KEYWORDS: Any = _modules._global_forward_hooks_with_kwargs
+EVEN_AFTER_AN_ERROR: Any = _modules._global_forward_hooks_always_called
+FORWARDS = "forward", "_conv_forward"  # a subclass that overrides one computes in its own way
+
+
+def members(module: nn.Module) -> dict[str, Any]:
+    """The module's own dict of children. `named_children` would skip a repeated one."""
+    return module._modules
+
+
+class CustomState(nn.Module):
+    """A layer with a say in how it is saved, loaded and moved. Each hook is given torch's part."""
+
+    def _on_save(self, state: dict[str, Any], prefix: str) -> Any:
+        """Add to a state dict that already has the parameters and buffers.
+
+        What it returns needs no key. It goes into the metadata, and is `_on_load`'s `note`.
+        """
+
+    def _on_load(
+        self,
+        load: Callable[[], None],
+        state: dict[str, Any],
+        prefix: str,
+        errors: list[str],
+        note: Any = None,
+    ) -> None:
+        """`state` is this layer's own copy. `load_state_dict` raises what is put in `errors`."""
+        load()
+
+    def _on_convert(self, convert: Callable[[], object]) -> None:
+        """For `to`, `half` and their like."""
+        convert()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if note := self._on_save(destination, prefix):
+            getattr(destination, "_metadata", {}).get(prefix[:-1], {})["note"] = note
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        load = partial(super()._load_from_state_dict, state_dict, prefix, *args)
+        self._on_load(load, state_dict, prefix, args[-1], args[0].get("note"))
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        self._on_convert(partial(super()._apply, fn, recurse))
+        return self
+
+
+class CustomConvolution:
+    """Ahead of a convolution class, sends it to `_convolve(plain, input, weight, bias, pads)`.
+
+    `plain()` is torch's result, and `pads` is (left, right) for each dimension from the last.
+    """
+
+    def _conv_forward(self: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any) -> Any:
+        plain = partial(super()._conv_forward, input, weight, bias)  # type: ignore[misc]
+        return self._convolve(plain, input, weight, bias, self._reversed_padding_repeated_twice)
+
+
+class FunctionMode(TorchFunctionMode):
+    """A mode that sees every call of a torch function from Python, and that Ctrl+C cannot break.
+
+    Torch takes a mode off for a moment each time that it calls one. After an interrupt in that
+    moment, a plain mode would fail to exit, or would come back when the traceback is collected.
+    """
+
+    def __enter__(self) -> Self:
+        self.modes_below = len(function_modes())
+        return super().__enter__()
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            clear_frames(traceback)  # which lets torch finish putting the mode back
+        if len(function_modes()) > self.modes_below:
+            super().__exit__(kind, error, traceback)
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode whose `__torch_dispatch__` sees every primitive op, below autograd and autocast."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's guard against the compiler costs more than most watchers do
+
+    def __init_subclass__(cls) -> None:
+        """So tell the compiler once, instead of at every op, to keep out of the watcher."""
+        super().__init_subclass__()
+        frames: Any = torch._C._dynamo.eval_frame
+        if hasattr(frames, "set_code_exec_strategy"):  # from torch 2.7
+            skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+            frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, skip)
+
+
+class TensorInfo(NamedTuple):
+    """How a tensor looked, without the tensor."""
+
+    device: torch.device
+    address: int  # of its storage
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Op(NamedTuple):
+    name: str
+    start: int  # nanoseconds
+    end: int
+    sequence: int  # links a forward op to its backward node; -1 with grad mode off
+    is_backward: bool
+    inputs: tuple[TensorInfo, ...] = ()  # if the profile recorded shapes
+
+
+class Allocation(NamedTuple):
+    start: int
+    address: int
+    bytes: int  # negative for a release
+    device: torch.device
+
+
+def _tensors_among(inputs: list[Any]) -> Iterator[TensorInfo]:
+    for each in inputs:
+        if isinstance(each, list):
+            yield from _tensors_among(each)
+        elif type(each) is _TensorMetadata and (address := each.storage_data_ptr):
+            yield TensorInfo(
+                each.device, address, tuple(each.sizes), tuple(each.strides), each.dtype
+            )
+
+
+def profiler_events(profile: Any) -> Iterator[tuple[Op | Allocation, tuple[Op, ...]]]:
+    """Each event of a finished profile, with the ops it ran inside, outermost first.
+
+    The public event list has no addresses, so it cannot pair an allocation with its release.
+    """
+    pending: list[tuple[Any, tuple[Op, ...]]]
+    pending = [(root, ()) for root in profile.kineto_results.experimental_event_tree()]
+    while pending:
+        node, parents = pending.pop()
+        fields = node.extra_fields
+        if node.tag == _EventType.Allocation:
+            yield (
+                Allocation(node.start_time_ns, fields.ptr, fields.alloc_size, fields.device),
+                parents,
+            )
+        elif node.tag == _EventType.TorchOp:
+            is_backward = fields.scope == RecordScope.BACKWARD_FUNCTION or node.name.startswith(
+                "autograd::engine::evaluate_function"
+            )
+            inputs = tuple(_tensors_among(fields.inputs)) if profile.record_shapes else ()
+            times = node.start_time_ns, node.end_time_ns
+            op = Op(node.name, *times, fields.sequence_number, is_backward, inputs)
+            yield op, parents
+            parents = (*parents, op)
+        pending.extend((child, parents) for child in node.children)
+
+
+def library_path() -> str:
+    """torch's compiled core, through which the libraries that it links can be reached."""
+    return str(torch._C.__file__)
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Goes up with every in-place change. Inference tensors cannot be changed, and have none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """`detach()` that shares the version counter even inside an `DispatchMode`."""
+    key = torch._C.DispatchKey.ADInplaceOrView
+    with torch._C._SetExcludeDispatchKeyGuard(key, False):
+        return tensor.detach()
+
+
+@cache
+def _arguments_written(op: Any) -> tuple[tuple[int, str], ...]:
+    return tuple(
+        (position, argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+
+
+_NO_TENSORS = {int, float, bool, type(None)}
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors among an op's arguments or results, in order."""
+    found: list[Any] = []
+    for value in values:
+        if isinstance(value, torch._C.TensorBase):  # Tensor's own test is several times slower
+            found.append(value)
+        elif type(value) in _NO_TENSORS:
+            continue
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+        elif isinstance(value, dict):
+            found += tensors_in(value.values())
+    return found
+
+
+def runner(op: Any) -> tuple[Callable[..., Any], bool]:
+    """The op without the Python around it, and whether its schema lets it write to an argument."""
+    return op._op, op._schema.is_mutable
+
+
+def declared_writes(op: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that this call changes in place, going by the op's schema."""
+    places = _arguments_written(op)
+    return tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in places])
+
+
+@cache
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def backward_pass() -> int | None:
+    """A number for the backward pass that is running, if one is."""
+    number = torch._C._current_graph_task_id()
+    return None if number < 0 else number
+
+
+def after_this_pass(callback: Callable[[], Any]) -> None:
+    """The running backward pass holds `callback`, and lets go of it even if it fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def inside_ddp() -> bool:
+    """Is this a forward pass of DistributedDataParallel?"""
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module is not None
+
+
+def saves_are_hooked() -> bool:
+    """Whether saved-tensor hooks are on, as they are inside a checkpoint."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top is None or top(False) is not None
+
+
+def who_hooks_saves() -> Any:
+    """The innermost saved-tensor hook, if there is one. Torch tells from 2.8 on."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top and (top(False) or [None])[0]
+
+
+def hollow_subclass(cls: type, like: torch.Tensor, device: torch.device) -> Any:
+    """A tensor of this class with the shape, strides and dtype of `like`, and no memory."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    return make(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
+def leaf_subclass(cls: type, values: torch.Tensor) -> Any:
+    """A leaf of this class that shares `values` and requires a gradient, as nn.Parameter does."""
+    return torch.Tensor._make_subclass(cls, values, True)
+
+
+def is_ours(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("sparsegrad_lab.")
+
+
+def ops_are_watched() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_the_only_watcher(mode: Any) -> bool:
+    return torch._C._len_torch_dispatch_stack() == 1 and torch._C._get_dispatch_stack_at(0) is mode
+
+
+@cache
+def opened(function: Any) -> Callable[..., Any]:
+    """A Python function of torch's, without its first step of handing itself to a subclass."""
+    checks = [name for name in function.__globals__ if name.startswith("has_torch_function")]
+    scope = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    twin = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def replays_run_to_the_end() -> bool:
+    """Inside torch's `set_checkpoint_early_stop(False)`."""
+    return torch.utils.checkpoint._enable_checkpoint_early_stop is False
+
+
+def in_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def attention_kernels() -> list[Any]:
+    """Those that `sdpa_kernel` allows at present."""
+    return list(torch.nn.attention._cur_sdpa_kernel_backends())
+
+
+def started_gpus() -> list[torch.device]:
+    """Those that are in use. Touching any other would start it."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    core: Any = torch._C
+    return [torch.device("cuda", i) for i in range(count) if core._cuda_hasPrimaryContext(i)]
+
+
+def default_generators() -> list[torch.Generator]:
+    """Each device's own. A GPU that has not been started has none yet."""
+    apple = [torch.mps._get_default_mps_generator()] if torch.backends.mps.is_available() else []
+    gpus = *torch.cuda.default_generators, *torch.xpu.default_generators
+    return [torch.default_generator, *gpus, *apple]
+
+
+def parametrization_cache() -> list[dict[Any, Any]]:
+    """The globals that `parametrize.cached` works by, if it is on."""
+    parametrize = nn.utils.parametrize
+    return [parametrize._cache, vars(parametrize)] if parametrize._cache_enabled else []
+
+
+def is_leaf(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # a view made under no_grad, of a weight that has changed since
+        return True
+
+
+def lazy_hook(module: Any, action: Callable[[], None]) -> tuple[Any, int, Callable[..., None]]:
+    """Where a lazy module keeps the hook that makes its weights, and one that does `action`."""
+    handle = module._initialize_hook
+
+    def once(*_: Any) -> None:
+        action()
+        handle.remove()
+
+    return module._forward_pre_hooks, handle.id, once
+
+
+def overloads_of(func: Any) -> list[Any]:
+    """The primitive ops that a function of `torch.ops` stands for. Other functions have none."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return [getattr(func, name) for name in func.overloads()]
+    return [func] if isinstance(func, torch._ops.OpOverload) else []
+
+
+_plain_kinds: dict[Any, bool] = {}
+
+
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether its values lie in a storage, where its strides say. Its dispatch keys decide."""
+    if (keys := torch._C._dispatch_keys(tensor).raw_repr()) not in _plain_kinds:
+        _plain_kinds[keys] = (
+            tensor.layout == torch.strided
+            and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+            and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+            and torch._C._has_storage(tensor)
+            and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
+        )
+    return _plain_kinds[keys]
+
+
+def uncompiled(function: Function) -> Function:
+    """`torch.compiler.disable`, but without the second that it takes to import the compiler."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
+
+
+_eager: dict[object, Any] = {}  # for each `without_compiler` that is open, the stance to go back to
+_eager_lock = threading.RLock()
+
+
+@contextmanager
+def without_compiler() -> Iterator[None]:
+    """Compiled functions run as they were written. The switch is one for all threads."""
+    frames, key = sys.modules.get("torch._dynamo.eval_frame"), object()
+    if frames is None or not hasattr(frames, "_stance"):
+        yield
+        return
+    try:
+        with _eager_lock:
+            _eager[key] = next(iter(_eager.values()), frames._stance)
+            vars(frames)["_stance"] = frames.DynamoStance("force_eager")
+        yield
+    finally:
+        with _eager_lock:
+            if [*_eager] == [key]:
+                vars(frames)["_stance"] = _eager[key]
+            _eager.pop(key, None)
+
+
+def node_number(node: Any) -> int:
+    """Backward runs the highest first. A leaf's node has the highest of all."""
+    return int(node._sequence_nr())
+
+
+def result_bytes(node: Any, number: int) -> int:
+    """Of one result of the op that this node is the backward step of."""
+    result = node._input_metadata[number]
+    return 0 if result.is_nested_tensor else math.prod(result.shape) * result.dtype.itemsize
+
+
+def saved_names(kind: type) -> list[str]:
+    """Of the tensors that nodes of this class save."""
+    return [
+        name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")
+    ]
+
+
+def roots_of_backward(thread: int) -> list[Any]:
+    """The nodes that the running backward pass began at, if it was called from that thread."""
+    frame = sys._current_frames().get(thread)
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        frame = frame.f_back
+    outputs = () if frame is None else frame.f_locals["t_outputs"]
+    return [getattr(output, "grad_fn", None) for output in outputs]
+
+
+def called_from_python() -> bool:
+    """In an `DispatchMode` during backward: does the op come from a hook or a custom Function?"""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
+        frame = frame.f_back
+    while frame is not None and (
+        frame.f_code.co_name in ("__torch_dispatch__", "follow")
+        or frame.f_globals.get("__name__") in _OP_WRAPPERS
+    ):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name != "_engine_run_backward"
+
+
+_OP_WRAPPERS = "torch._ops", "torch._compile", "torch._dynamo.eval_frame"
+
+
+def hooks_registered() -> int:
+    """Goes up whenever anyone registers a hook on a tensor, a node or a module."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    """Its tables of hooks: those that see a gradient, and those that run once `.grad` has it."""
+    with without_function_modes():
+        return [tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}]
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Its values, and indices that say where they are."""
+    if tensor.is_sparse:
+        return tensor._values(), tensor._indices()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.values(), tensor.col_indices()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.values(), tensor.row_indices()
+    return None
+
+
+def remove_hook(tensor: torch.Tensor, hook: Any) -> None:
+    """If it is there. It needs no handle, which an interrupt may have lost."""
+    hooks = gradient_hooks(tensor)[0]
+    for key in [key for key in hooks if hooks[key] is hook]:
+        del hooks[key]

@@ -1,0 +1,1 @@
+"""`fit_budget`: measure the model, choose a plan, run it, and watch it."""

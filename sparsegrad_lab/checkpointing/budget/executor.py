@@ -1,0 +1,102 @@
+"""Running a schedule on real tensors.
+
+Forward is the schedule's first sweep, in which each stage that is not recorded is a `Run` that
+forgets. When the gradient reaches such a stage, the schedule is played on up to its backward move.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from sparsegrad_lab._internal.torch_private import graph_is_retained, uncompiled, version
+from sparsegrad_lab.checkpointing.replay.checkpoint import Run
+from sparsegrad_lab.checkpointing.replay.snapshot import unchanged
+from sparsegrad_lab.checkpointing.schedule import Schedule
+
+
+def is_chain(model: nn.Module) -> bool:
+    forward = getattr(model.forward, "__func__", None)
+    return isinstance(model, nn.Sequential) and forward is nn.Sequential.forward
+
+
+def in_turn(modules: Sequence[nn.Module]) -> Callable[[Tensor], Tensor]:
+    """One stage. It is no Sequential, since an interrupt can be lost as a module dies."""
+    return partial(_call_each, *modules)
+
+
+def _call_each(*modules_and_input: Any) -> Tensor:
+    *modules, x = modules_and_input
+    for module in modules:
+        x = module(x)
+    return x
+
+
+class Step:
+    """One forward pass and its backward. It lives as long as a forgotten tensor is wanted."""
+
+    def __init__(self, stages: Sequence[Callable[[Tensor], Tensor]], schedule: Schedule) -> None:
+        self.stages, self.actions = stages, schedule.actions
+        self.runs: dict[int, Run] = {}
+        self.stored: dict[int, tuple[Tensor, int]] = {}  # each with its version
+        self.roots: dict[int, tuple[Tensor, int]] = {}  # those that no replay can make again
+        self.position: int | None = None  # until the first sweep is over
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.stored[0] = x.detach(), version(x)
+        turn = next(n for n, action in enumerate(self.actions) if action.kind == "backward")
+        for kind, i in self.actions[:turn]:
+            if kind == "store":
+                self.stored[i] = x.detach(), version(x)
+            elif kind == "free":
+                del self.stored[i]
+            else:
+                x = self.stages[i](x) if kind == "record" else self._forget(i, x)
+        self.roots = {i: kept for i, kept in self.stored.items() if i - 1 not in self.runs}
+        self.position = turn
+        return x
+
+    def _forget(self, i: int, x: Tensor) -> Tensor:
+        def arrive(grad: Tensor) -> None:
+            if (alive := step()) is not None and alive.position is not None:
+                alive.play_until(i)
+
+        step, node = weakref.ref(self), x.grad_fn
+        self.runs[i] = Run(self.stages[i])
+        y, arguments = self.runs[i].first(partial(self.play_until, i), (x,), {})
+        if i in self.stored and arguments:  # a copy, if the stage overwrote its input
+            self.stored[i] = arguments[0].detach(), version(arguments[0])
+        if y.grad_fn is not None and y.grad_fn is not node:
+            y.register_hook(arrive)
+        return y
+
+    @uncompiled
+    def play_until(self, stage: int) -> None:
+        """Play the moves that come before `stage`'s backward."""
+        position, self.position = self.position, len(self.actions)  # after an error, start anew
+        if position is None or ("backward", stage) not in self.actions[position:]:
+            position, self.stored = 0, dict(self.roots)  # a second backward pass
+        in_hand: Any = None
+        while (action := self.actions[position]) != ("backward", stage):
+            kind, i = action
+            if kind == "store":
+                if in_hand is not None:
+                    self.stored[i] = in_hand, version(in_hand)
+            elif kind == "free":
+                self.stored.pop(i, None)
+                if not graph_is_retained():
+                    self.roots.pop(i, None)
+            elif i not in self.runs:  # recorded in the first sweep, it has kept its own tensors
+                in_hand = None
+            elif kind == "backward":
+                in_hand = None
+                self.runs[i].forget()  # its placeholders are alive under retain_graph
+            else:
+                in_hand = unchanged(*self.stored[i]) if i in self.stored else in_hand
+                if in_hand is not None:
+                    replay = self.runs[i].replay
+                    in_hand = replay([in_hand], fill=kind == "record", whole=True).detach()
+            position += 1
+        self.position = position

@@ -1,0 +1,1 @@
+"""`checkpoint`, and what makes a replay equal to its forward pass."""

@@ -1,0 +1,103 @@
+"""The website, built from a copy of the sources and read in a browser."""
+
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from importlib.util import find_spec
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+LESSONS = sorted(ROOT.glob("notebooks/*.ipynb"))
+
+
+def build(folder):
+    """The Makefile's own command."""
+    line = re.search(r"sphinx-build (.*)", (ROOT / "Makefile").read_text("utf-8"))[1]
+    command = [sys.executable, "-m", "sphinx", *line.split()]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory, unavailable):
+    if find_spec("myst_nb") is None:
+        unavailable("needs the site extra")
+    folder = tmp_path_factory.mktemp("sources")
+    for name in ("docs", "notebooks", "data", "examples"):
+        shutil.copytree(ROOT / name, folder / name)
+    for page in ROOT.glob("*.md"):
+        shutil.copy(page, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def site(sources):
+    result = build(sources)
+    assert result.returncode == 0, result.stderr
+    return (sources / "site/html").rename(sources.with_name("built"))
+
+
+@pytest.fixture
+def page(site, browser):
+    handler = partial(SimpleHTTPRequestHandler, directory=site)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        page = browser.new_page(base_url=f"http://127.0.0.1:{server.server_port}")
+        yield page
+        page.close()
+        server.shutdown()
+
+
+def test_every_link_and_picture_is_there_and_no_script_is_another_host_s(site):
+    pages = {path: path.read_text("utf-8") for path in site.rglob("*.html")}
+    assert {site / "index.html", site / "docs/homework.html"} < set(pages)
+    for path, text in pages.items():
+        for tag, link in re.findall(r'<(\w+) [^>]*?(?:href|src)="([^"]*)"', text):
+            url = urlsplit(link)
+            assert tag == "a" or not url.netloc, link
+            if not url.scheme:
+                target = (path.parent / unquote(url.path)).resolve() if url.path else path
+                assert target.is_file(), (path.name, link)
+                assert not url.fragment or f'id="{url.fragment}"' in pages[target], link
+
+
+def test_a_broken_link_stops_the_build(site, sources):
+    with (sources / "docs/labs.md").open("a", encoding="utf-8") as file:
+        file.write("\n[a page](no-page.md) and [a heading](sparse.md#no-heading)\n")
+    result = build(sources)
+    assert result.returncode != 0
+    assert all(name in result.stderr for name in ("no-page.md", "no-heading"))
+
+
+@pytest.mark.parametrize("width", [375, 1280])
+def test_every_page_fits_and_has_its_equations_and_its_labs(page, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    for path in [*LESSONS, *ROOT.glob("docs/*.md"), ROOT / "README.md"]:
+        page.goto(path.relative_to(ROOT).with_suffix(".html").as_posix())
+        if path in LESSONS:
+            cells = nbformat.read(path, 4).cells
+            prose = "".join(cell.source for cell in cells if cell.cell_type == "markdown")
+            expect(page.locator("div.math mjx-math")).to_have_count(prose.count("$$") // 2)
+            labs = sum("sg-still" in str(cell.get("outputs")) for cell in cells)
+            assert page.locator(".lab img[alt]:visible").count() == labs > 0
+            assert page.locator("mjx-merror").count() == 0
+            assert "$" not in page.locator("article").inner_text()
+        assert page.evaluate("document.documentElement.scrollWidth") <= width, path.name
+
+
+def test_search_finds_lessons_and_the_manual(page):
+    page.goto("/")
+    page.locator(".sidebar-search").fill("Griewank")
+    page.keyboard.press("Enter")
+    expect(page.locator("ul.search a")).to_have_text(["06 · Schedules"])
+    page.goto("search.html?q=formgrader")
+    expect(page.locator("ul.search a").first).to_have_text("Homework")
