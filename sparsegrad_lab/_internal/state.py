@@ -117,13 +117,16 @@ def dry_run(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def set_gradients_aside(stack: ExitStack, leaves: Iterable[Tensor]) -> None:
-    """A backward pass then adds to no `.grad`, and sets off no optimizer that waits for one."""
-    for leaf in leaves:
-        stack.callback(setattr, leaf, "grad", leaf.grad)
-        leaf.grad, hooks = None, gradient_hooks(leaf)[1]
-        for key in [*hooks]:
-            stack.enter_context(replaced(hooks, key, lambda _: None))
+@contextmanager
+def gradients_set_aside(leaves: Iterable[Tensor]) -> Iterator[None]:
+    """A backward pass inside changes no `.grad` for good, and runs no hook that waits for one."""
+    with ExitStack() as stack:
+        for leaf in leaves:
+            stack.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad, hooks = None, gradient_hooks(leaf)[1]
+            for key in [*hooks]:
+                stack.enter_context(replaced(hooks, key, lambda _: None))
+        yield
 
 
 def give_shapes(model: nn.Module, inputs: Any) -> None:

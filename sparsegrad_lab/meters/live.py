@@ -7,6 +7,8 @@ from typing import Any, ClassVar, NamedTuple, SupportsIndex, overload
 
 import torch
 
+from sparsegrad_lab._internal.units import format_bytes
+
 _SHOWN = 15  # rows, before the line for the rest
 
 
@@ -58,7 +60,7 @@ class LiveTensors(tuple[LiveTensor, ...]):
         if not (rest := self[_SHOWN:]):
             return None
         count = f"{len(rest):,} more tensor{'s' * (len(rest) > 1)}"
-        return _size(sum(tensor.bytes for tensor in rest)), f"in {count}"
+        return format_bytes(sum(tensor.bytes for tensor in rest)), f"in {count}"
 
     def __repr__(self) -> str:
         rows, rest = [self.COLUMNS, *self[:_SHOWN].rows()], self._rest()
@@ -83,16 +85,18 @@ class LiveTensors(tuple[LiveTensor, ...]):
         )
 
 
-def _size(size: int) -> str:
-    if size < 2**10:
-        return f"{size} B"
-    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
-
-
 def _cells(tensor: LiveTensor) -> tuple[str, ...]:
     shape = "?" if tensor.shape is None else str(tensor.shape)
     dtype = "?" if tensor.dtype is None else str(tensor.dtype).removeprefix("torch.")
-    return _size(tensor.bytes), shape, dtype, tensor.kind, tensor.layer, tensor.op, tensor.waiting
+    return (
+        format_bytes(tensor.bytes),
+        shape,
+        dtype,
+        tensor.kind,
+        tensor.layer,
+        tensor.op,
+        tensor.waiting,
+    )
 
 
 def _html_row(tag: str, cells: tuple[str, ...], span: int = 1) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal.units import format_bytes
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import Memory, trace_memory
 from sparsegrad_lab.meters.timing import seconds
@@ -19,13 +20,9 @@ class Report(Memory):
 
     def __str__(self) -> str:
         return (
-            f"saved {_size(self.saved_bytes)}, peak {_size(self.peak_bytes)}, "
+            f"saved {format_bytes(self.saved_bytes)}, peak {format_bytes(self.peak_bytes)}, "
             f"{self.flops / 1e6:,.1f} MFLOP, {self.seconds * 1e3:.2f} ms on {self.device}"
         )
-
-
-def _size(size: int) -> str:
-    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
 
 
 def measure(step: Callable[[], object], *, repeats: int = 3) -> Report:

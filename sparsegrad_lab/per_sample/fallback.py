@@ -17,8 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sparsegrad_lab._internal.ops import assigns_data, leaves_among, nodes_under
 from sparsegrad_lab._internal.state import (
     as_it_is_now,
+    gradients_set_aside,
     scratch_buffers,
-    set_gradients_aside,
     untouched,
 )
 from sparsegrad_lab._internal.torch_private import (
@@ -43,7 +43,7 @@ def differentiate(loss: Tensor, leaves: list[Any], nodes: set[Any], retain: bool
     if is_whole(nodes):
         return list(torch.autograd.grad(loss, leaves, retain_graph=retain, allow_unused=True))
     with ExitStack() as stack:
-        set_gradients_aside(stack, {*leaves, *leaves_among(nodes)})
+        stack.enter_context(gradients_set_aside({*leaves, *leaves_among(nodes)}))
         loss.backward()
         return [leaf.grad for leaf in leaves]
 
@@ -96,7 +96,9 @@ def by_loop(problem: Problem, samples: Iterable[int]) -> Iterator[tuple[dict[str
         with ExitStack() as stack:
             stack.callback(before.put_back)
             stack.enter_context(scratch_buffers(problem.model))
-            set_gradients_aside(stack, problem.parameters.values())  # the model may call backward
+            stack.enter_context(
+                gradients_set_aside(problem.parameters.values())
+            )  # the model may call backward
             try:
                 found = _one_sample(problem, b)
             except Exception as error:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal.layers import OwnProducts, autocast
 from sparsegrad_lab._internal.torch_private import CustomConvolution, CustomState, uncompiled
-from sparsegrad_lab.sparse.convert import Idle
+from sparsegrad_lab.sparse.advice import Idle
 from sparsegrad_lab.sparse.functions import SparseConv, SparseLinear
 from sparsegrad_lab.sparse.geometry import Geometry
 from sparsegrad_lab.sparse.history import History

@@ -29,7 +29,7 @@ pytestmark = [
 
 
 def smallest(model, inputs, loss_fn=None):
-    with pytest.raises(ValueError, match=r"The floor is set at .*, by .* MiB of") as caught:
+    with pytest.raises(ValueError, match=r"The floor is set at .*, by .* [KM]iB of") as caught:
         sg.fit_budget(model, inputs, 0, loss_fn=loss_fn)
     return caught.value.smallest
 
@@ -233,7 +233,7 @@ def test_any_forward_gets_the_plain_run_s_results(run, autocast, device):
 def test_planning_never_holds_the_plain_step_s_memory():
     """A watcher counts the tensors that are alive, since torch has only one profiler."""
     model, inputs, _ = real_models.llama(depth=12)
-    plain, sizes, most = peak(model, inputs), sg._undo.WeakIdDict(), []
+    plain, sizes, most = peak(model, inputs), sg._internal.state.WeakIdDict(), []
     model.zero_grad()
     old = {t.untyped_storage().data_ptr() for t in (*model.parameters(), *inputs.values())}
 

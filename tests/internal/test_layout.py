@@ -41,7 +41,7 @@ def test_private_torch_names_stand_in_one_file():
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             ours.add(node.attr)
     found = {path: names for path, tree in TREES.items() if (names := {*foreign_names(tree, ours)})}
-    assert {"_C", "_modules", "_apply"} < found.pop("_torch_private.py")
+    assert {"_C", "_modules", "_apply"} < found.pop("torch_private.py")
     assert found == {}
 
 

@@ -28,8 +28,8 @@ from sparsegrad_lab._internal.torch_private import (
     roots_of_backward,
     saved_names,
 )
+from sparsegrad_lab._internal.units import format_bytes
 from sparsegrad_lab.batches import arguments, tensors
-from sparsegrad_lab.checkpointing.budget.floor import mib
 
 # Nodes by their op's name. A view's result takes no memory, and these also hand a gradient on.
 VIEWS = "View UnsafeView ReshapeAlias T Transpose Permute Squeeze Unsqueeze Alias"
@@ -201,7 +201,8 @@ def _check_loss(room: Needs, first: int, thread: int, gradients: Any) -> None:
     for need, left, why in zip(needs, room, ("", " for weights' gradients"), strict=True):
         if need > left:
             warn(
-                f"the loss needs about {mib(need)}{why}, and {mib(left)} were left for it, so "
+                f"the loss needs about {format_bytes(need, 2)}{why}, and "
+                f"{format_bytes(left, 2)} were left for it, so "
                 "the step may exceed its budget; pass loss_fn= to fit_budget"
             )
             return

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparsegrad_lab._internal.ops import leaves_among, nodes_under
-from sparsegrad_lab._internal.state import set_gradients_aside
+from sparsegrad_lab._internal.state import gradients_set_aside
 from sparsegrad_lab._internal.torch_private import (
     Allocation,
     Op,
@@ -52,13 +52,13 @@ class Trial(Ledger):
             self.turn = next_node_number()
             loss = rehearsal.loss_fn(output)
             self.loss = estimate([loss.grad_fn], self.turn)
-            set_gradients_aside(stack, leaves_among(nodes_under([loss.grad_fn])))
+            stack.enter_context(gradients_set_aside(leaves_among(nodes_under([loss.grad_fn]))))
             with without_autocast():
                 loss.backward()
 
         with ExitStack() as stack:
             args, kwargs = stack.enter_context(rehearsal.take())
-            set_gradients_aside(stack, model.parameters())
+            stack.enter_context(gradients_set_aside(model.parameters()))
             around_forward(stack, model, partial(replace(plan, spans=self.spans).run, model))
             events = trace(step)[0]
         super().__init__(busiest_device(events))

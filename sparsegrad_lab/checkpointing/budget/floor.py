@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from sparsegrad_lab._internal.units import format_bytes
+
 PARTS = {
     "gradients": "gradients",
     "activations": "activations that stay, such as each block's input and the output",
@@ -11,17 +13,13 @@ PARTS = {
 }
 
 
-def mib(size: float) -> str:
-    return f"{size / 2**20:.2f} MiB"
-
-
 def explain(where: str, kinds: Mapping[str, int]) -> str:
     """`kinds` has the bytes of each of the meter's kinds at the peak."""
     total = sum(kinds.values())
     large = sorted(
         (kind for kind in PARTS if kinds.get(kind, 0) > total / 20), key=kinds.__getitem__
     )
-    parts = "; ".join(f"{mib(kinds[kind])} of {PARTS[kind]}" for kind in reversed(large))
+    parts = "; ".join(f"{format_bytes(kinds[kind])} of {PARTS[kind]}" for kind in reversed(large))
     by_weights = large[-1:] == ["gradients"]
     advice = "Freeze some layers, or use a smaller batch" if by_weights else "Use a smaller batch"
     return f"The floor is set at {where}, by {parts}. {advice}"
@@ -42,5 +40,5 @@ class BudgetTooSmall(ValueError):
         why = unit_hint(budget) if 1 < budget < min(1024, smallest // 16) else why
         return (
             f"budget_bytes={budget} cannot be met: the smallest budget that can is {smallest} "
-            f"bytes ({smallest / 2**20:.1f} MiB){f'. {why}' if why else ''}"
+            f"bytes ({format_bytes(smallest)}){f'. {why}' if why else ''}"
         )

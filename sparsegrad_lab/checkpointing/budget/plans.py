@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab._internal import torch_private as private
+from sparsegrad_lab._internal.units import format_bytes
 from sparsegrad_lab.batches import scores
 from sparsegrad_lab.checkpointing.budget.assumptions import Assumptions, by_name, warn
 from sparsegrad_lab.checkpointing.budget.executor import Step, in_turn
 from sparsegrad_lab.checkpointing.budget.fitted import around_forward
-from sparsegrad_lab.checkpointing.budget.floor import mib
 from sparsegrad_lab.checkpointing.head.deferred import Head
 from sparsegrad_lab.checkpointing.recompute import recompute
 from sparsegrad_lab.checkpointing.replay.checkpoint import checkpoint
@@ -78,7 +78,9 @@ class Plan:
         rows += [(f"{key}={value}", "in a training step") for key, value in self.keywords.items()]
         width = max((len(name) for name, _ in rows), default=0)
         lines = (f"  {name:{width}}  {what}" for name, what in rows)
-        return "\n".join([f"Plan for a peak of {mib(self.predicted_peak_bytes)}", *lines])
+        return "\n".join(
+            [f"Plan for a peak of {format_bytes(self.predicted_peak_bytes, 2)}", *lines]
+        )
 
     __repr__ = __str__
 

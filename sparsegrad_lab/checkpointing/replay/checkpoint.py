@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from sparsegrad_lab._internal.objects import Objects
-from sparsegrad_lab._internal.state import replaced, scratch_buffers, set_gradients_aside
+from sparsegrad_lab._internal.state import gradients_set_aside, replaced, scratch_buffers
 from sparsegrad_lab._internal.torch_private import (
     graph_is_retained,
     replays_run_to_the_end,
@@ -214,7 +214,7 @@ class Run:
             for module in self.scripted:
                 stack.enter_context(scratch_buffers(module))
             if "backward" in self.called:  # which must not add to a `.grad` twice
-                set_gradients_aside(stack, self.snapshot.leaves())
+                stack.enter_context(gradients_set_aside(self.snapshot.leaves()))
             if redirect.copies:
                 stack.enter_context(redirect)
                 around_modules(stack)

@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from sparsegrad_lab._internal.units import bytes_unit
 from sparsegrad_lab.labs._shared.regions import Region
 from sparsegrad_lab.labs._shared.style import DENSE, KEPT, PALE, PAPER, STORED
-from sparsegrad_lab.labs._shared.units import bytes_unit
 from sparsegrad_lab.labs._shared.view import View, caption
 from sparsegrad_lab.labs.grouping.experiment import MOST_GROUP, GroupingResult
 from sparsegrad_lab.labs.grouping.recipe import STEPS

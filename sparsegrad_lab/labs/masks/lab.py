@@ -20,7 +20,7 @@ from sparsegrad_lab.labs.masks import recipe
 from sparsegrad_lab.labs.masks.experiment import BATCH_SIZE, MaskExperiment
 from sparsegrad_lab.labs.masks.result import MaskResult, MaskSettings
 from sparsegrad_lab.labs.masks.view import MaskView
-from sparsegrad_lab.sparse.convert import STARVING_FACTOR, gentle_zeta
+from sparsegrad_lab.sparse.advice import STARVING_FACTOR, gentle_zeta
 from sparsegrad_lab.sparse.policies import PICKS, Pick, check_policy
 
 SLIDERS = {

@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 from matplotlib.axes import Axes
 
+from sparsegrad_lab._internal.units import bytes_unit
 from sparsegrad_lab.labs._shared.regions import Region
 from sparsegrad_lab.labs._shared.style import DENSE, KIND_COLOURS, PALE, PAPER, shorten
-from sparsegrad_lab.labs._shared.units import bytes_unit
 from sparsegrad_lab.labs._shared.view import View, caption
 from sparsegrad_lab.labs.memory.experiment import PHASES, MemoryResult, Timeline
 from sparsegrad_lab.meters.memory import KINDS

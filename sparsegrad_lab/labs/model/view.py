@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.patches import Rectangle
 
+from sparsegrad_lab._internal.units import bytes_unit
 from sparsegrad_lab.labs._shared.regions import Region
 from sparsegrad_lab.labs._shared.style import DENSE, DROPPED, KEPT, MUTED, PALE, WRONG
-from sparsegrad_lab.labs._shared.units import bytes_unit
 from sparsegrad_lab.labs._shared.view import View
 from sparsegrad_lab.labs.model.experiment import Cost, SurveyResult
 from sparsegrad_lab.labs.model.reasons import WORTH_IT

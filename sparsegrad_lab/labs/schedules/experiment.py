@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from sparsegrad_lab._internal.units import bytes_unit
 from sparsegrad_lab.checkpointing.budget.chains import plan_of, schedule_for
 from sparsegrad_lab.checkpointing.budget.fitted import fitted
 from sparsegrad_lab.checkpointing.budget.rehearsal import rehearsing
@@ -21,7 +22,6 @@ from sparsegrad_lab.checkpointing.schedule import (
     store_all,
 )
 from sparsegrad_lab.labs._shared.calls import Call, call
-from sparsegrad_lab.labs._shared.units import bytes_unit
 from sparsegrad_lab.labs._shared.workload import Workload
 from sparsegrad_lab.labs.schedules import recipe
 

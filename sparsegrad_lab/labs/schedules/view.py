@@ -5,10 +5,10 @@ from typing import Any
 
 from matplotlib.ticker import NullLocator
 
+from sparsegrad_lab._internal.units import bytes_unit
 from sparsegrad_lab.labs._shared.charts import draw_schedule, schedule_axes, schedule_region
 from sparsegrad_lab.labs._shared.regions import Choice, Region, columns
 from sparsegrad_lab.labs._shared.style import DENSE, KEPT, PINK, WRONG
-from sparsegrad_lab.labs._shared.units import bytes_unit
 from sparsegrad_lab.labs._shared.view import View, caption
 from sparsegrad_lab.labs.schedules.experiment import ScheduleResult
 
