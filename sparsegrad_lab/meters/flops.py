@@ -1,14 +1,15 @@
-"""Counting the floating-point operations of products; a multiply and an add count as two.
+"""Counting the floating-point operations (FLOPs) of products. A multiply and an add count as two.
 
 Elementwise work, norms and sorting are not counted, as is the custom. The count is of what ran:
 a dense product on a masked gradient multiplies its zeros, and pays for them.
 
-The table in `_ops` fills the gaps of torch's own (`torch.utils.flop_counter`), which we use for
-the rest: it has no rule for vectors, in-place products, or the CPU's attention and LSTM kernels.
+A dispatch mode sees each op and looks up its formula. Most formulas come from torch's table in
+`torch.utils.flop_counter`. Our table in `_internal.ops` adds those that torch lacks: for vectors,
+for in-place products, and for the CPU's attention and LSTM kernels.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,12 +19,14 @@ from sparsegrad_lab._internal.ops import facts
 from sparsegrad_lab._internal.torch_private import DispatchMode, FunctionMode
 
 
-class _Counter(DispatchMode):
+class FlopCounter(DispatchMode):
+    """A dispatch mode that adds the FLOPs of each op to `flops`."""
+
     def __init__(self) -> None:
         from torch.utils.flop_counter import flop_registry  # slow to import
 
         super().__init__()
-        self.torch_rules = flop_registry
+        self.torch_formulas = flop_registry
         self.flops = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -33,43 +36,42 @@ class _Counter(DispatchMode):
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         result = op(*args, **kwargs)
-        packet = op.overloadpacket
-        if rule := facts(op).flops:
-            self.flops += rule(args, result)
-        elif packet in self.torch_rules:
-            self.flops += self.torch_rules[packet](*args, **kwargs, out_val=result)
+        if formula := facts(op).flops:
+            self.flops += formula(args, result)
+        elif torch_formula := self.torch_formulas.get(op.overloadpacket):
+            self.flops += torch_formula(*args, **kwargs, out_val=result)
         return result
 
 
 class _Unfused(FunctionMode):
-    """Under any such mode, torch's transformer layers run as their products, and not as one op."""
+    """Does nothing. But under any function mode, torch's transformer layers are not fused."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **(kwargs or {}))
 
 
-_counting: ContextVar[_Counter | None] = ContextVar("counting", default=None)
+_active_counter: ContextVar[FlopCounter | None] = ContextVar("active_counter", default=None)
 
 
-def add_flops(flops: int) -> None:
-    """For kernels that run outside torch, where the counter cannot see them."""
-    if (counter := _counting.get()) is not None:
-        counter.flops += flops
-
-
-def start_counting(stack: ExitStack) -> _Counter:
-    """Its `flops` go up until `stack` ends it."""
-    counter = _Counter()
-    stack.callback(_counting.set, _counting.get())
-    _counting.set(counter)
-    stack.enter_context(_Unfused())
-    stack.enter_context(counter)
-    return counter
+@contextmanager
+def counting_flops() -> Iterator[FlopCounter]:
+    """Yields a counter whose `flops` go up with the work that is done inside the context."""
+    token = _active_counter.set(counter := FlopCounter())
+    try:
+        with _Unfused(), counter:
+            yield counter
+    finally:
+        _active_counter.reset(token)
 
 
 def count_flops(step: Callable[[], object]) -> int:
-    """Run `step` once and count."""
-    with ExitStack() as stack:
-        counter = start_counting(stack)
+    """Runs `step` once, and returns its FLOPs."""
+    with counting_flops() as counter:
         step()
     return counter.flops
+
+
+def add_flops(flops: int) -> None:
+    """Counts the work of a kernel that runs outside torch, where no dispatch mode can see it."""
+    if (counter := _active_counter.get()) is not None:
+        counter.flops += flops

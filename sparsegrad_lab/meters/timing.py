@@ -1,9 +1,9 @@
-"""Wall-clock time, with nothing traced."""
+"""Measuring wall-clock time, with nothing traced."""
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 
@@ -11,7 +11,7 @@ Key = TypeVar("Key")
 
 
 def seconds(work: Callable[[], object]) -> float:
-    """The time of one call, including any GPU work that it queues."""
+    """Returns the time of one call, including any GPU work that it queues."""
     start = _now()
     work()
     return _now() - start
@@ -20,14 +20,18 @@ def seconds(work: Callable[[], object]) -> float:
 def side_by_side(
     works: Mapping[Key, Callable[[], object]],
     rounds: int,
-    typical: Callable[[Any], float] = statistics.median,
+    typical: Callable[[Sequence[float]], float] = statistics.median,
 ) -> dict[Key, float]:
-    """Typical seconds of each, after a warm-up. They take turns, so drift hits all alike."""
-    times = [[seconds(work) for work in works.values()] for _ in range(rounds + 1)]
-    return dict(zip(works, map(typical, zip(*times[1:], strict=True)), strict=True))
+    """Returns the typical seconds of each function over `rounds` calls, after one to warm up.
+
+    The functions take turns, so a machine that slows down or speeds up affects them all alike.
+    """
+    _, *timed = [{key: seconds(work) for key, work in works.items()} for _ in range(1 + rounds)]
+    return {key: typical([times[key] for times in timed]) for key in works}
 
 
 def _now() -> float:
+    """Returns the time, once every GPU has finished its work."""
     for gpu in (torch.cuda, torch.xpu):
         if gpu.is_initialized():
             gpu.synchronize()

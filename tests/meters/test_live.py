@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.meters.describing import _look, _rounding, _Story
-from sparsegrad_lab.meters.memory import trace_memory
-from sparsegrad_lab.meters.tracing import _glimpse
+from sparsegrad_lab._internal.torch_private import Allocation, Op, TensorInfo
+from sparsegrad_lab.meters.ledger import DescribingLedger
+from sparsegrad_lab.meters.memory import summed_up, trace_memory
 
 BATCH = 24
 
@@ -250,9 +250,14 @@ def test_a_numpy_kernel_reads_until_its_node_ends():
     assert waiting == {"": "SquareBackward", "empty": "AccumulateGrad"}
 
 
-def test_a_gpu_s_rounded_block_keeps_its_shape():
-    x = torch.empty(3, 5)
-    story = _Story(looks=[(0, _glimpse(x))])
-    assert _look(story, 512, _rounding(torch.device("cuda"), 512)) == ((3, 5), x.dtype)
-    assert _look(story, 1024, _rounding(torch.device("cuda"), 1024)) == (None, x.dtype)
-    assert _look(story, 512, _rounding(torch.device("cpu"), 512)) == (None, x.dtype)
+@pytest.mark.parametrize(
+    ("name", "size", "shape"), [("cuda", 512, (3, 5)), ("cuda", 1024, None), ("cpu", 512, None)]
+)
+def test_a_gpu_s_rounded_block_keeps_its_shape(name, size, shape):
+    device, address = torch.device(name), 64
+    x = TensorInfo(device, address, (3, 5), (5, 1), torch.float32)
+    events = Allocation(0, address, size, device), Op("aten::sum", 1, 2, -1, False, (x,))
+    ledger = DescribingLedger(device, ops_have_inputs=True)
+    ledger.read([(event, ()) for event in events])
+    [tensor] = summed_up(ledger).live()
+    assert (tensor.shape, tensor.dtype) == (shape, torch.float32)

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.meters.live import LiveTensor, LiveTensors
-from sparsegrad_lab.meters.memory import trace_memory
+from sparsegrad_lab.meters.ledger import LiveTensor
+from sparsegrad_lab.meters.memory import LiveTensors, trace_memory
 
 
 @pytest.fixture(scope="module")

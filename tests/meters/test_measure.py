@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sparsegrad_lab as sg
+from sparsegrad_lab.meters.memory import trace_memory
 
 RNG_BYTES = torch.get_rng_state().numel()
 
@@ -159,7 +160,7 @@ def test_timeline_labels_layers_and_kinds(warm):
 def test_grid_mlp_peaks_eight_times_lower_and_grid_linear_saves_nothing():
     x, grid = torch.randn(4096, 128), sg.GridMLP(128, 4096, 256)
     tiled, plain, tiled_linear, linear = (
-        sg.measure(lambda model=model: model(x).sum().backward(), repeats=1)
+        trace_memory(lambda model=model: model(x).sum().backward())
         for model in (
             grid,
             grid.to_sequential(),

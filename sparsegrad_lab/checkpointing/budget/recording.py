@@ -25,7 +25,7 @@ from sparsegrad_lab.checkpointing.budget.fitted import around_forward
 from sparsegrad_lab.checkpointing.budget.rehearsal import Rehearsal
 from sparsegrad_lab.checkpointing.head.deferred import Head, Logits
 from sparsegrad_lab.checkpointing.recompute import can_replay
-from sparsegrad_lab.meters.flops import start_counting
+from sparsegrad_lab.meters.flops import counting_flops
 
 # Work is counted and not timed, so that the same model always gets the same plan.
 # On a CPU, making a byte takes about as long as this many FLOPs of a product.
@@ -119,7 +119,7 @@ class Recording(DispatchMode):
                 )
         if rehearsal.head is not None:
             rehearsal.head.defer(stack, model).on_product = self._meet_the_head
-        self._counter = start_counting(stack)
+        self._counter = stack.enter_context(counting_flops())
         stack.enter_context(self)
         return self._save
 
