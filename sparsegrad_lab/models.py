@@ -15,36 +15,35 @@ from sparsegrad_lab.blocksparse.layer import BlockSparseLinear
 def mlp(
     hidden: Sequence[int] = (256, 256), *, activation: Callable[[], nn.Module] = nn.ReLU
 ) -> nn.Sequential:
-    """784 pixels, the hidden layers fc1, fc2, ..., and a ten-class head."""
-    layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
+    """Returns an MLP for 784 pixels, with hidden layers fc1, fc2, ..., and a ten-class head."""
+    layers: dict[str, nn.Module] = {}
     features = 28 * 28
     for number, width in enumerate(hidden, 1):
         layers[f"fc{number}"] = nn.Linear(features, checks.integer("a hidden width", width, 1))
         layers[f"act{number}"] = activation()
         features = width
-    return nn.Sequential(OrderedDict(layers, head=nn.Linear(features, 10)))
+    return _named(flatten=nn.Flatten(), **layers, head=nn.Linear(features, 10))
 
 
 def cnn1d() -> nn.Sequential:
-    """Reads an image as a signal: its 28 rows are the channels, its columns the positions."""
+    """Returns a CNN that reads an image as a signal, with its 28 rows as the channels."""
     stages = _stages(nn.Conv1d, nn.MaxPool1d, (28, 32, 32))
     return _named(rows=nn.Flatten(1, 2), **stages, head=nn.Linear(32 * 7, 10))
 
 
 def cnn2d() -> nn.Sequential:
-    """Two 3×3 convolutions of 8 and 16 channels, each followed by ReLU and max-pooling."""
+    """Returns a CNN of two 3×3 convolutions, with 8 and 16 channels."""
     return _named(**_stages(nn.Conv2d, nn.MaxPool2d, (1, 8, 16)), head=nn.Linear(16 * 7 * 7, 10))
 
 
 def rnn(hidden: int = 256, *, density: float | None = None, block_size: int = 32) -> nn.Module:
-    """Reads an image row by row. With a `density`, its recurrent `cell` is block-sparse."""
+    """Returns an RNN that reads an image row by row. A `density` makes its `cell` block-sparse."""
     hidden = checks.integer("hidden", hidden, 1)
     if density is None:
         return _RowByRow(hidden, nn.Linear(hidden, hidden))
     side = layouts.count_blocks("hidden", hidden, block_size)
-    return _RowByRow(
-        hidden, BlockSparseLinear(layouts.small_world(side, side, density), block_size)
-    )
+    layout = layouts.small_world(side, side, density)
+    return _RowByRow(hidden, BlockSparseLinear(layout, block_size))
 
 
 class _RowByRow(nn.Module):
@@ -61,7 +60,7 @@ class _RowByRow(nn.Module):
 
 
 def transformer(width: int = 64, depth: int = 4) -> nn.Sequential:
-    """Reads an image as 49 patches of 4×4, through `depth` blocks with four heads of attention."""
+    """Returns a transformer of `depth` blocks, which reads an image as 49 patches of 4×4."""
     blocks = {f"block{i + 1}": block for i, block in enumerate(_blocks(width, depth))}
     ends = {"norm": nn.LayerNorm(width), "flatten": nn.Flatten()}
     return _named(patches=_Patches(width), **blocks, **ends, head=nn.Linear(49 * width, 10))
@@ -70,10 +69,11 @@ def transformer(width: int = 64, depth: int = 4) -> nn.Sequential:
 def decoder(
     vocabulary: int = 4096, width: int = 64, depth: int = 6, context: int = 128
 ) -> nn.Module:
-    """Predicts each next word of (batch, tokens) ids, from up to `context` earlier ones.
+    """Returns a language model, which predicts each next id from up to `context` earlier ones.
 
-    `model(ids, labels=None)` returns {"logits": (batch, tokens, vocabulary)}, and with labels also
-    their "loss". Labels are the ids themselves, with -100 for padding: it shifts them by one.
+    `model(ids, labels=None)` takes ids of shape (batch, tokens). It returns a dict with "logits" of
+    shape (batch, tokens, vocabulary), and with their "loss" if there are labels. The labels are the
+    ids themselves, with -100 for padding. The model shifts them by one.
     """
     sizes = checks.integer("vocabulary", vocabulary, 1), checks.integer("context", context, 1)
     return _Decoder(*sizes, width, depth)
@@ -88,7 +88,7 @@ class _Decoder(nn.Module):
         self.head = nn.Linear(width, vocabulary, bias=False)
 
     def hidden(self, ids: Tensor) -> Tensor:
-        """(batch, tokens, width): all but the head."""
+        """Runs all but the head, and returns a tensor of shape (batch, tokens, width)."""
         tokens, context = ids.shape[-1], self.places.num_embeddings
         checks.at_most("the tokens in ids", tokens, context, "cut them, or pass a larger context")
         x = self.words(ids) + self.places(torch.arange(tokens, device=ids.device))
@@ -112,6 +112,8 @@ def _blocks(width: int, depth: int) -> list[nn.Module]:
 
 
 class _Patches(nn.Module):
+    """Turns each image into 49 tokens, one for each patch, with its position added."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.embed = nn.Conv2d(1, width, 4, stride=4)
@@ -122,6 +124,8 @@ class _Patches(nn.Module):
 
 
 class _Block(nn.Module):
+    """A transformer block: attention with four heads, then an MLP, each after a layer norm."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
@@ -131,13 +135,14 @@ class _Block(nn.Module):
         )
 
     def forward(self, x: Tensor, future: Tensor | None = None) -> Tensor:
-        """`future` is a mask that hides each token's later ones."""
+        """Returns the new tokens. The mask `future` hides from each token the later ones."""
         h, causal = self.norm1(x), future is not None
         x = x + self.attention(h, h, h, need_weights=False, attn_mask=future, is_causal=causal)[0]
         return x + self.mlp(self.norm2(x))
 
 
 def _stages(conv: type, pool: type, channels: tuple[int, int, int]) -> dict[str, nn.Module]:
+    """Returns two stages of convolution, ReLU and max-pooling, and a flatten, by name."""
     layers = {}
     for number in (1, 2):
         layers[f"conv{number}"] = conv(channels[number - 1], channels[number], 3, padding=1)

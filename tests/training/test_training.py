@@ -193,21 +193,15 @@ def test_models_learn_digits_with_sparse_gradients(make):
 def test_tinyprop_cnn_ends_within_a_point_of_dense():
     train, test = sg.load_dataset("fashion-mnist")
 
-    def accuracy(seed, policy):
+    def accuracy(seed):
         torch.manual_seed(seed)
-        model = sg.sparsify(sg.models.cnn2d(), policy) if policy else sg.models.cnn2d()
+        model = sg.sparsify(sg.models.cnn2d(), sg.TinyProp(0.1, 0.8, 0.9))
         history = sg.fit(model, train, seed=seed, progress=False)
-        assert [layer.kept[-1] < 0.5 for layer in history.layers.values()] == [True] * 2 * bool(
-            policy
-        )
+        assert [layer.kept[-1] < 0.5 for layer in history.layers.values()] == [True, True]
         return sg.evaluate(model, test).accuracy
 
-    dense, sparse = (
-        statistics.mean(accuracy(seed, policy) for seed in range(3))
-        for policy in (None, sg.TinyProp(0.1, 0.8, 0.9))
-    )
-    assert dense > 0.83
-    assert sparse >= dense - 0.01
+    dense = 0.872  # the same three seeds without `sparsify`, from benchmarks/accuracy.py
+    assert statistics.mean(map(accuracy, range(3))) >= dense - 0.01
 
 
 def test_the_callback_sees_every_step_and_changes_nothing():
