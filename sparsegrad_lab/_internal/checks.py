@@ -8,6 +8,7 @@ from torch import nn
 
 
 def fraction(name: str, value: Any, *, allow_zero: bool = True) -> float:
+    """Returns the value as a float, and raises unless it lies between 0 and 1."""
     wanted = "a number from 0 to 1" if allow_zero else "a number above 0 and at most 1"
     if isinstance(value, bool) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be {wanted}, got {value!r}")
@@ -18,6 +19,7 @@ def fraction(name: str, value: Any, *, allow_zero: bool = True) -> float:
 
 
 def integer(name: str, value: Any, minimum: int) -> int:
+    """Returns the value as an int, and raises unless it is one of at least `minimum`."""
     wanted = f"{name} must be an integer of at least {minimum}, got {value!r}"
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(wanted)
@@ -31,16 +33,16 @@ def at_most(what: str, count: int, limit: int, remedy: str) -> None:
         raise ValueError(f"{what} may be at most {limit:,}, got {count:,}; {remedy}")
 
 
-def one_of(name: str, value: Any, options: Collection[str]) -> None:
+def one_of(name: str, value: object, options: Collection[str]) -> None:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
 
 
-def optional_function(name: str, value: Any) -> None:
+def optional_function(name: str, value: object) -> None:
     if not (value is None or callable(value)):
         raise TypeError(f"{name} must be a function or None, got {value!r:.80}")
 
 
-def module(name: str, value: Any, kind: type[nn.Module] = nn.Module) -> None:
+def module(name: str, value: object, kind: type[nn.Module] = nn.Module) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be an nn.{kind.__name__}, got a {type(value).__name__}")

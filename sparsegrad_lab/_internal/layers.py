@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 
 class OwnProducts(nn.Module):
-    """Marks our layers. Each multiplies in its own way, which the other topics cannot see into."""
+    """The base of layers that multiply in their own way, which other techniques cannot alter."""
 
 
 def autocast_dtype(device: str) -> torch.dtype | None:
-    """What autocast casts to on this kind of device, if it is on."""
+    """Returns the dtype that autocast uses on this kind of device, or None if it is off."""
     is_known = device == "cpu" or torch.amp.is_autocast_available(device)
     is_on = is_known and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_on else None
@@ -24,7 +24,7 @@ def autocast_to(device: str, dtype: torch.dtype | None) -> torch.autocast:
 
 
 def autocast(x: Tensor, *parameters: Tensor | None) -> list[Any]:
-    """Cast as autocast would, but ahead of a Function, so that backward sees one dtype."""
+    """Returns the tensors as autocast would cast them, so that a custom Function sees one dtype."""
     if (dtype := autocast_dtype("cpu" if x.is_cpu else x.device.type)) is None:  # `device` is slow
         return [x, *parameters]
     eligible = (torch.float32, torch.float16, torch.bfloat16)
@@ -39,11 +39,12 @@ def check_features(x: Tensor, name: str, features: int) -> None:
 
 
 def init_like_linear(fan_in: int, *parameters: Tensor) -> None:
-    """nn.Linear's distribution, for weights and biases alike."""
+    """Fills weights and biases from the distribution that nn.Linear uses."""
     bound = 1 / math.sqrt(fan_in)
     for parameter in parameters:
         nn.init.uniform_(parameter, -bound, bound)
 
 
 def copy_of(values: Tensor, trainable: bool) -> nn.Parameter:
+    """Returns a new, contiguous parameter with these values."""
     return nn.Parameter(values.detach().clone(memory_format=torch.contiguous_format), trainable)

@@ -4,19 +4,28 @@ A row states facts, and what to do about them is its reader's business: `recompu
 cheap, per-sample gradients ask what keeps samples apart, and the meter asks for FLOPs. An op that
 is not listed is costly to replay, may mix samples, and has torch's own count of FLOPs if any.
 
-Reading autograd's graph.
+After the table come the questions that it answers, and two helpers for reading autograd's graph.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from sparsegrad_lab._internal.torch_private import declared_writes, overloads_of, tensors_in
+from sparsegrad_lab._internal.torch_private import (
+    OpOverload,
+    declared_writes,
+    overloads_of,
+    tensors_in,
+)
+
+Args = tuple[Any, ...]  # the arguments of any call
+Kwargs = dict[str, Any]
 
 # How an op's result depends on its input's dimensions:
 VIEW = "view"  # no values are read
@@ -37,19 +46,23 @@ PRODUCT = "product"  # as its subscripts say
 
 
 class Facts(NamedTuple):
+    """One row of the table."""
+
     name: str = ""
-    # A memory-bound op does a few operations per number, so a replay costs one pass over memory.
-    cheap: str = ""  # its group among those
-    mixing: str = ""
+    # An op is cheap if it does a few operations per number, so a replay is one pass over memory.
+    cheap: str = ""  # the group of cheap ops that it belongs to, if any
+    mixing: str = ""  # one of the constants above
     subscripts: str = ""  # of a product's arguments and result, as in einsum
-    flops: Callable[[Any, Any], int] | None = None  # from its arguments and its result
+    flops: Callable[[Args, Tensor], int] | None = None  # from its arguments and its result
     copies: bool = False  # the result has its input's values
     shape_only: bool = False  # its first argument lends its shape or type, and may hold anything
     random: bool = False
 
 
 def _product(first: int, subscripts: str = "") -> Facts:
-    def flops(args: Any, result: Any) -> int:
+    """Returns the row of a matrix product, whose two factors begin at argument `first`."""
+
+    def flops(args: Args, result: Tensor) -> int:
         a, b = args[first : first + 2]
         return 2 * a.numel() * (b.shape[-1] if b.dim() > 1 else 1)
 
@@ -57,12 +70,12 @@ def _product(first: int, subscripts: str = "") -> Facts:
 
 
 def _convolution(x: Tensor, weight: Tensor, y: Tensor, transposed: bool) -> int:
-    """Each output entry (each input entry, if transposed) meets one filter."""
+    """Returns its FLOPs: each output entry (input entry, if transposed) takes one filter."""
     return 2 * (x if transposed else y).numel() * math.prod(weight.shape[1:])
 
 
 def _attention(query: Tensor, key: Tensor) -> int:
-    """One of attention's equally large products: two in forward, five in a fused backward."""
+    """Returns the FLOPs of one product. Forward has two of that size, and backward five."""
     return 2 * query.numel() * key.shape[-2]
 
 
@@ -70,8 +83,8 @@ def _lstm(x: Tensor, input_weight: Tensor, hidden_weight: Tensor) -> int:
     return 2 * math.prod(x.shape[:-1]) * (input_weight.numel() + hidden_weight.numel())
 
 
-def _trilinear(factors: Any, added: Any) -> int:
-    """Of `bilinear` and its backward: the terms of the sum. Each factor gains some dimensions."""
+def _trilinear(factors: Sequence[Tensor], added: Sequence[list[int]]) -> int:
+    """Returns the number of terms that `bilinear` sums. Each factor gains the `added` dims."""
     shapes = [list(factor.shape) for factor in factors]
     for shape, dims in zip(shapes, added, strict=True):
         for dim in sorted(dims):
@@ -141,8 +154,8 @@ TABLE = {
 
 
 @cache
-def facts(op: Any) -> Facts:
-    """The op's row, with what torch itself says about it."""
+def facts(op: OpOverload) -> Facts:
+    """Returns the op's row, with what torch itself says about it."""
     name = op.overloadpacket.__name__
     rows = (
         row
@@ -156,8 +169,8 @@ def facts(op: Any) -> Facts:
     return row._replace(name=name, random=torch.Tag.nondeterministic_seeded in op.tags)
 
 
-def written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors that this call changes in place."""
+def written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """Returns the tensors that this call of a primitive op changes in place."""
     if facts(op).mixing == BATCH_NORM and len(args) > 5 and args[5] is True:
         return tensors_in(args[3:5])  # it updates the running statistics, undeclared
     return declared_writes(op, args, kwargs)
@@ -168,18 +181,18 @@ _OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE.split())}
 
 
 def op_name(func: Any) -> str:
-    """A property, such as `weight.T`, arrives as its getter or setter."""
+    """Returns the name of a function that a mode sees, or of a property such as `weight.T`."""
     name = getattr(func, "__name__", "")
     return str(func.__self__.__name__ if name in ("__get__", "__set__") else name)
 
 
 def assigns_data(func: Any, name: str) -> bool:
-    """Is this call `tensor.data = ...`?"""
+    """Returns whether this call is `tensor.data = ...`."""
     return name == "__set__" and func.__self__.__name__ == "data"
 
 
-def written_by_call(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """`written` for a call from Python, where torch's way of naming things tells."""
+def written_by_call(func: object, name: str, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """Returns the tensors that a call from Python changes in place, going by its name."""
     if overloads := overloads_of(func):
         return [tensor for op in overloads for tensor in written(op, args, kwargs)]
     if (
@@ -199,23 +212,23 @@ def written_by_call(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def read_by_call(name: str, operands: list[Tensor]) -> list[Tensor]:
-    """Without the one that only lends its shape or type, as in `ones_like` and `type_as`."""
+    """Returns the operands whose values are read. In `ones_like`, one only lends its shape."""
     if name.endswith("_like") or name.startswith("new_"):
         return operands[1:]
     return operands[:1] if name.endswith("_as") or name == "to" else operands
 
 
 def storage_of(tensor: Tensor) -> Any:
-    """What views of one tensor have in common. A tensor with no storage stands for itself."""
+    """Returns what all views of a tensor share. A tensor with no storage stands for itself."""
     try:
         return tensor.untyped_storage()
     except RuntimeError:
         return tensor
 
 
-def nodes_under(roots: Iterable[Any], enter: Callable[[Any], bool] = bool) -> set[Any]:
-    """The nodes that these lead to, by way of those that `enter` accepts."""
-    seen, waiting = set[Any](), list(roots)
+def nodes_under(roots: Iterable[Node | None], enter: Callable[[Node], bool] = bool) -> set[Node]:
+    """Returns the autograd nodes that the roots lead to, through those that `enter` accepts."""
+    seen, waiting = set[Node](), list(roots)
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen and enter(node):
             seen.add(node)
@@ -224,4 +237,5 @@ def nodes_under(roots: Iterable[Any], enter: Callable[[Any], bool] = bool) -> se
 
 
 def leaves_among(nodes: Iterable[Any]) -> list[Tensor]:
+    """Returns the tensors whose `.grad` these nodes add to."""
     return [node.variable for node in nodes if node.name().endswith("::AccumulateGrad")]

@@ -1,18 +1,20 @@
-"""Context managers for running a user's model and leaving no trace."""
+"""Context managers for running a user's model and leaving no trace.
+
+Each puts things back in a `finally`, so that an error or Ctrl+C leaves the model usable.
+"""
 
 import weakref
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab._internal.objects import Objects
+from sparsegrad_lab._internal.objects import ObjectSnapshot
 from sparsegrad_lab._internal.torch_private import (
     BUFFERS,
-    PARAMETERS,
     default_generators,
     gradient_hooks,
     without_dispatch_modes,
@@ -21,22 +23,29 @@ from sparsegrad_lab._internal.torch_private import (
 from sparsegrad_lab.batches import each_tensor, forward
 
 RandomState = dict[torch.Generator, bytearray]
+Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
 @contextmanager
-def replaced(table: MutableMapping[Any, Any], key: object, value: object) -> Iterator[None]:
+def replaced(table: MutableMapping[Key, Value], key: Key, value: Value) -> Iterator[None]:
     """Sets `table[key]` for a while. With `vars(module)`, this alters an attribute of a module."""
-    before = {key: table[key]} if key in table else {}
+    before = [table[key]] if key in table else []
     try:
         table[key] = value
         yield
     finally:
-        table.update(before) if before else table.pop(key, None)
+        if before:
+            table[key] = before[0]
+        else:
+            table.pop(key, None)
 
 
 def random_state(*generators: torch.Generator) -> RandomState:
-    """Of these generators, or else of every device's own."""
+    """Returns the states of these generators, or else of every device's default generator.
+
+    They are kept as bytes, because tensors would count towards the memory of a step.
+    """
     with without_function_modes(), without_dispatch_modes():
         return {g: bytearray(g.get_state().numpy()) for g in generators or default_generators()}
 
@@ -50,69 +59,71 @@ def set_random_state(states: RandomState) -> None:
 @contextmanager
 def private_rng(seed: int | None = None) -> Iterator[None]:
     """Random draws inside start from `seed`, if given, and leave the caller's stream alone."""
-    with ExitStack() as stack:
-        stack.callback(set_random_state, random_state())
+    before = random_state()
+    try:
         if seed is not None:
-            for generator in default_generators():
+            for generator in before:
                 generator.manual_seed(seed)
         yield
+    finally:
+        set_random_state(before)
 
 
 @contextmanager
 def mode(model: nn.Module, *, training: bool) -> Iterator[None]:
-    """Set training or evaluation mode, then give each submodule its own mode back."""
-    with ExitStack() as stack:
-        for module in reversed([*model.modules()]):  # so that parents go back first
-            stack.callback(_return_to_mode, module, module.training)
+    """Sets training or evaluation mode, and afterwards gives each submodule its own mode back."""
+    before = [(module, module.training) for module in model.modules()]
+    try:
         model.train(training)
         yield
+    finally:
+        for module, was_training in before:
+            if module.training != was_training:
+                module.train(was_training)  # which may do more than set the flag, as in loralib
+                module.training = was_training
 
 
-def _return_to_mode(module: nn.Module, training: bool) -> None:
-    """Through `train`, which may do more than set the flag: loralib's rewrites the weights."""
-    if module.training != training:
-        module.train(training)
-        module.training = training
-
-
-def _is_state(value: Any) -> bool:
+def _is_buffer(value: object) -> bool:
     return isinstance(value, Tensor) and not (nn.parameter.is_lazy(value) or value.requires_grad)
 
 
 @contextmanager
 def scratch_buffers(model: nn.Module) -> Iterator[None]:
-    """Let the model update copies of its buffers (batch norm's statistics, say)."""
-    copies: dict[Tensor, Tensor] = {}  # a buffer that two modules share stays one
+    """Inside, the model updates copies of its buffers, such as batch norm's statistics."""
+    copies: dict[Tensor, Tensor] = {}  # a buffer that two modules share stays one tensor
     with ExitStack() as stack:
         for module in model.modules():
             for table in (getattr(module, BUFFERS), vars(module)):  # some are not registered
                 for name, buffer in [*table.items()]:
-                    if _is_state(buffer):
+                    if _is_buffer(buffer):
                         if buffer not in copies:
                             copies[buffer] = buffer.clone()
                         stack.enter_context(replaced(table, name, copies[buffer]))
         yield
 
 
-def as_it_is_now(model: nn.Module) -> Objects:
-    objects = Objects()
+def as_it_is_now(model: nn.Module) -> ObjectSnapshot:
+    """Returns a snapshot of the attributes of all the model's modules."""
+    snapshot = ObjectSnapshot()
     for module in model.modules():
-        objects.note_module(module)
-    return objects
+        snapshot.record_module(module)
+    return snapshot
 
 
 @contextmanager
 def untouched(model: nn.Module) -> Iterator[None]:
-    """Whatever running the model does to its buffers, modes and attributes is forgotten."""
-    with ExitStack() as stack:
-        stack.callback(as_it_is_now(model).put_back)
-        stack.enter_context(scratch_buffers(model))
-        yield
+    """Whatever running the model inside does to its buffers, modes and attributes is undone."""
+    before = as_it_is_now(model)
+    try:
+        with scratch_buffers(model):
+            yield
+    finally:
+        before.restore()
 
 
 @contextmanager
 def dry_run(model: nn.Module) -> Iterator[None]:
-    """The model runs without gradients, and changes neither itself nor the random state."""
+    """Inside, the model runs without gradients, and changes neither itself nor the random state."""
     with untouched(model), private_rng(), torch.no_grad():
         yield
 
@@ -129,10 +140,9 @@ def gradients_set_aside(leaves: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
-def give_shapes(model: nn.Module, inputs: Any) -> None:
-    """Lazy layers make their weights in their first call, and that must not be forgotten."""
-    own = (getattr(m, kind).values() for m in model.modules() for kind in (PARAMETERS, BUFFERS))
-    if any(nn.parameter.is_lazy(tensor) for tensors in own for tensor in tensors):
+def give_shapes(model: nn.Module, inputs: object) -> None:
+    """Runs the model once if it has lazy layers, since a dry run would undo their new weights."""
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         with mode(model, training=False), torch.no_grad():
             forward(model, each_tensor(Tensor.clone, inputs))
 
@@ -145,15 +155,15 @@ class WeakIdDict(Generic[Value]):
     """
 
     def __init__(self) -> None:
-        self.entries: dict[int, tuple[Value, weakref.ref[Any]]] = {}
+        self.entries: dict[int, tuple[Value, weakref.ref[object]]] = {}
 
-    def __setitem__(self, key: Any, value: Value) -> None:
+    def __setitem__(self, key: object, value: Value) -> None:
         self.entries[id(key)] = value, weakref.ref(key, partial(self.entries.pop, id(key)))
 
-    def get(self, key: Any) -> Value | None:
+    def get(self, key: object) -> Value | None:
         return self.entries.get(id(key), (None,))[0]
 
-    def pop(self, key: Any) -> Value | None:
+    def pop(self, key: object) -> Value | None:
         return self.entries.pop(id(key), (None,))[0]
 
     def clear(self) -> None:

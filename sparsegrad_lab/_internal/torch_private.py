@@ -36,6 +36,7 @@ will_run = torch._C._will_engine_execute_node  # does this backward pass need th
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph  # during backward
 next_node_number = torch._C._autograd._get_sequence_nr  # autograd numbers each thread's nodes
 
+OpOverload = torch._ops.OpOverload  # the type of a primitive op, such as aten.add.Tensor
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of every kind
 PARAMETERS, BUFFERS = "_parameters", "_buffers"  # the attributes in which a module keeps those
 FORWARD_HOOKS = "_forward_hooks"
@@ -43,7 +44,7 @@ FORWARD_HOOKS = "_forward_hooks"
 _modules = nn.modules.module
 AROUND_MODULES: Any = _modules._global_forward_pre_hooks, _modules._global_forward_hooks
 AROUND_UPDATES: Any = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
-WITH_KEYWORDS: Any = _modules._global_forward_hooks_with_kwargs
+GLOBAL_HOOKS: Any = *AROUND_MODULES, _modules._global_forward_hooks_with_kwargs
 EVEN_AFTER_AN_ERROR: Any = _modules._global_forward_hooks_always_called
 FORWARDS = "forward", "_conv_forward"  # a subclass that overrides one computes in its own way
 
@@ -118,6 +119,14 @@ class FunctionMode(TorchFunctionMode):
             clear_frames(traceback)  # which lets torch finish putting the mode back
         if len(function_modes()) > self.modes_below:
             super().__exit__(kind, error, traceback)
+
+
+class TransparentMode(FunctionMode):
+    """A function mode that must not change results, so a checkpoint takes it off where it would.
+
+    In evaluation, torch may run a transformer layer as one fused op, which treats padding in
+    another way. It does not take that path under any function mode.
+    """
 
 
 class DispatchMode(TorchDispatchMode):
@@ -303,10 +312,6 @@ def leaf_subclass(cls: type, values: torch.Tensor) -> Any:
     return torch.Tensor._make_subclass(cls, values, True)
 
 
-def is_ours(hook: Any) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith("sparsegrad_lab.")
-
-
 def ops_are_watched() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
@@ -334,11 +339,6 @@ def in_dual_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def attention_kernels() -> list[Any]:
-    """Those that `sdpa_kernel` allows at present."""
-    return list(torch.nn.attention._cur_sdpa_kernel_backends())
-
-
 def started_gpus() -> list[torch.device]:
     """Those that are in use. Touching any other would start it."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
@@ -357,13 +357,6 @@ def parametrization_cache() -> list[dict[Any, Any]]:
     """The globals that `parametrize.cached` works by, if it is on."""
     parametrize = nn.utils.parametrize
     return [parametrize._cache, vars(parametrize)] if parametrize._cache_enabled else []
-
-
-def is_leaf(tensor: torch.Tensor) -> bool:
-    try:
-        return tensor.is_leaf
-    except RuntimeError:  # a view made under no_grad, of a weight that has changed since
-        return True
 
 
 def lazy_hook(module: Any, action: Callable[[], None]) -> tuple[Any, int, Callable[..., None]]:

@@ -237,10 +237,10 @@ def test_planning_never_holds_the_plain_step_s_memory():
     model.zero_grad()
     old = {t.untyped_storage().data_ptr() for t in (*model.parameters(), *inputs.values())}
 
-    class Count(sg._torch_private.DispatchMode):
+    class Count(sg._internal.torch_private.DispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **(kwargs or {}))
-            for t in sg._torch_private.tensors_in([result]):
+            for t in sg._internal.torch_private.tensors_in([result]):
                 is_new = type(t) is torch.Tensor and not t.is_meta
                 if is_new and (storage := t.untyped_storage()).data_ptr() not in old:
                     sizes[storage] = storage.nbytes()

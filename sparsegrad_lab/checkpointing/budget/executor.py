@@ -39,7 +39,7 @@ class Step:
 
     def __init__(self, stages: Sequence[Callable[[Tensor], Tensor]], schedule: Schedule) -> None:
         self.stages, self.actions = stages, schedule.actions
-        self.runs: dict[int, Run] = {}
+        self.runs: dict[int, Run[Tensor]] = {}
         self.stored: dict[int, tuple[Tensor, int]] = {}  # each with its version
         self.roots: dict[int, tuple[Tensor, int]] = {}  # those that no replay can make again
         self.position: int | None = None  # until the first sweep is over
@@ -65,7 +65,7 @@ class Step:
 
         step, node = weakref.ref(self), x.grad_fn
         self.runs[i] = Run(self.stages[i])
-        y, arguments = self.runs[i].first(partial(self.play_until, i), (x,), {})
+        y, arguments = self.runs[i].forward((x,), {}, partial(self.play_until, i))
         if i in self.stored and arguments:  # a copy, if the stage overwrote its input
             self.stored[i] = arguments[0].detach(), version(arguments[0])
         if y.grad_fn is not None and y.grad_fn is not node:
@@ -96,7 +96,7 @@ class Step:
             else:
                 in_hand = unchanged(*self.stored[i]) if i in self.stored else in_hand
                 if in_hand is not None:
-                    replay = self.runs[i].replay
-                    in_hand = replay([in_hand], fill=kind == "record", whole=True).detach()
+                    in_hand = self.runs[i].replay([in_hand], fill=kind == "record", to_the_end=True)
+                    in_hand = in_hand.detach()
             position += 1
         self.position = position

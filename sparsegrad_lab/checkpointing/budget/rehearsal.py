@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from sparsegrad_lab._internal.objects import Objects
+from sparsegrad_lab._internal.objects import ObjectSnapshot
 from sparsegrad_lab._internal.ops import nodes_under
 from sparsegrad_lab._internal.state import give_shapes, mode, untouched
 from sparsegrad_lab._internal.torch_private import BatchNorm, without_compiler
 from sparsegrad_lab.batches import arguments, count, each_tensor, own_loss, tensors
 from sparsegrad_lab.checkpointing.head.deferred import Deferring, Logits
-from sparsegrad_lab.checkpointing.replay.snapshot import Snapshot, watch, writable
+from sparsegrad_lab.checkpointing.replay.snapshot import Snapshot, writable_copy
 from sparsegrad_lab.meters.tracing import check_metered
 
 OutputLoss = Callable[[Any], Tensor]
@@ -103,7 +103,7 @@ class Rehearsal:
 
     def _watch(self, finder: Deferring, stack: ExitStack) -> None:
         """The first run is watched, so that whatever it changes can be rolled back."""
-        watch(stack, self.elsewhere, self.model)
+        stack.enter_context(self.elsewhere.capture(self.model))
         stack.enter_context(finder)
 
     @contextmanager
@@ -118,10 +118,10 @@ class Rehearsal:
             for module in (self.model, self.loss_fn):
                 if isinstance(module, nn.Module):
                     stack.enter_context(untouched(module))
-            given = Objects()  # such as a KV cache
-            given.note_arguments(arguments(self.example), lambda tensor: tensor)
-            stack.callback(given.put_back)
-            copies = {id(x): writable(x, x.requires_grad) for x in tensors(self.example)}
+            given = ObjectSnapshot()  # such as a KV cache
+            given.record_arguments(arguments(self.example), lambda tensor: tensor)
+            stack.callback(given.restore)
+            copies = {id(x): writable_copy(x, x.requires_grad) for x in tensors(self.example)}
             args, kwargs = arguments(each_tensor(lambda x: copies[id(x)], self.example))
             yield args, kwargs | keywords
 

@@ -19,7 +19,7 @@ from sparsegrad_lab.checkpointing.budget.executor import in_turn
 from sparsegrad_lab.checkpointing.budget.recording import FLOPS_PER_BYTE
 from sparsegrad_lab.checkpointing.budget.rehearsal import OutputLoss, Rehearsal
 from sparsegrad_lab.checkpointing.replay.checkpoint import Run, checkpoint
-from sparsegrad_lab.checkpointing.replay.snapshot import writable
+from sparsegrad_lab.checkpointing.replay.snapshot import writable_copy
 from sparsegrad_lab.checkpointing.schedule import Chain, Schedule, Stage, simulate, store_all
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import trace_memory
@@ -132,7 +132,7 @@ def _cuts(modules: Sequence[nn.Module], x: Tensor) -> tuple[set[int], set[int]]:
     """The modules that make a tensor of their own, and those whose input is later overwritten."""
     cuts, overwritten, fresh = set(), set[int](), False
     given: list[int] = []  # the modules that were given the memory that x has
-    x = writable(x, x.requires_grad)
+    x = writable_copy(x, x.requires_grad)
     for index, module in enumerate(modules):
         before, needed_grad = version(x), x.requires_grad
         y = _forgetting(Run(module), x)
@@ -154,8 +154,8 @@ def _cuts(modules: Sequence[nn.Module], x: Tensor) -> tuple[set[int], set[int]]:
     return cuts, overwritten
 
 
-def _forgetting(run: Run, x: Tensor) -> Any:
-    return run.first(lambda: None, (x,), {})[0]
+def _forgetting(run: Run[Any], x: Tensor) -> Any:
+    return run.forward((x,), {}, lambda: None)[0]
 
 
 class _Seed(torch.autograd.Function):
@@ -223,12 +223,13 @@ def _measure(block: Callable[[Tensor], Tensor], x: Tensor) -> tuple[_Measured, T
         inner=max(sum(event.bytes for event in events[:turn]) - keeps[1] * output, 0),
         keeps_input=keeps[0],
         keeps_output=keeps[1],
-        forward_peak=max(forgetting.peak_bytes - x.nbytes, record_peak * run.differentiates),
+        forward_peak=max(forgetting.peak_bytes - x.nbytes, record_peak * run.calls_autograd),
         record_peak=record_peak,
         backward_peak=max(live[turn:], default=0) + copied + LOSS_BYTES,
     )
     held = run.state_bytes()
-    state, lasting = held + x.nbytes * run.snapshot.arguments[0].overwritten, max(left - held, 0)
+    state = held + x.nbytes * run.snapshot.arguments[0].was_overwritten
+    lasting = max(left - held, 0)
     return _Measured(stage, gradients, state, lasting), results.pop().detach().requires_grad_()
 
 

@@ -1,286 +1,244 @@
 """A checkpoint whose gradients, buffers and random state are those of the plain run.
 
-Torch's own updates batch norm twice, replays spectral norm from the wrong vectors, misses a weight
-that changed before backward, and fails on an in-place first op. `replay` has none of those gaps,
-and all that is left to do here is to keep the arguments.
+The forward pass builds the ordinary autograd graph. But each time that an op saves a tensor for
+backward, a saved-tensor hook hands autograd an empty placeholder instead, and the tensor is freed.
+When backward first asks a placeholder for its tensor, the function is called again on the same
+arguments. This *replay* saves the same tensors in the same order, so the n-th one fills the n-th
+placeholder. Since the graph is the real one, `autograd.grad`, hooks and `retain_graph` all work.
 
-The one way in which tensors are forgotten and made again.
+So far this is the idea of torch's non-reentrant checkpoint. That one updates batch norm twice,
+replays spectral norm from the wrong vectors, misses a weight that changed before backward, and
+fails if the first op works in place. So we add two things:
 
-A `Run` calls a function and builds the ordinary autograd graph, but each tensor that is saved for
-backward gives way to an empty placeholder. A replay calls the function again, and fills them in
-the same order. Since the graph is the real one, `autograd.grad`, hooks and `retain_graph` work as
-usual. The idea is that of torch's non-reentrant checkpoint. We add a `Snapshot`, which makes the
-replay equal to the first run, and `checks` that it was.
+- A `Snapshot` of all that the forward pass depended on. The replay runs inside it, which makes
+  it equal to the forward pass and leaves the model unchanged.
+- A `ReplayCheck`, which compares the two, and raises `ReplayMismatch` if they still differ.
 
-Who keeps the arguments, and when a replay happens, is up to the owner: `checkpoint` or `executor`.
+`Run` does this for one call of a function. Who keeps the arguments, and when the replay happens,
+is up to its owner: `checkpoint` here, or a schedule in `budget/executor.py`.
 """
 
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import saved_tensors_hooks
 
-from sparsegrad_lab._internal.objects import Objects
-from sparsegrad_lab._internal.state import gradients_set_aside, replaced, scratch_buffers
+from sparsegrad_lab._internal.ops import Args, Kwargs
+from sparsegrad_lab._internal.state import replaced
 from sparsegrad_lab._internal.torch_private import (
     graph_is_retained,
     replays_run_to_the_end,
     uncompiled,
     version,
-    view_base,
     without_compiler,
-    without_dispatch_modes,
     without_function_modes,
 )
-from sparsegrad_lab.checkpointing.replay.checks import (
-    Digest,
-    OpLog,
-    ReplayMismatch,
-    differences,
-    digest,
-    place,
-)
-from sparsegrad_lab.checkpointing.replay.contexts import around_modules
-from sparsegrad_lab.checkpointing.replay.snapshot import Snapshot, Watcher, unchanged, watch
+from sparsegrad_lab.checkpointing.replay.checks import Digest, OpLog, ReplayCheck, ReplayMismatch
+from sparsegrad_lab.checkpointing.replay.snapshot import Snapshot, Watcher, unchanged
 
 Output = TypeVar("Output")
 
 
 @uncompiled
 def checkpoint(
-    fn: Callable[..., Output], /, *args: Any, verify: bool = False, **kwargs: Any
+    fn: Callable[..., Output], /, *args: object, verify: bool = False, **kwargs: object
 ) -> Output:
-    """`fn(*args, **kwargs)`, keeping only the arguments. Backward runs it again for the rest.
+    """Returns `fn(*args, **kwargs)`, and keeps only the arguments. Backward runs `fn` again.
 
-    A replay that differs from the first run raises `ReplayMismatch`. That is judged by every entry
-    that backward reads, up to rounding. `verify=True` compares every bit of every op, and is slow.
+    A replay that differs from the forward pass raises `ReplayMismatch`. That is judged by every
+    entry that backward reads, up to rounding. `verify=True` compares every bit that every op
+    reads, and is slow.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function or a module, got {fn!r:.80}")
     if not torch.is_grad_enabled():
         return fn(*args, **kwargs)
-    run, whole = Run(fn, verify=verify, forgets_again=True), replays_run_to_the_end()
-    output, arguments = run.first(
-        lambda: run.replay(saved.grad_fn.saved_tensors, whole=whole), args, kwargs
-    )
-    saved: Any = _Saved.apply(torch.empty(0, device="cpu", requires_grad=True), *arguments)
+    run, to_the_end = Run(fn, verify=verify, refills_each_time=True), replays_run_to_the_end()
+
+    def refill() -> None:
+        run.replay(holder.grad_fn.saved_tensors, to_the_end=to_the_end)
+
+    output, arguments = run.forward(args, kwargs, refill)
+    holder = _SaveArguments.apply(torch.empty(0, device="cpu", requires_grad=True), *arguments)
     return output
 
 
-class _Saved(torch.autograd.Function):
-    """Holds tensors the way autograd does, so an enclosing checkpoint can drop them in turn."""
+class _SaveArguments(torch.autograd.Function):
+    """Saves tensors as any op does, so that an enclosing checkpoint can forget them in turn.
+
+    Its backward never runs. The first argument is only there to make autograd build a node.
+    """
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, *tensors: Tensor) -> Tensor:
+    def forward(ctx: FunctionCtx, needs_a_gradient: Tensor, *tensors: Tensor) -> Tensor:
         ctx.save_for_backward(*tensors)
         return torch.empty(0, device="cpu")
 
 
 class _Placeholder:
-    """Autograd deletes it after the backward step that reads it, and its tensor goes with it."""
+    """Is what autograd keeps in place of a saved tensor.
 
-    saved: Any = None  # a tensor and its version, once a replay has supplied it
+    Autograd deletes it after the backward step that reads it, and so frees the replayed tensor.
+    """
 
-    def __init__(self, run: "Run", refill: Callable[[], object]) -> None:
+    filling: tuple[Tensor, int] | None = None  # the tensor and its version, after a replay
+
+    def __init__(self, run: "Run[Any]", refill: Callable[[], object]) -> None:
         self.run, self.refill = run, refill
 
     @uncompiled
-    def fetch(self) -> Tensor:
-        if self.saved is None:
-            self.run.replay_so_far() if self.run.watcher else self.refill()
-        tensor = unchanged(*self.saved)
-        if self.run.forgets_again and not self.run.watcher and graph_is_retained():
-            self.saved = None
+    def unpack(self) -> Tensor:
+        """Returns the saved tensor. If it is missing, a replay first fills all the placeholders."""
+        run = self.run
+        if self.filling is None:
+            run.replay_so_far() if run.in_forward else self.refill()
+        assert self.filling is not None
+        tensor = unchanged(*self.filling)
+        if run.refills_each_time and not run.in_forward and graph_is_retained():
+            self.filling = None
         return tensor
 
 
-class _Save(NamedTuple):
-    placeholder: weakref.ref[_Placeholder]
-    op: str | None
-    modules: tuple[nn.Module, ...]
-    # Otherwise it is an op's own aid: a mask, but maybe a workspace with unwritten parts.
-    has_meaning: bool
+class _StopReplay(Exception):
+    """Ends a replay after the last tensor that backward needs from it."""
 
 
-class _Enough(Exception):
-    """Ends a replay at the last tensor that is wanted of it."""
+class Run(Generic[Output]):
+    """One call of a function, whose saved tensors are forgotten by `forward` and made by `replay`.
 
-
-class Run:
-    """One call of a function. With `forgets_again`, a retained graph does not keep its tensors."""
+    Under `retain_graph=True` autograd keeps the placeholders. With `refills_each_time` they are
+    emptied once they have been read, so that the next backward pass replays again.
+    """
 
     def __init__(
-        self, function: Callable[..., Any], *, verify: bool = False, forgets_again: bool = False
+        self,
+        function: Callable[..., Output],
+        *,
+        verify: bool = False,
+        refills_each_time: bool = False,
     ) -> None:
-        self.function, self.forgets_again = function, forgets_again
-        self.snapshot, self.log = Snapshot(), OpLog() if verify else None
-        self.threads = torch.get_num_threads()  # with another number, sums round differently
-        self.saves: list[_Save] = []
-        self.digests: list[Digest] = []  # one for each save
-        self.returned: list[Digest] = []
-        self.watcher: Watcher | None = None  # during the first run
-        self.differentiates = False  # the function reads what it saved, by autograd.grad
+        self.function, self.refills_each_time = function, refills_each_time
+        self.snapshot, self.check = Snapshot(), ReplayCheck(function)
+        self.log = OpLog() if verify else None
+        self.placeholders: list[weakref.ref[_Placeholder]] = []  # in the order of saving
+        self.watcher: Watcher | None = None  # it is there while the forward pass runs
+        self.calls_autograd = False  # does the function itself read what it has saved?
 
-    def first(self, refill: Callable[[], object], args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """The result, and the tensors that `replay` needs. `refill()` has to call that."""
+    @property
+    def in_forward(self) -> bool:
+        return self.watcher is not None
+
+    def forward(
+        self, args: Args, kwargs: Kwargs, refill: Callable[[], object]
+    ) -> tuple[Output, list[Tensor]]:
+        """Returns the function's output, and the tensors that a replay needs as its arguments.
+
+        Backward calls `refill()` when it finds a placeholder empty, and that has to call `replay`.
+        """
 
         def pack(tensor: Tensor) -> _Placeholder:
-            placeholder, watcher = _Placeholder(self, refill), self.watcher
-            assert watcher is not None
             with without_function_modes():
-                has_meaning = tensor.requires_grad or watcher.knows(view_base(tensor))
-                self.digests.append(digest(tensor))
-            where = watcher.op, tuple(watcher.modules)
-            self.saves.append(_Save(weakref.ref(placeholder), *where, has_meaning))
+                is_workspace = watcher.may_be_a_workspace(tensor)
+                self.check.note_saved(tensor, watcher.op, watcher.modules, is_workspace)
+            placeholder = _Placeholder(self, refill)
+            self.placeholders.append(weakref.ref(placeholder))
             return placeholder
 
-        with ExitStack() as stack:
-            stack.callback(setattr, self, "watcher", None)
-            stack.enter_context(without_compiler())
-            self.watcher = watch(stack, self.snapshot, self.function, args, kwargs)
-            self.called, self.scripted = self.watcher.names, self.watcher.scripted
-            stack.enter_context(saved_tensors_hooks(pack, _Placeholder.fetch))
-            if self.log is not None:
-                stack.enter_context(self.log)
+        with (
+            without_compiler(),
+            self.snapshot.capture(self.function, args, kwargs) as watcher,
+            replaced(vars(self), "watcher", watcher),
+            saved_tensors_hooks(pack, _Placeholder.unpack),
+            self.log or nullcontext(),
+        ):
             output = self.function(*args, **kwargs)
-        self.returned = _digests_of(output, [])
-        if self.differentiates:
+        self.check.returned = self.check.digests_of(output)
+        if self.calls_autograd:
             self.forget()
-        if self.saves and self.snapshot.written_unseen():
+        if self.placeholders and self.snapshot.missed_a_write():
             raise ReplayMismatch(
                 "The function overwrote an argument inside TorchScript or an extension, where its "
                 "old values cannot be put aside for a replay. Let it clone that argument first."
             )
-        return output, self.snapshot.hand_over(with_graph="grad" in self.called)
+        return output, self.snapshot.release_arguments()
 
-    def state_bytes(self) -> int:
-        """What it holds for a replay, apart from the arguments."""
-        old = [known.old for known in self.snapshot.outside.values()]
-        held = [*old, *(each.sums for each in self.digests + self.returned)]
-        return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))
+    def replay(
+        self, arguments: Sequence[Tensor], *, fill: bool = True, to_the_end: bool = False
+    ) -> Output | None:
+        """Calls the function again, checks it, and with `fill` fills the placeholders.
 
-    def forget(self) -> None:
-        for save in self.saves:
-            if (placeholder := save.placeholder()) is not None:
-                placeholder.saved = None
-
-    def replay_so_far(self) -> None:
-        """The function calls autograd itself, so its first run has to wait for a replay."""
-        self.differentiates = True
-        with ExitStack() as stack:
-            stack.enter_context(replaced(vars(self.watcher), "is_on", False))
-            if self.log is not None:
-                stack.enter_context(replaced(vars(self.log), "paused", True))
-            self.replay([known.values("grad" in self.called) for known in self.snapshot.arguments])
-
-    def replay(self, arguments: list[Tensor], *, fill: bool = True, whole: bool = False) -> Any:
-        """Returns the function's result if `whole`. Otherwise it may end at the last save."""
-        unfinished, digests, found = self.watcher is not None, list[Digest](), list[Any]()
-        log = None if self.log is None or unfinished else OpLog(self.log.entries)
-        # What is saved may change afterwards: through `.data`, or as RReLU's noise is drawn.
-        changes_later = not self.called.isdisjoint((".data", "rrelu", "rrelu_"))
-        whole |= not unfinished and (log is not None or changes_later)
-        stopped: list[bool] = []
+        Returns the function's output with `to_the_end`. Otherwise the replay may stop at the last
+        tensor that it saves, and return None.
+        """
+        log = None if self.log is None or self.in_forward else OpLog(expected=self.log.entries)
+        if not self.in_forward and (log or self.snapshot.may_change_saved_tensors()):
+            to_the_end = True
+        digests: list[Digest] = []  # of the tensors that the replay has saved so far
+        fillings: list[tuple[_Placeholder, Tensor, int]] = []
+        has_stopped = False
 
         def pack(tensor: Tensor) -> Tensor | None:
-            if stopped:  # the function caught the exception
-                raise _Enough
-            tensor = redirect.copies.get(id(tensor), tensor)
-            with without_function_modes():
-                digests.append(digest(tensor, *self.digests[len(digests) : len(digests) + 1]))
-            kept = None
-            if fill or self.differentiates:  # as autograd does, it holds a leaf itself
-                kept = tensor if tensor.is_leaf else tensor.detach()
-            if fill and len(digests) <= len(self.saves):
-                wanted = self.saves[len(digests) - 1].placeholder() is not None
-                found.append((kept, version(tensor)) if wanted else None)
-            is_last = len(digests) == len(self.saves) and not whole
-            if is_last and (not self._compare(digests) or unfinished):
-                stopped.append(True)
-                raise _Enough
-            return kept if self.differentiates else None
+            nonlocal has_stopped
+            if has_stopped:  # the function has caught the exception
+                raise _StopReplay
+            tensor, n = copies.get(id(tensor), tensor), len(digests)
+            digests.append(self.check.digest_again(n, tensor))
+            # As autograd does, we keep a leaf itself, and any other tensor without its graph.
+            kept = tensor if tensor.is_leaf else tensor.detach()
+            if fill and n < len(self.placeholders) and (waiting := self.placeholders[n]()):
+                fillings.append((waiting, kept, version(tensor)))
+            if n + 1 == len(self.placeholders) and not to_the_end:
+                # If a workspace differs, the replay goes on, and its output has to decide.
+                has_stopped = not self.check.compare_saved(digests) or self.in_forward
+                if has_stopped:
+                    raise _StopReplay
+            return kept if self.calls_autograd else None
 
         output = None
-        with ExitStack() as stack:
-            stack.enter_context(without_compiler())
-            if torch.get_num_threads() != self.threads:
-                stack.callback(torch.set_num_threads, torch.get_num_threads())
-                torch.set_num_threads(self.threads)
-            args, kwargs, redirect = self.snapshot.rewind(stack, arguments)
-            for module in self.scripted:
-                stack.enter_context(scratch_buffers(module))
-            if "backward" in self.called:  # which must not add to a `.grad` twice
-                stack.enter_context(gradients_set_aside(self.snapshot.leaves()))
-            if redirect.copies:
-                stack.enter_context(redirect)
-                around_modules(stack)
-            stack.enter_context(saved_tensors_hooks(pack, lambda tensor: tensor))
-            if log is not None:
-                stack.enter_context(log)
+        with (
+            without_compiler(),
+            self.snapshot.restored(arguments) as (args, kwargs, copies),
+            saved_tensors_hooks(pack, lambda tensor: tensor),
+            log or nullcontext(),
+        ):
             try:
                 output = self.function(*args, **kwargs)
-                # The output is read now, before the objects in it are put back.
-                returned = _digests_of(output, self.returned)
+                returned = self.check.digests_of(output)  # before the objects in it are put back
             except (ReplayMismatch, MemoryError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
-                if not stopped:
-                    self._compare(digests)
-                    raise ReplayMismatch(
-                        f"The replay failed near {self._place(len(digests))}, with {error!r}."
-                    ) from error
+                if not has_stopped:
+                    raise self.check.explain_failure(digests, error) from error
         if log is not None:
             log.finish()
-        if not stopped:
-            self._compare_ends(digests, returned)
-        for save, saved in zip(self.saves, found, strict=False):
-            if (placeholder := save.placeholder()) is not None:
-                placeholder.saved = saved
-        found.clear()
+        if not has_stopped:
+            self.check.compare_all(digests, returned)
+        for placeholder, tensor, seen in fillings:
+            placeholder.filling = tensor, seen
+        fillings.clear()
         return output
 
-    def _place(self, i: int) -> str:
-        if not self.saves:
-            return getattr(self.function, "__name__", type(self.function).__name__)
-        save = self.saves[min(i, len(self.saves) - 1)]
-        return place(save.op, save.modules)
+    def replay_so_far(self) -> None:
+        """Replays the part that has run, for a function that calls autograd in its forward pass."""
+        self.calls_autograd = True
+        with ExitStack() as stack:
+            for mode in filter(None, (self.watcher, self.log)):  # this is no part of that pass
+                stack.enter_context(replaced(vars(mode), "is_paused", True))
+            self.replay(self.snapshot.argument_values())
 
-    def _compare(self, digests: list[Digest]) -> list[int]:
-        """Raises on a sure difference. Returns those on which the function's result must decide."""
-        with without_function_modes(), without_dispatch_modes():
-            doubts = list(differences(self.digests, digests))
-        for i in doubts:
-            if digests[i][:2] != self.digests[i][:2]:
-                raise ReplayMismatch(
-                    f"The replay saved {digests[i]} where {self._place(i)} saved {self.digests[i]}."
-                )
-            if self.saves[i].has_meaning:
-                raise ReplayMismatch(f"The replay gave {self._place(i)} other values.")
-        return doubts
+    def forget(self) -> None:
+        """Empties the placeholders."""
+        for reference in self.placeholders:
+            if placeholder := reference():
+                placeholder.filling = None
 
-    def _compare_ends(self, digests: list[Digest], returned: list[Digest]) -> None:
-        doubts = self._compare(digests)
-        if len(digests) != len(self.saves):
-            raise ReplayMismatch(
-                f"The replay saved {len(digests)} tensors for backward, and the first run "
-                f"{len(self.saves)}. They part at {self._place(len(digests))}."
-            )
-        with without_function_modes(), without_dispatch_modes():
-            wrong = differences(self.digests + self.returned, digests + returned)
-            same = len(returned) == len(self.returned) and all(i < len(digests) for i in wrong)
-        if not same or (doubts and not returned):
-            where = self._place(doubts[0] if doubts else len(digests))
-            raise ReplayMismatch(f"The replay returned other values, from {where} on.")
-
-
-def _digests_of(output: Any, first: list[Digest]) -> list[Digest]:
-    """The digests of the output's tensors that take part in the gradient."""
-    tensors: list[Tensor] = []
-    with without_function_modes():
-        Objects().note_arguments(output, tensors.append)
-        tensors = [tensor for tensor in tensors if tensor.requires_grad]
-        return [digest(tensor, *first[i : i + 1]) for i, tensor in enumerate(tensors)]
+    def state_bytes(self) -> int:
+        """Returns the bytes of the tensors that it holds for a replay, without the arguments."""
+        old_values = [external.old_values for external in self.snapshot.external.values()]
+        sums = [each.sums for each in self.check.saved + self.check.returned]
+        return sum(tensor.nbytes for tensor in old_values + sums if isinstance(tensor, Tensor))

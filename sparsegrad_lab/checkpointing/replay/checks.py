@@ -1,44 +1,49 @@
-"""Is a replay the same as its first run? A quick check that is always on, and a thorough one.
+"""Is a replay the same as its forward pass? There is a quick check, and a thorough one.
 
-The quick one takes a `Digest` of each tensor that is saved for backward or returned. The gradient
-depends on the replay through those tensors alone, so other differences do no harm. A digest is a
-list of weighted sums, and every entry of the tensor is in one of them. Unlike a hash, it moves only
-a little if a kernel rounds in another way. The thorough check, `verify=True`, compares every bit
-that every op reads.
+The quick one, `ReplayCheck`, is always on. It takes a `Digest` of each tensor that is saved for
+backward or returned. The gradient depends on the replay through those tensors alone, so other
+differences do no harm. A digest is a list of weighted sums, and every entry of the tensor is in
+one of them. Unlike a hash, it moves only a little if a kernel rounds in another way.
+
+The thorough one, `OpLog`, is what `verify=True` turns on. It compares every bit that an op reads.
 """
 
 import ctypes
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor, nn
 
-from sparsegrad_lab._internal.ops import facts, written
+from sparsegrad_lab._internal.objects import tensors_inside
+from sparsegrad_lab._internal.ops import Args, Kwargs, facts, written
 from sparsegrad_lab._internal.torch_private import (
     DispatchMode,
+    OpOverload,
     has_plain_memory,
     sparse_parts,
     tensors_in,
     without_autocast,
     without_dispatch_modes,
+    without_function_modes,
 )
 
-FOLD = 256  # the most entries in one sum of a digest
+MAX_PER_SUM = 256  # the most entries in one sum of a digest
 SMALL = 2048  # a tensor of up to this many entries is its own digest, which is quicker
 PIECE = 2**20  # the most entries that are copied at once
 HUGE = 1e8  # a sum this large would hide what its ordinary entries do
 
-# Memory of any length. `tensor.numpy()` would forbid resizing the tensor for good.
+# This lets NumPy read any memory. `tensor.numpy()` would forbid resizing the tensor for good.
 _MEMORY: Any = ctypes.c_char * 2**48
 
 
 class ReplayMismatch(RuntimeError):
-    """A checkpoint's replay differed from its first run, so its gradients would be wrong."""
+    """A checkpoint's replay differed from its forward pass, so its gradients would be wrong."""
 
     def __str__(self) -> str:
         return (
@@ -49,16 +54,101 @@ class ReplayMismatch(RuntimeError):
         )
 
 
+Sums = np.ndarray | Tensor  # an array on a CPU, and a tensor on a GPU, which reading would stall
+
+
 class Digest(NamedTuple):
-    shape: Any
+    """A short summary of a tensor, which changes if any one of its entries does."""
+
+    shape: torch.Size | None
     dtype: torch.dtype
-    sums: Any = None  # an array on a CPU; elsewhere a tensor, since reading it would stall the GPU
-    pattern: Any = None  # the same, of a sparse tensor's indices
-    order: tuple[int, ...] = ()  # in which its dimensions were read
-    fold: int = 1  # entries in each sum
+    sums: Sums | None = None  # a tensor whose values cannot be read has none
+    index_sums: Sums | None = None  # the sums of a sparse tensor's indices
+    order: tuple[int, ...] = ()  # the order in which its dimensions were read
+    per_sum: int = 1  # the number of entries in each sum
 
     def __str__(self) -> str:
         return f"a {self.dtype} tensor of shape {self.shape and tuple(self.shape)}"
+
+
+class _Origin(NamedTuple):
+    """Says where a tensor was saved."""
+
+    op: str | None
+    modules: tuple[nn.Module, ...]  # those that were running, the outermost first
+    is_workspace: bool  # it may be an op's scratch space, whose unwritten parts hold anything
+
+
+class ReplayCheck:
+    """The digests of one forward pass, with which its replays are compared."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self.name = getattr(function, "__name__", type(function).__name__)
+        self.saved: list[Digest] = []
+        self.origins: list[_Origin] = []  # one for each saved tensor
+        self.returned: list[Digest] = []
+
+    def note_saved(
+        self, tensor: Tensor, op: str | None, modules: Sequence[nn.Module], is_workspace: bool
+    ) -> None:
+        self.saved.append(digest(tensor))
+        self.origins.append(_Origin(op, tuple(modules), is_workspace))
+
+    def digest_again(self, n: int, tensor: Tensor) -> Digest:
+        """Returns the digest of the n-th tensor that a replay saves."""
+        with without_function_modes():
+            return digest(tensor, *self.saved[n : n + 1])
+
+    def digests_of(self, output: object) -> list[Digest]:
+        """Returns the digests of the tensors in an output that take part in the gradient."""
+        with without_function_modes():
+            tensors = [tensor for tensor in tensors_inside(output) if tensor.requires_grad]
+            return [digest(tensor, *self.returned[n : n + 1]) for n, tensor in enumerate(tensors)]
+
+    def compare_saved(self, saved: list[Digest]) -> list[int]:
+        """Raises if a saved tensor differs. Returns the numbers of the workspaces that differ."""
+        with without_function_modes(), without_dispatch_modes():
+            different = list(_differences(self.saved, saved))
+        for n in different:
+            if saved[n][:2] != self.saved[n][:2]:  # the shape or the dtype
+                raise ReplayMismatch(
+                    f"The replay saved {saved[n]} where {self._place(n)} saved {self.saved[n]}."
+                )
+            if not self.origins[n].is_workspace:
+                raise ReplayMismatch(f"The replay gave {self._place(n)} other values.")
+        return different
+
+    def compare_all(self, saved: list[Digest], returned: list[Digest]) -> None:
+        """Raises unless a finished replay has saved and returned what the forward pass did."""
+        workspaces, count = self.compare_saved(saved), len(saved)
+        if count != len(self.saved):
+            raise ReplayMismatch(
+                f"The replay saved {count} tensors for backward, and the first run "
+                f"{len(self.saved)}. They part at {self._place(count)}."
+            )
+        with without_function_modes(), without_dispatch_modes():
+            different = list(_differences(self.saved + self.returned, saved + returned))
+        is_equal = len(returned) == len(self.returned) and all(n < count for n in different)
+        # A workspace that differs is excused only by an output that does not.
+        if not is_equal or (workspaces and not returned):
+            place = self._place(workspaces[0] if workspaces else count)
+            raise ReplayMismatch(f"The replay returned other values, from {place} on.")
+
+    def explain_failure(self, saved: list[Digest], error: Exception) -> ReplayMismatch:
+        """Returns the error for a replay that raised. An earlier difference is raised instead."""
+        self.compare_saved(saved)
+        return ReplayMismatch(f"The replay failed near {self._place(len(saved))}, with {error!r}.")
+
+    def _place(self, n: int) -> str:
+        """Returns where the n-th tensor was saved, in words such as "gelu in GELU 'mlp.1'"."""
+        if not self.origins:
+            return self.name
+        op, modules, _ = self.origins[min(n, len(self.origins) - 1)]
+        op = op or "a custom or scripted function"
+        if not modules:
+            return op
+        name = next((name for name, each in modules[0].named_modules() if each is modules[-1]), "")
+        return f"{op} in {type(modules[-1]).__name__}" + (f" {name!r}" if name else "")
 
 
 def digest(tensor: Tensor, first: Digest | None = None) -> Digest:
@@ -67,99 +157,110 @@ def digest(tensor: Tensor, first: Digest | None = None) -> Digest:
         with without_dispatch_modes():
             if parts := type(tensor) in (Tensor, nn.Parameter) and sparse_parts(tensor.detach()):
                 values, indices = (digest(part.contiguous()) for part in parts)
-                return values._replace(shape=tensor.shape, pattern=indices.sums, order=())
+                return values._replace(shape=tensor.shape, index_sums=indices.sums, order=())
         return Digest(None if tensor.is_nested else tensor.shape, tensor.dtype)
     shape, dtype = tensor.shape, tensor.dtype
     if 0 in shape or not (address := tensor.data_ptr()):
         return Digest(shape, dtype)
-    order, fold, is_ready = _layout(shape, tensor.stride())
+    order, per_sum, is_ready = _layout(shape, tensor.stride())
     if first is not None and first.shape == shape and first.order != order:
         order, is_ready = first.order, False
     if is_ready and dtype == torch.float32 and tensor.is_cpu:  # the usual case needs no copy
-        sums = _sums(np.frombuffer(_MEMORY.from_address(address), np.float32, shape.numel()), fold)
+        sums = _sums(
+            np.frombuffer(_MEMORY.from_address(address), np.float32, shape.numel()), per_sum
+        )
         if sums is not None:
-            return Digest(shape, dtype, sums, None, order, fold)
+            return Digest(shape, dtype, sums, None, order, per_sum)
     with without_dispatch_modes(), without_autocast():
         x = tensor.detach().permute(order)
         x = torch.view_as_real(x.resolve_conj()) if dtype.is_complex else x
-        each = [_sums_of_a_copy(piece, fold) for piece in _pieces(x, fold)]
+        each = [_sums_of_a_copy(piece, per_sum) for piece in _pieces(x, per_sum)]
         return Digest(
-            shape, dtype, np.hstack(each) if x.is_cpu else torch.cat(each), None, order, fold
+            shape, dtype, np.hstack(each) if x.is_cpu else torch.cat(each), None, order, per_sum
         )
 
 
 @lru_cache(1024)
 def _layout(shape: torch.Size, strides: tuple[int, ...]) -> tuple[tuple[int, ...], int, bool]:
-    """Returns the order of the dimensions in memory, the number of entries in each sum, and
-    whether the memory can be summed as it lies, with no gaps and no entries left over.
+    """Returns how to read a tensor for its digest.
+
+    That is the order of its dimensions in memory, the number of entries in each sum, and whether
+    the memory can be summed as it lies, with no gaps and no entries left over.
     """
     order = tuple(sorted(range(len(shape)), key=strides.__getitem__, reverse=True))
     count, has_gaps = 1, False
     for dim in reversed(order):
         has_gaps |= shape[dim] > 1 and strides[dim] != count
         count *= shape[dim]
-    fold = 1 if count <= SMALL else min(FOLD, 1 << (count // 128).bit_length())
-    return order, fold, not (has_gaps or count % fold)
+    per_sum = 1 if count <= SMALL else min(MAX_PER_SUM, 1 << (count // 128).bit_length())
+    return order, per_sum, not (has_gaps or count % per_sum)
 
 
-def _pieces(x: Tensor, fold: int) -> list[Tensor]:
-    """Splits x into small pieces, so that the entries of one sum stay together if they can."""
+def _pieces(x: Tensor, per_sum: int) -> list[Tensor]:
+    """Returns x in small pieces, which keep the entries of one sum together if they can."""
     if x.numel() <= PIECE:
         return [x]
     row = x.numel() // len(x)
-    if row > PIECE and not row % fold:
-        return [piece for part in x for piece in _pieces(part, fold)]
-    step = fold // math.gcd(row, fold)
+    if row > PIECE and not row % per_sum:
+        return [piece for part in x for piece in _pieces(part, per_sum)]
+    step = per_sum // math.gcd(row, per_sum)
     return [*x.split(max(PIECE // row // step, 1) * step)]
 
 
 @cache
-def _weights(fold: int, dtype: Any) -> np.ndarray:
-    """Unequal weights show an entry that moves. With few digits, they keep integers exact."""
-    i = np.arange(fold)[:, None]
-    return ((-1.0) ** i * (0.5 + i * 157 % FOLD / (2 * FOLD))).astype(dtype)
+def _weights(per_sum: int, dtype: DTypeLike) -> np.ndarray:
+    """Returns the weights of one sum, as a column.
+
+    They are unequal, so that an entry that moves shows. They have few digits, so that sums of
+    integers are exact.
+    """
+    i = np.arange(per_sum)[:, None]
+    return ((-1.0) ** i * (0.5 + i * 157 % MAX_PER_SUM / (2 * MAX_PER_SUM))).astype(dtype)
 
 
-def _sums(values: np.ndarray, fold: int, limit: float = HUGE) -> np.ndarray | None:
+def _sums(values: np.ndarray, per_sum: int, limit: float = HUGE) -> np.ndarray | None:
     """Returns the weighted sums, or None if their norm is not below the limit."""
-    if fold == 1:
+    if per_sum == 1:
         return values.copy()
     # One small product for each sum. A large one would start threads that fight with torch's.
     with np.errstate(all="ignore"):
-        sums = (values.reshape(-1, 1, fold) @ _weights(fold, values.dtype)).ravel()
+        sums = (values.reshape(-1, 1, per_sum) @ _weights(per_sum, values.dtype)).ravel()
         return sums if sums.dot(sums) < limit**2 else None
 
 
-def _sums_of_a_copy(x: Tensor, fold: int) -> Any:
+def _sums_of_a_copy(x: Tensor, per_sum: int) -> Any:
+    """Returns the sums of a tensor that has gaps, another dtype or huge values, or is on a GPU."""
     is_narrow = x.dtype.itemsize <= 4 if x.is_floating_point() else x.dtype == torch.bool
     dtype, count = np.float32 if is_narrow else np.float64, x.numel()
-    weights = torch.from_numpy(_weights(fold, dtype)).to(x.device, non_blocking=True)
+    weights = torch.from_numpy(_weights(per_sum, dtype)).to(x.device, non_blocking=True)
 
     def empty() -> Tensor:  # NumPy's memory takes nothing from a budget
-        size = count + -count % fold
+        size = count + -count % per_sum
         return torch.from_numpy(np.empty(size, dtype)) if x.is_cpu else weights.new_empty(size)
 
     values = empty()
     values[count:] = 0
     values[:count].view(x.shape).copy_(x)
     limit = HUGE if x.is_floating_point() else math.inf
-    if x.is_cpu and (sums := _sums(values.numpy(), fold, limit)) is not None:
+    if x.is_cpu and (sums := _sums(values.numpy(), per_sum, limit)) is not None:
         return sums
     if x.is_floating_point():  # infinities and huge numbers, as in a mask, count by their logarithm
-        huge = torch.hardshrink(values.nan_to_num_(1e33, 1e36, -1e36), HUGE / FOLD, out=empty())
+        huge = torch.hardshrink(
+            values.nan_to_num_(1e33, 1e36, -1e36), HUGE / MAX_PER_SUM, out=empty()
+        )
         values.sub_(huge).add_(huge.asinh_(), alpha=0.01)
     return (
-        _sums(values.numpy(), fold, math.inf)
+        _sums(values.numpy(), per_sum, math.inf)
         if x.is_cpu
-        else (values.view(-1, fold) @ weights).ravel()
+        else (values.view(-1, per_sum) @ weights).ravel()
     )
 
 
-def differences(first: list[Digest], again: list[Digest]) -> Iterator[int]:
-    """Where the two lists differ by more than a kernel that sums in another order explains."""
-    rounded = False
+def _differences(first: list[Digest], again: list[Digest]) -> Iterator[int]:
+    """Yields each index at which the lists differ by more than rounding can explain."""
+    rounded = False  # has an earlier tensor been rounded in another way?
     for i, (a, b) in enumerate(zip(first, again, strict=False)):
-        if a[:2] != b[:2] or not _identical(a.pattern, b.pattern):
+        if a[:2] != b[:2] or not _identical(a.index_sums, b.index_sums):
             yield i
         elif a.sums is None or b.sums is None or _identical(a.sums, b.sums):
             continue
@@ -170,7 +271,7 @@ def differences(first: list[Digest], again: list[Digest]) -> Iterator[int]:
             errors = _errors(a, b)
             # Where most sums are equal to the last bit, one entry alone is held to that limit.
             is_noisy = rounded or np.count_nonzero(errors) > len(errors) / 4
-            most = limit * (8 if is_noisy else 2 / a.fold**0.5)
+            most = limit * (8 if is_noisy else 2 / a.per_sum**0.5)
             if np.mean(errors**2) > limit**2 or errors.max() > most:
                 yield i
             rounded = True
@@ -178,7 +279,7 @@ def differences(first: list[Digest], again: list[Digest]) -> Iterator[int]:
             yield i  # but after rounding, the odd maximum or mask may fall the other way
 
 
-def _identical(a: Any, b: Any) -> bool:
+def _identical(a: Sums | None, b: Sums | None) -> bool:
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return a.tobytes() == b.tobytes()
     return torch.equal(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a is b
@@ -196,26 +297,19 @@ def _errors(first: Digest, again: Digest) -> np.ndarray:
     return np.minimum(abs(a - b), scale) / scale
 
 
-def place(op: str | None, modules: tuple[nn.Module, ...]) -> str:
-    """Such as "gelu in GELU 'mlp.1'"."""
-    op = op or "a custom or scripted function"
-    if not modules:
-        return op
-    name = next((n for n, module in modules[0].named_modules() if module is modules[-1]), "")
-    return f"{op} in {type(modules[-1]).__name__}" + (f" {name!r}" if name else "")
-
-
 class OpLog(DispatchMode):
-    """Writes down each op with a checksum of what it reads, or compares with such a log."""
+    """Writes down each op with a checksum of what it reads, or compares each with `expected`."""
 
     def __init__(self, expected: list[tuple[str, int]] | None = None) -> None:
         super().__init__()
         self.entries: list[tuple[str, int]] = []
-        self.expected, self.paused = None if expected is None else iter(expected), False
+        self.expected, self.is_paused = None if expected is None else iter(expected), False
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
-        if not self.paused and (entry := _fingerprint(op, args, kwargs)):
+        if not self.is_paused and (entry := _fingerprint(op, args, kwargs)):
             if self.expected is None:
                 self.entries.append(entry)
             elif (first := next(self.expected, ("nothing more", 0))) != entry:
@@ -228,15 +322,13 @@ class OpLog(DispatchMode):
             raise ReplayMismatch("The replay ran fewer ops than the forward pass.")
 
 
-def _fingerprint(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, int] | None:
-    """An op's name and a checksum of what it reads. Equal inputs all along mean an equal run."""
+def _fingerprint(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[str, int] | None:
+    """Returns an op's name and a checksum of its inputs. If all are equal, so is the run."""
     about = facts(op)
     if op.is_view or about.copies:
         return None  # autocast caches casts; whatever reads these next is checked anyway
     # Memory that is about to be filled, or that only lends its shape, may hold anything.
-    skipped = written(op, args, kwargs)
-    if about.shape_only:
-        skipped = [args[0]]
+    skipped = [args[0]] if about.shape_only else written(op, args, kwargs)
     constants = [a for a in (*args, *kwargs.values()) if isinstance(a, int | float | str)]
     checksum = zlib.crc32(repr(constants).encode())
     for tensor in tensors_in((args, *kwargs.values())):

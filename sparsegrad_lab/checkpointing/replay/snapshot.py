@@ -1,48 +1,59 @@
-"""What one run of a function depended on, so that a second can be the same and change nothing.
+"""What a forward pass depended on, so that its replay can be the same and change nothing.
 
 A function's result can depend on more than its arguments, and it can change more than its result.
-So the first run is followed by a `watcher`, and whatever a replay will need is put aside:
+So a `Watcher` follows the forward pass, and puts aside in a `Snapshot` what a replay will need:
 
-    it is given an object, or calls a module   what they hold: a cache, a mode, hooks (`_objects`)
-    it draws random numbers                    the generators' states
-    it writes to a tensor from outside         the old values: batch norm's statistics, spectral
-                                               norm's vectors, the input of an in-place ReLU
-    it only reads such a tensor                its version, so that a later change is an error
+    if the function                          the snapshot has
+    is given an object, or calls a module    what they hold: a cache, a mode, hooks
+    draws random numbers                     the states of the generators
+    writes to an external tensor             the old values: batch norm's statistics, spectral
+                                             norm's vectors, the input of an in-place ReLU
+    only reads an external tensor            its version, so that a later change is an error
 
-A replay works on copies of the old values, so the model is updated once.
+An *external* tensor is one that existed before the function was called. A replay is handed copies
+of the old values, so the model is updated only once.
 
-Watching a first run call by call, to fill its `Snapshot`.
-
-We watch calls from Python, such as `F.linear`, and go by their names to tell what they write to.
-Watching the primitive ops inside them would be surer, but that alone adds 15% to a small step.
+The watcher is a torch function mode. It sees calls from Python, such as `F.linear`, and tells from
+their names what they write to. A dispatch mode would see the primitive ops inside them, which is
+surer, but that alone adds 15% to a small step.
 """
 
+import threading
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from sparsegrad_lab._internal import torch_private as private
-from sparsegrad_lab._internal.objects import Objects, StandIn, thaw
-from sparsegrad_lab._internal.ops import read_by_call, storage_of, written_by_call
-from sparsegrad_lab._internal.state import random_state, replaced, set_random_state
-from sparsegrad_lab._internal.torch_private import tensors_in, version, without_function_modes
-from sparsegrad_lab.checkpointing.replay.contexts import (
-    Interceptor,
-    Redirect,
-    Surroundings,
-    around_modules,
-    takes_a_fast_path,
+from sparsegrad_lab._internal.objects import ObjectSnapshot, StandIn, rebuild
+from sparsegrad_lab._internal.ops import Args, Kwargs, read_by_call, storage_of, written_by_call
+from sparsegrad_lab._internal.state import (
+    gradients_set_aside,
+    random_state,
+    replaced,
+    scratch_buffers,
+    set_random_state,
 )
+from sparsegrad_lab._internal.torch_private import (
+    TransparentMode,
+    tensors_in,
+    version,
+    without_function_modes,
+)
+from sparsegrad_lab.checkpointing.replay.contexts import Contexts
 
 
 def unchanged(tensor: Tensor, seen: int) -> Tensor:
-    """Autograd's own check, which it skips for whatever passes through saved-tensor hooks."""
+    """Returns the tensor, and raises if it was changed in place since its version was `seen`.
+
+    Autograd makes this check itself, but not for what passes through saved-tensor hooks.
+    """
     if version(tensor) == seen:
         return tensor
     raise RuntimeError(
@@ -52,291 +63,425 @@ def unchanged(tensor: Tensor, seen: int) -> Tensor:
     )
 
 
-def writable(values: Tensor, requires_grad: bool) -> Tensor:
-    """A copy that is not a leaf, since autograd forbids in-place ops on those."""
+def writable_copy(values: Tensor, requires_grad: bool) -> Tensor:
+    """Returns a copy that is not a leaf, since autograd forbids in-place ops on those."""
     with torch.enable_grad():
         return values.detach().requires_grad_(requires_grad).clone()
 
 
-class Outside(StandIn):
-    """A tensor that was there before the run, as it was then."""
+def _is_leaf(tensor: Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # a view, made under no_grad, of a weight that has changed since
+        return True
 
-    old: Any = None  # its values, if the run wrote to it
-    kept: Any = None  # if a replay is given a stand-in for it: its values, until `hand_over`
-    tangent: Any = None  # in forward-mode differentiation
-    attributes: Any = None
-    read = overwritten = replaced = False
+
+class External(StandIn):
+    """What is known about a tensor that existed before the forward pass.
+
+    Most, such as weights, are only referred to weakly, and a replay finds them where they are. An
+    argument, or an activation that a module has kept, is *held*: the snapshot keeps its values,
+    and gives a replay a new tensor with those.
+    """
+
+    is_held = was_read = False
+    held: Tensor | None = None
+    old_values: Tensor | None = None  # a copy, if the forward pass has written to it
+    was_overwritten = False
+    tangent: Tensor | None = None  # in forward-mode differentiation
+    attributes: dict[str, object] | None = None
 
     def __init__(self, tensor: Tensor) -> None:
         self.original, self.version = weakref.ref(tensor), version(tensor)
-        self.needs_grad, self.is_leaf = tensor.requires_grad, private.is_leaf(tensor)
+        self.requires_grad, self.is_leaf = tensor.requires_grad, _is_leaf(tensor)
 
-    def values(self, with_graph: bool = False) -> Tensor:
-        if self.overwritten:
-            return self.old
-        if with_graph and self.read and self.tangent is None:
-            return self.kept
-        if self.read:
-            return self.kept.detach()
-        with (
-            without_function_modes()
-        ):  # it only came along in some object, so its version does not matter
-            return self.kept.data
+    def hold(self, tensor: Tensor) -> None:
+        self.is_held, self.held, self.attributes = True, tensor, dict(vars(tensor))
+        if (tangent := forward_ad.unpack_dual(tensor).tangent) is not None:
+            self.tangent = tangent.detach().requires_grad_(tangent.requires_grad)
 
-    def make(self, values: Tensor) -> None:
-        if self.overwritten:
-            tensor = values.clone() if self.is_leaf else writable(values, self.needs_grad)
+    def values(self, with_graph: bool) -> Tensor:
+        """Returns the values that a held tensor had when the forward pass began."""
+        if self.old_values is not None:
+            return self.old_values
+        assert self.held is not None
+        if self.was_read:
+            return self.held if with_graph and self.tangent is None else self.held.detach()
+        # It only came along in some object. `.data` has a version of its own, so it may change.
+        with without_function_modes():
+            return self.held.data
+
+    def for_replay(self, values: Tensor) -> Tensor:
+        """Returns a tensor with these values that is like the original in all else."""
+        if self.was_overwritten:
+            tensor = values.clone() if self.is_leaf else writable_copy(values, self.requires_grad)
         else:
             tensor = values if values.requires_grad else values.detach()
-        tensor.requires_grad_(self.needs_grad or tensor.requires_grad)
+        tensor.requires_grad_(self.requires_grad or tensor.requires_grad)
         if self.tangent is not None:
             tensor = forward_ad.make_dual(tensor, self.tangent)
         vars(tensor).update(self.attributes or ())
-        self.tensor = tensor
+        return tensor
 
 
 class Snapshot:
-    """`begin` with a call, `hand_over` its arguments to be kept, and `rewind` for a replay."""
+    """The state that one call of a function began with.
+
+    The forward pass runs inside `capture`, and each replay inside `restored`. In between, the
+    arguments are kept by whoever took them with `release_arguments`.
+    """
 
     def __init__(self) -> None:
-        self.outside: dict[int, Outside] = {}  # by the tensor's id
-        self.arguments: list[Outside] = []
-        self.results: list[Outside] = []  # of earlier work, which some module has kept
-        self.objects, self.surroundings = Objects(), Surroundings()
-        self.random = random_state()
+        self.external: dict[int, External] = {}  # by the tensor's id
+        self.arguments: list[External] = []
+        self.activations: list[External] = []  # results of earlier work, which a module has kept
+        self.objects, self.contexts, self.random = ObjectSnapshot(), Contexts(), random_state()
+        self.called: set[str] = set()  # names of torch functions, and of attributes as in ".data"
+        self.scripted: list[nn.Module] = []  # TorchScript modules, which cannot be watched
 
-    def begin(self, stack: ExitStack, function: Any, args: Any = (), kwargs: Any = None) -> None:
-        kwargs = kwargs or {}
-        self.objects.hold = self._hold_result
-        stack.callback(self.objects.close)
-        with without_function_modes():
-            self.call = self.objects.note_arguments((args, kwargs), self._hold_argument)
-            self.objects.note_callable(function)
-            for cache in private.parametrization_cache():
-                self.objects.note_callable(cache)
-            for value in (*args, *kwargs.values()):
-                if isinstance(value, Tensor):  # even if it is only read out of our sight
-                    self.see(value).read = True
+    @contextmanager
+    def capture(
+        self, function: Callable[..., object], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Iterator["Watcher"]:
+        """Records what the call of `function` that is made inside depends on."""
+        kwargs, watcher = kwargs or {}, Watcher(self)
+        self.objects.on_tensor = self._hold_activation
+        try:
+            with without_function_modes():
+                self.call = self.objects.record_arguments((args, kwargs), self._hold_argument)
+                for each in (function, *private.parametrization_cache()):
+                    self.objects.record_callable(each)
+                for value in (*args, *kwargs.values()):
+                    if isinstance(value, Tensor):  # it may be read where the watcher cannot see
+                        self.add(value).was_read = True
+            with watcher, _module_hooks(watcher):
+                yield watcher
+        finally:
+            self.objects.finish()
 
-    def find(self, tensor: Tensor) -> Outside | None:
-        known = self.outside.get(id(tensor))
-        return known if known is not None and known.original() is tensor else None
+    def find(self, tensor: Tensor) -> External | None:
+        """Returns the entry of an external tensor. An id alone may be that of a dead tensor."""
+        external = self.external.get(id(tensor))
+        return external if external is not None and external.original() is tensor else None
 
-    def see(self, tensor: Tensor) -> Outside:
-        if (known := self.find(tensor)) is None:
-            known = self.outside[id(tensor)] = Outside(tensor)
-        return known
+    def add(self, tensor: Tensor) -> External:
+        """Returns the entry of an external tensor, and makes one if there is none."""
+        if (external := self.find(tensor)) is None:
+            external = self.external[id(tensor)] = External(tensor)
+        return external
 
-    def _hold(self, tensor: Tensor, among: list[Outside]) -> Outside:
-        """A tensor that is met twice stays one: attention, for one, tests `query is key`."""
-        if not (known := self.see(tensor)).replaced:
-            known.replaced, known.kept, known.attributes = True, tensor, dict(vars(tensor))
-            if (tangent := forward_ad.unpack_dual(tensor).tangent) is not None:
-                known.tangent = tangent.detach().requires_grad_(tangent.requires_grad)
-            among.append(known)
-        return known
+    def _hold(self, tensor: Tensor, among: list[External]) -> External:
+        # A tensor that is met twice stays one tensor. Attention, for one, tests `query is key`.
+        if not (external := self.add(tensor)).is_held:
+            external.hold(tensor)
+            among.append(external)
+        return external
 
-    def _hold_argument(self, tensor: Tensor) -> Any:
-        """A weight, expanded ones included, must reach the replay as itself."""
-        is_special = type(tensor) is not Tensor and tensor.requires_grad and tensor.is_leaf
-        if is_special or isinstance(tensor, nn.Parameter) or tensor.is_inference():
+    def _hold_argument(self, tensor: Tensor) -> Tensor | External:
+        """A weight has to reach the replay as itself, and so has one that is of a subclass."""
+        is_weight = type(tensor) is not Tensor and tensor.requires_grad and tensor.is_leaf
+        if is_weight or isinstance(tensor, nn.Parameter) or tensor.is_inference():
             return tensor
         return self._hold(tensor, self.arguments)
 
-    def _hold_result(self, tensor: Tensor) -> Any:
-        """A result kept from the last step must not keep that step's graph alive."""
-        return tensor if private.is_leaf(tensor) else self._hold(tensor, self.results)
+    def _hold_activation(self, tensor: Tensor) -> Tensor | External:
+        """An activation from the last step is held, or it would keep that step's graph alive."""
+        return tensor if _is_leaf(tensor) else self._hold(tensor, self.activations)
 
-    def preserve(self, target: Tensor) -> None:
-        """It is about to be written to, and with it every tensor on the same memory."""
+    def copy_before_writing(self, target: Tensor) -> None:
+        """Puts aside the values of every external tensor that shares the target's memory."""
         storage = storage_of(target)
-        for known in self.outside.values():
-            tensor = None if known.overwritten else known.original()
+        for external in self.external.values():
+            tensor = None if external.was_overwritten else external.original()
             if tensor is not None and storage_of(tensor) is storage:
-                known.overwritten, known.old = True, tensor.detach().clone()
+                external.was_overwritten, external.old_values = True, tensor.detach().clone()
 
-    def hand_over(self, with_graph: bool) -> list[Tensor]:
-        """What the arguments held. From here on the snapshot keeps none of them.
-
-        A function that takes gradients may need to know how its tensors depend on each other.
-        """
-        for known in self.results:
-            known.kept = known.values(with_graph)
-        values = [known.values(with_graph) for known in self.arguments]
-        for known in self.arguments:
-            known.kept = known.old = None
-        self.outside = {key: k for key, k in self.outside.items() if k.original() is not None}
-        return values
-
-    def written_unseen(self) -> bool:
+    def missed_a_write(self) -> bool:
+        """Returns whether an argument was changed by something that the watcher could not see."""
         return any(
-            known.read and not known.overwritten and version(known.kept) != known.version
-            for known in self.arguments
+            version(each.held) != each.version
+            for each in self.arguments
+            if each.held is not None and each.was_read and not each.was_overwritten
         )
 
+    def may_change_saved_tensors(self) -> bool:
+        """Returns whether the function may write to a tensor after saving it, unknown to autograd.
+
+        That can happen through `.data`, and when RReLU draws its noise.
+        """
+        return not self.called.isdisjoint((".data", "rrelu", "rrelu_"))
+
+    def argument_values(self) -> list[Tensor]:
+        """Returns the tensors among the arguments, with the values that they had at first.
+
+        A function that takes gradients may need to know how they depend on each other, so then
+        they keep their graph.
+        """
+        return [each.values(with_graph="grad" in self.called) for each in self.arguments]
+
+    def release_arguments(self) -> list[Tensor]:
+        """Returns `argument_values()`, and from then on keeps none of them."""
+        for each in self.activations:
+            each.held = each.values(with_graph="grad" in self.called)
+        values = self.argument_values()
+        for each in self.arguments:
+            each.held = each.old_values = None
+        self.external = {key: e for key, e in self.external.items() if e.original() is not None}
+        return values
+
     def roll_back(self) -> None:
-        """Undo, for good, what the run did to tensors and generators."""
+        """Undoes, for good, what the forward pass did to tensors and generators."""
         set_random_state(self.random)
-        for known in self.outside.values():
-            if known.overwritten and (tensor := known.original()) is not None:
-                if tensor.shape == known.old.shape:
-                    tensor.data.copy_(known.old)
+        for each in self.external.values():
+            if each.old_values is not None and (tensor := each.original()) is not None:
+                if tensor.shape == each.old_values.shape:
+                    tensor.data.copy_(each.old_values)
                 else:
-                    tensor.data = known.old
+                    tensor.data = each.old_values
 
-    def rewind(self, stack: ExitStack, arguments: list[Tensor]) -> tuple[Any, Any, Redirect]:
-        """Set everything up as it was. Returns args, kwargs and the copies that are in use."""
-        self.surroundings.restore(stack)
-        given = dict(zip(self.arguments, arguments, strict=False))
-        for known in self.results:
-            given[known] = known.values(with_graph=True)
-            if known.read and not known.overwritten:
-                unchanged(known.kept, known.version)
-        redirect = Redirect()
-        for known in self.outside.values():
-            if (tensor := known.original()) is not None and not known.replaced:
-                if known.overwritten:
-                    given[known] = known.old
-                else:
-                    self._check(stack, known, tensor)
-        stack.callback(_let_go, [*given])
-        for known, values in given.items():
-            known.make(values)
-            if known.overwritten and (tensor := known.original()) is not None:
-                redirect.copies[id(tensor)] = known.tensor
-        self.objects.visit(stack)
-        stack.callback(set_random_state, random_state(*self.random))
-        set_random_state(self.random)
-        args, kwargs = thaw(self.call)
-        return args, kwargs, redirect
+    @contextmanager
+    def restored(
+        self, arguments: Sequence[Tensor]
+    ) -> Iterator[tuple[Args, Kwargs, dict[int, Tensor]]]:
+        """Inside, all is as when the forward pass began, and no change outlasts the block.
 
-    def leaves(self) -> list[Tensor]:
-        tensors = (known.original() for known in self.outside.values())
-        return [tensor for tensor in tensors if tensor is not None and tensor.is_leaf]
+        It gives the args and kwargs for a replay, and the copies that stand for the tensors that
+        the function writes to, by the id of the original.
+        """
+        with self.contexts.restored(), ExitStack() as stack:
+            copies: dict[int, Tensor] = {}
+            for external, values in self._values_for_replay(arguments).items():
+                stack.callback(setattr, external, "tensor", None)
+                external.tensor = external.for_replay(values)
+                if external.was_overwritten and (original := external.original()) is not None:
+                    copies[id(original)] = external.tensor
+            for leaf in self._frozen_or_thawed_since():
+                stack.callback(leaf.requires_grad_, leaf.requires_grad)
+                leaf.requires_grad_(not leaf.requires_grad)
+            stack.enter_context(self.objects.restored())
+            stack.callback(set_random_state, random_state(*self.random))
+            set_random_state(self.random)
+            args, kwargs = rebuild(self.call)
+            for module in self.scripted:
+                stack.enter_context(scratch_buffers(module))
+            if "backward" in self.called:  # which must not add to a `.grad` twice
+                tensors = (each.original() for each in self.external.values())
+                leaves = [tensor for tensor in tensors if tensor is not None and tensor.is_leaf]
+                stack.enter_context(gradients_set_aside(leaves))
+            if copies:
+                stack.enter_context(_UseCopies(copies))
+                stack.enter_context(_module_hooks())
+            yield args, kwargs, copies
 
-    def _check(self, stack: ExitStack, known: Outside, tensor: Tensor) -> None:
+    def _values_for_replay(self, arguments: Sequence[Tensor]) -> dict[External, Tensor]:
+        """Returns the first values of each tensor that a replay is given a stand-in for.
+
+        Raises if any other tensor that the forward pass read has been changed since.
+        """
+        values = dict(zip(self.arguments, arguments, strict=False))
+        for each in self.activations:
+            values[each] = each.values(with_graph=True)
+            if each.held is not None and each.was_read and not each.was_overwritten:
+                unchanged(each.held, each.version)
         with without_function_modes():
-            unchanged(tensor, known.version)
-            if tensor.requires_grad != known.needs_grad and tensor.is_leaf:  # frozen since, say
-                stack.callback(tensor.requires_grad_, tensor.requires_grad)
-                tensor.requires_grad_(known.needs_grad)
+            for each in self.external.values():
+                if not each.is_held and (tensor := each.original()) is not None:
+                    if each.old_values is not None:
+                        values[each] = each.old_values
+                    else:
+                        unchanged(tensor, each.version)
+        return values
+
+    def _frozen_or_thawed_since(self) -> list[Tensor]:
+        """Returns the weights whose `requires_grad` is no longer what the forward pass saw."""
+        with without_function_modes():
+            return [
+                tensor
+                for each in self.external.values()
+                if not (each.is_held or each.was_overwritten)
+                and (tensor := each.original()) is not None
+                and tensor.requires_grad != each.requires_grad
+                and tensor.is_leaf
+            ]
 
 
-def _let_go(stand_ins: list[Outside]) -> None:
-    for known in stand_ins:
-        known.tensor = None
+def _takes_the_fused_path(module: nn.Module) -> bool:
+    """Returns whether torch may run this module as one fused op, if no function mode is on."""
+    may_be_fused = nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention
+    return (
+        isinstance(module, may_be_fused)
+        and not module.training
+        and not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
+    )
 
 
-def watch(
-    stack: ExitStack, snapshot: Snapshot, function: Callable[..., Any], *call: Any
-) -> "Watcher":
-    """Until `stack` ends it. `call` is the function's args and kwargs, if a replay needs them."""
-    snapshot.begin(stack, function, *call)
-    watcher = Watcher(snapshot)
-    stack.callback(setattr, watcher, "is_on", False)
-    stack.enter_context(watcher)
-    around_modules(stack, watcher.enter, watcher.leave)
-    return watcher
+@contextmanager
+def _module_hooks(watcher: "Watcher | None" = None) -> Iterator[None]:
+    """Tells the watcher of each module that this thread calls, and keeps the fused path open."""
+    thread = threading.get_ident()
+    taken_off: list[tuple[nn.Module, TransparentMode]] = []
+
+    def before(module: nn.Module, inputs: Args) -> None:
+        if threading.get_ident() != thread:
+            return
+        if watcher is not None:
+            watcher.enter_module(module, inputs)
+        for mode in private.function_modes()[::-1] if _takes_the_fused_path(module) else ():
+            if not isinstance(mode, TransparentMode):
+                break
+            taken_off.append((module, mode))
+            mode.__exit__(None, None, None)
+
+    def after(module: nn.Module, inputs: Args, output: object) -> None:
+        if threading.get_ident() != thread:
+            return
+        while taken_off and taken_off[-1][0] is module:
+            taken_off.pop()[1].__enter__()
+        if watcher is not None:
+            watcher.leave_module(module)
+
+    try:
+        with register_module_forward_pre_hook(before), register_module_forward_hook(after):
+            yield
+    finally:
+        while taken_off:  # an error has passed over `after`
+            taken_off.pop()[1].__enter__()
 
 
-class Watcher(Interceptor):
-    """Sees each call of a module or of a torch function in the first run."""
+class Watcher(TransparentMode):
+    """Sees each call of a module or of a torch function in a forward pass, and fills a snapshot."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()
-        self.snapshot = snapshot
-        self.is_on = True
-        self.made: dict[int, tuple[weakref.ref[Tensor], str]] = {}  # each with its maker's name
-        self.modules: list[nn.Module] = []  # those being called, outermost first
-        self.scripted: list[nn.Module] = []
-        self.names: set[str] = set()  # of all the functions called, and as ".data" of attributes
-        self.op: str | None = None  # the one being called, and its tensors
-        self.operands: list[Tensor] = []
+        self.snapshot, self.is_paused = snapshot, False
+        # By id: each tensor that the forward pass has made, and the function that made it.
+        self.made: dict[int, tuple[weakref.ref[Tensor], str]] = {}
+        self.modules: list[nn.Module] = []  # those that are running, the outermost first
+        self.op: str | None = None  # the torch function that is running
+        self.operands: list[Tensor] = []  # and its tensors
 
-    def enter(self, module: nn.Module, inputs: Any) -> None:
-        if not self.is_on:
-            return
-        self.modules.append(module)
-        with without_function_modes():
-            self.snapshot.objects.note_module(module)
-        if takes_a_fast_path(module):  # with no watching
-            self._see([*tensors_in(inputs), *module.parameters()])
-        elif isinstance(module, torch.jit.ScriptModule):  # its calls cannot be seen
-            self.scripted.append(module)
-            self._before_writing(tensors_in(inputs))
-        elif isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
-            self._skip_initialisation(module)
-
-    def leave(self, module: nn.Module) -> None:
-        if self.is_on and module in self.modules:
-            while self.modules.pop() is not module:
-                pass
-
-    def _skip_initialisation(self, module: Any) -> None:
-        """A replay finds the weights made, and only has to pass over their random numbers."""
-        initialise, objects = module.initialize_parameters, self.snapshot.objects
-
-        def once(*args: Any, **kwargs: Any) -> None:
-            vars(module).pop("initialize_parameters", None)
-            with without_function_modes(), private.without_dispatch_modes():
-                initialise(*args, **kwargs)
-                state = random_state()
-                with ExitStack() as stack:
-                    stack.enter_context(
-                        replaced(*private.lazy_hook(module, lambda: set_random_state(state)))
-                    )
-                    objects.note_again(module)
-
-        module.initialize_parameters = once
-
-    def knows(self, memory: Tensor) -> bool:
-        """Was it handed to this call, there before the run, or computed for a custom Function?"""
-        given = (private.view_base(operand) for operand in self.operands)
-        if any(memory is base for base in given) or self.snapshot.find(memory) is not None:
-            return True
-        return self.op is None and self._is_made(memory) and "empty" not in self.made[id(memory)][1]
-
-    def _is_made(self, tensor: Tensor) -> bool:
-        return id(tensor) in self.made and self.made[id(tensor)][0]() is tensor
-
-    def _see(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors:
-            if not self._is_made(tensor):
-                with without_function_modes():
-                    if not nn.parameter.is_lazy(tensor):
-                        self.snapshot.see(tensor).read = True
-
-    def _before_writing(self, targets: list[Tensor]) -> None:
-        self._see(targets)
-        with without_function_modes():
-            for target in targets:
-                self.snapshot.preserve(target)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
-        if not self.is_on:
+        if self.is_paused:
             return func(*args, **kwargs)
-        given, name = (*args, *kwargs.values()), getattr(func, "__name__", "a function")
-        operands = tensors_in(given)
+        snapshot, given = self.snapshot, (*args, *kwargs.values())
+        name, operands = getattr(func, "__name__", "a function"), tensors_in(given)
+        is_attribute = name in ("__get__", "__set__")
+        snapshot.called.add(f".{func.__self__.__name__}" if is_attribute else name)
+
+        # Before the call, put aside whatever it is about to change.
         if targets := written_by_call(func, name, args, kwargs):
-            self._before_writing(targets)
+            self._note_writes(targets)
         elif name in ("requires_grad_", "__set__"):
-            self._see(operands)
+            self._note_reads(operands)
         for value in given:
-            if type(value) is torch.Generator and value not in self.snapshot.random:
-                self.snapshot.random = random_state(value) | self.snapshot.random
-        self.names.add(f".{func.__self__.__name__}" if name in ("__get__", "__set__") else name)
+            if type(value) is torch.Generator and value not in snapshot.random:
+                snapshot.random = random_state(value) | snapshot.random
+
         self.op, self.operands = name, operands
         try:
             result = func(*args, **kwargs)
         finally:
             self.op, self.operands = None, []
-        if (results := tensors_in([result])) or targets:  # and not just its shape, say
-            self._see(read_by_call(name, operands))
+
+        # A call that neither makes nor changes a tensor has only asked for a shape, or the like.
+        if (results := tensors_in([result])) or targets:
+            self._note_reads(read_by_call(name, operands))
             for tensor in results:
-                if not self._is_made(tensor) and self.snapshot.find(tensor) is None:
+                if not self._was_made_here(tensor) and snapshot.find(tensor) is None:
                     self.made[id(tensor)] = weakref.ref(tensor), name
-        elif name.startswith("register_") and operands and not self._is_made(operands[0]):
-            for hooks in private.gradient_hooks(operands[0]):  # to which a replay must not add
-                self.snapshot.objects.note_callable(hooks)
+        elif name.startswith("register_") and operands and not self._was_made_here(operands[0]):
+            for hooks in private.gradient_hooks(operands[0]):  # a replay must not add the hook too
+                snapshot.objects.record_callable(hooks)
         return result
+
+    def _was_made_here(self, tensor: Tensor) -> bool:
+        return id(tensor) in self.made and self.made[id(tensor)][0]() is tensor
+
+    def _note_reads(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if not self._was_made_here(tensor):
+                with without_function_modes():
+                    if not nn.parameter.is_lazy(tensor):
+                        self.snapshot.add(tensor).was_read = True
+
+    def _note_writes(self, targets: list[Tensor]) -> None:
+        self._note_reads(targets)
+        with without_function_modes():
+            for target in targets:
+                self.snapshot.copy_before_writing(target)
+
+    def may_be_a_workspace(self, saved: Tensor) -> bool:
+        """Returns whether a saved tensor may be an op's own scratch space, with unwritten parts.
+
+        It is not if it needs a gradient, if the op was handed it, if it is external, or if it was
+        computed in the open for a custom autograd Function.
+        """
+        base = private.view_base(saved)
+        if saved.requires_grad or self.snapshot.find(base) is not None:
+            return False
+        if self.op is not None:
+            return not any(base is private.view_base(operand) for operand in self.operands)
+        return not self._was_made_here(base) or "empty" in self.made[id(base)][1]
+
+    def enter_module(self, module: nn.Module, inputs: Args) -> None:
+        """Records a module before it runs."""
+        if self.is_paused:
+            return
+        self.modules.append(module)
+        with without_function_modes():
+            self.snapshot.objects.record_module(module)
+        if _takes_the_fused_path(module):  # its calls will not be seen, and it only reads
+            self._note_reads([*tensors_in(inputs), *module.parameters()])
+        elif isinstance(module, torch.jit.ScriptModule):  # nor will these, and it may write
+            self.snapshot.scripted.append(module)
+            self._note_writes(tensors_in(inputs))
+        elif isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+            self._record_after_initialization(module)
+
+    def leave_module(self, module: nn.Module) -> None:
+        """Notes that it has returned, and with it any inner module that raised an error."""
+        if not self.is_paused and module in self.modules:
+            while self.modules.pop() is not module:
+                pass
+
+    def _record_after_initialization(self, module: Any) -> None:
+        """Records a lazy module again, once it has made its weights.
+
+        A replay then finds the weights there, and only has to skip the random numbers they took.
+        """
+        initialize, objects = module.initialize_parameters, self.snapshot.objects
+
+        def initialize_and_record(*args: object, **kwargs: object) -> None:
+            vars(module).pop("initialize_parameters", None)
+            with without_function_modes(), private.without_dispatch_modes():
+                initialize(*args, **kwargs)
+                state = random_state()
+                with replaced(*private.lazy_hook(module, lambda: set_random_state(state))):
+                    objects.record_again(module)
+
+        module.initialize_parameters = initialize_and_record
+
+
+class _UseCopies(TransparentMode):
+    """Hands every torch function a copy in place of each tensor that a replay would write to."""
+
+    def __init__(self, copies: dict[int, Tensor]) -> None:
+        super().__init__()
+        self.copies = copies  # by the id of the original
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        result = func(*self._with_copies(args), **self._with_copies(kwargs or {}))
+        # After `count += 1`, the name `count` must still mean the original.
+        return args[0] if args and result is self.copies.get(id(args[0]), self) else result
+
+    def _with_copies(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._with_copies, value))
+        if type(value) is dict:
+            return {key: self._with_copies(item) for key, item in value.items()}
+        return self.copies.get(id(value), value)
