@@ -1,27 +1,22 @@
 """A linear layer that stores, and multiplies, only the blocks of its layout."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
+from torch.types import Device
 
-from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal import checks, torch_private
 from sparsegrad_lab._internal.layers import OwnProducts, check_features, copy_of
-from sparsegrad_lab._internal.torch_private import (
-    CustomState,
-    outside_transforms,
-    uncompiled,
-    version,
-)
+from sparsegrad_lab._internal.torch_private import CustomState, uncompiled, version
 from sparsegrad_lab.blocksparse import layouts
-from sparsegrad_lab.blocksparse.function import linear
-from sparsegrad_lab.blocksparse.products import Blocks
+from sparsegrad_lab.blocksparse.products import Blocks, Gate, linear
 
 
 class BlockSparseLinear(CustomState, OwnProducts):
-    """(*, in_blocks × block_size) to (*, out_blocks × block_size).
+    """A linear layer from (*, in_blocks × block_size) to (*, out_blocks × block_size).
 
     `layout` is boolean (out_blocks, in_blocks). `weight` is (blocks, b, b): the layout's blocks row
     by row, each (out, in). With `gated=True` there is a learnable `gate` of (blocks,), at first all
@@ -31,14 +26,15 @@ class BlockSparseLinear(CustomState, OwnProducts):
     layout: Tensor
     bias: nn.Parameter | None
     gate: nn.Parameter | None
+    _tables: tuple[Blocks, Tensor | None, int]  # with the buffer and the version that they are of
 
     def __init__(
         self,
-        layout: Any,
+        layout: Tensor | ArrayLike,
         block_size: int,
         bias: bool = True,
         gated: bool = False,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
@@ -57,17 +53,18 @@ class BlockSparseLinear(CustomState, OwnProducts):
         self.reset_parameters()
 
     def _adopt(self, blocks: Blocks) -> None:
+        """Makes this the layout, on the weight's device."""
         self.register_buffer("layout", torch.tensor(blocks.layout, device=self.weight.device))
-        self._tables: tuple[Blocks, Any, int] = blocks, self.layout, version(self.layout)
+        self._tables = blocks, self.layout, version(self.layout)
 
     @property
     def blocks(self) -> Blocks:
-        """The lookup tables. They follow the buffer, which DistributedDataParallel overwrites."""
+        """Returns the lookup tables. They follow `layout`, which DistributedDataParallel writes."""
         blocks, layout, seen = self._tables
         # A version can miss a change, but reading the buffer would stall any other device.
         stale = self.layout.is_cpu or layout is not self.layout or version(layout) != seen
         if stale and not self.layout.is_meta:
-            with outside_transforms():
+            with torch_private.outside_transforms():
                 values = self.layout.numpy(force=True)
             blocks = blocks if np.array_equal(values, blocks.layout) else Blocks(values)
             self._tables = blocks, self.layout, version(self.layout)
@@ -75,7 +72,7 @@ class BlockSparseLinear(CustomState, OwnProducts):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """nn.Linear's distribution, by each output's real fan-in: the blocks in its row."""
+        """Draws from nn.Linear's distribution. An output's fan-in counts the blocks in its row."""
         rows = torch.tensor(self.blocks.by_row.target, device=self.weight.device)
         in_row = torch.tensor(self.blocks.layout.sum(1).clip(1), device=self.weight.device)
         bound = (in_row * self.block_size).float().rsqrt()
@@ -87,17 +84,18 @@ class BlockSparseLinear(CustomState, OwnProducts):
 
     @uncompiled  # the compiler would trade the kernels for slower code
     def forward(self, input: Tensor, gate: Tensor | None = None) -> Tensor:
-        """A `gate` of (blocks,) is used for this call in place of the layer's own."""
+        """Returns the output. A `gate` of (blocks,) is used in place of the layer's own."""
         return linear(*self.operands(input, gate))
 
-    def operands(self, input: Tensor, gate: Tensor | None = None) -> tuple[Any, ...]:
-        """What `linear` needs, checked."""
+    def operands(
+        self, input: Tensor, gate: Gate = None
+    ) -> tuple[Blocks, Tensor, Tensor, Gate, Tensor | None]:
+        """Returns the arguments for `linear`, after checking that they fit each other."""
         check_features(input, "in_features", self.in_features)
         blocks, weight, bias, b = self.blocks, self.weight, self.bias, self.block_size
         outputs, inputs = (b * n for n in blocks.layout.shape)
-        if (weight.shape, inputs) != ((len(blocks), b, b), self.in_features) or (
-            bias is not None and bias.shape != (outputs,)
-        ):
+        bias_fits = bias is None or bias.shape == (outputs,)
+        if weight.shape != (len(blocks), b, b) or inputs != self.in_features or not bias_fits:
             raise ValueError(
                 f"a layout of shape {blocks.layout.shape} with {len(blocks)} blocks needs a weight "
                 f"of {len(blocks), b, b} and a bias of ({outputs},), got a weight of "
@@ -105,22 +103,20 @@ class BlockSparseLinear(CustomState, OwnProducts):
             )
         return blocks, input, weight, self._gate(gate, weight), bias
 
-    def _gate(self, given: Tensor | None, weight: Tensor) -> Tensor | None:
+    def _gate(self, given: Gate, weight: Tensor) -> Gate:
+        """Returns the given gate, or else the layer's own, after checking it."""
         gate, count = self.gate if given is None else given, len(weight)
-        if gate is not None and not (
-            isinstance(gate, Tensor) and gate.shape == (count,) and gate.device == weight.device
-        ):
-            got = (
-                f"{tuple(gate.shape)} on {gate.device}" if isinstance(gate, Tensor) else repr(gate)
-            )
-            raise ValueError(
-                f"gate must be a tensor of shape ({count},) on {weight.device}, "
-                f"one value for each block, got {got:.80}"
-            )
-        return gate
+        is_tensor = isinstance(gate, Tensor)
+        if gate is None or (is_tensor and gate.shape == (count,) and gate.device == weight.device):
+            return gate
+        got = f"{tuple(gate.shape)} on {gate.device}" if is_tensor else repr(gate)
+        raise ValueError(
+            f"gate must be a tensor of shape ({count},) on {weight.device}, "
+            f"one value for each block, got {got:.80}"
+        )
 
     def to_dense(self, gate: Tensor | None = None) -> Tensor:
-        """The (out, in) matrix that the layer multiplies by, gates included. Differentiable."""
+        """Returns the layer's (out, in) matrix, gates included. It can be differentiated."""
         weight, table, b = self.weight, self.blocks.by_row, self.block_size
         gate = self._gate(gate, weight)
         values = weight if gate is None else weight * gate[:, None, None].to(weight)
@@ -134,10 +130,13 @@ class BlockSparseLinear(CustomState, OwnProducts):
         block_size: int,
         density: float | None = None,
         *,
-        layout: Any = None,
+        layout: Tensor | ArrayLike | None = None,
         gated: bool = False,
     ) -> "BlockSparseLinear":
-        """A copy of its largest `density` of blocks, of `layout`, or else of all non-zero ones."""
+        """Returns a layer with a copy of some of the blocks of `linear`.
+
+        Those are the largest `density` of them, or those of `layout`, or else all non-zero ones.
+        """
         grid = layouts.blocks_of(linear, block_size).detach()
         if density is not None and layout is not None:
             raise ValueError(
@@ -169,16 +168,15 @@ class BlockSparseLinear(CustomState, OwnProducts):
     def _on_load(
         self,
         load: Callable[[], None],
-        state: dict[str, Any],
+        state: dict[str, Tensor],
         prefix: str,
         errors: list[str],
-        note: Any = None,
+        note: object = None,
     ) -> None:
-        """Take the saved layout, with however many blocks it has. If it does not fit, nothing."""
+        """Takes the saved layout, with however many blocks. If it does not fit, nothing changes."""
         layout, weight = state.get(prefix + "layout"), state.get(prefix + "weight")
         if layout is not None and not layout.is_meta:
-            blocks, b = Blocks(layout.bool().numpy(force=True)), self.block_size
-            count = len(blocks)
+            count, b = int(layout.count_nonzero()), self.block_size
             shapes = {
                 "layout": self.layout.shape,
                 "weight": (count, b, b),
@@ -195,12 +193,7 @@ class BlockSparseLinear(CustomState, OwnProducts):
                 return
             for parameter in (self.weight, self.gate) if weight is not None else ():
                 if parameter is not None and len(parameter) != count:
-                    resized = parameter.new_ones(count, *parameter.shape[1:])
-                    # A live graph keeps the node that fills `.grad`, with the old shape in it.
-                    # Only a change of dtype makes torch start a new one.
-                    other = torch.float16 if resized.dtype == torch.float32 else torch.float32
-                    parameter.grad, parameter.data = None, resized[:0].to(other)
-                    parameter.data = resized
+                    _resize(parameter, count)
         load()
         self._tables = self._tables[0], None, 0  # so that the next call looks at the buffer
 
@@ -210,3 +203,13 @@ class BlockSparseLinear(CustomState, OwnProducts):
             f"block_size={self.block_size}, blocks={len(self.weight)} of {self.layout.numel()}, "
             f"bias={self.bias is not None}, gated={self.gate is not None}"
         )
+
+
+def _resize(parameter: Tensor, count: int) -> None:
+    """Gives the parameter `count` blocks in place, so that it stays the same object."""
+    resized = parameter.new_ones(count, *parameter.shape[1:])
+    # A live graph keeps the node that fills `.grad`, with the old shape in it.
+    # Only a change of dtype makes torch start a new one.
+    other = torch.float16 if resized.dtype == torch.float32 else torch.float32
+    parameter.grad, parameter.data = None, resized[:0].to(other)
+    parameter.data = resized

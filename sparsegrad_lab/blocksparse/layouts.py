@@ -4,8 +4,6 @@ Each builder keeps `density` of the blocks, rounded to a whole number and to at 
 the density is 0. The random ones follow `torch.manual_seed`.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -15,39 +13,38 @@ __all__ = ["banded", "by_magnitude", "random", "small_world"]
 
 
 def random(out_blocks: int, in_blocks: int, density: float) -> Tensor:
-    """Blocks anywhere, with every row as full as any other, give or take one."""
-    lots = _lots(out_blocks, in_blocks)
-    return _lowest(lots.argsort(1) + _lots(out_blocks, 1), density)
+    """Returns a layout with blocks anywhere, and all rows equally full, give or take one."""
+    order_in_row = _uniform(out_blocks, in_blocks).argsort(1)
+    return _lowest(order_in_row + _uniform(out_blocks, 1), density)
 
 
 def banded(out_blocks: int, in_blocks: int, density: float) -> Tensor:
-    """The blocks nearest the diagonal."""
-    return _nearest(_offsets(out_blocks, in_blocks).abs(), density)
+    """Returns a layout of the blocks that are nearest to the diagonal."""
+    return _nearest(_distances(out_blocks, in_blocks), density)
 
 
 def small_world(out_blocks: int, in_blocks: int, density: float, *, rewire: float = 0.25) -> Tensor:
-    """A band joined into a ring, with the share `rewire` of its blocks moved along their rows.
+    """Returns a band joined into a ring, with a share `rewire` of it moved along the rows.
 
-    After Watts and Strogatz: a few long jumps make every block a few steps from every other.
+    As Watts and Strogatz showed, a few long jumps bring every block close to every other.
     """
     rewire = checks.fraction("rewire", rewire)
-    distance, around = _offsets(out_blocks, in_blocks).abs(), 2 * out_blocks * in_blocks
+    distance, around = _distances(out_blocks, in_blocks), 2 * out_blocks * in_blocks
     ring = _nearest(distance.minimum(around - distance), density)
-    stays = ring & (_lots(out_blocks, in_blocks) >= rewire)
+    stays = ring & (_uniform(out_blocks, in_blocks) >= rewire)
     # Each row is refilled: from outside the ring, and from inside only if there is no room.
-    preference = torch.where(stays, -1, _lots(out_blocks, in_blocks) + ring)
+    preference = torch.where(stays, -1, _uniform(out_blocks, in_blocks) + ring)
     return preference.argsort(1).argsort(1) < ring.sum(1, keepdim=True)
 
 
 def by_magnitude(linear: nn.Linear, block_size: int, density: float) -> Tensor:
-    """The blocks of a trained layer that have the largest sum of squares."""
-    return _lowest(
-        -blocks_of(linear, block_size).detach().cpu().double().square().sum((2, 3)), density
-    )
+    """Returns a layout of the blocks of a trained layer that have the largest sum of squares."""
+    blocks = blocks_of(linear, block_size).detach().cpu().double()
+    return _lowest(-blocks.square().sum((2, 3)), density)
 
 
 def blocks_of(linear: nn.Linear, block_size: int) -> Tensor:
-    """Its weight, seen as (out_blocks, in_blocks, b, b)."""
+    """Returns the layer's weight, seen as (out_blocks, in_blocks, b, b)."""
     checks.module("linear", linear, nn.Linear)
     rows = count_blocks("out_features", linear.out_features, block_size)
     columns = count_blocks("in_features", linear.in_features, block_size)
@@ -55,6 +52,7 @@ def blocks_of(linear: nn.Linear, block_size: int) -> Tensor:
 
 
 def count_blocks(name: str, size: int, block_size: int) -> int:
+    """Returns size / block_size, and raises if that is not a positive whole number."""
     count, rest = divmod(size, checks.integer("block_size", block_size, 1))
     if rest or not count:
         raise ValueError(
@@ -64,8 +62,8 @@ def count_blocks(name: str, size: int, block_size: int) -> int:
     return count
 
 
-def checked(layout: Any) -> Tensor:
-    """A copy on the CPU of a layout given as a tensor, an array or lists."""
+def checked(layout: object) -> Tensor:
+    """Returns a copy on the CPU of a layout that is given as a tensor, an array or lists."""
     wanted = "layout must be a 2-D boolean tensor of shape (out_blocks, in_blocks)"
     try:
         tensor = torch.as_tensor(layout, device="cpu")
@@ -84,23 +82,24 @@ def _shape(out_blocks: int, in_blocks: int) -> tuple[int, int]:
     return checks.integer("out_blocks", out_blocks, 1), checks.integer("in_blocks", in_blocks, 1)
 
 
-def _lots(out_blocks: int, in_blocks: int) -> Tensor:
+def _uniform(out_blocks: int, in_blocks: int) -> Tensor:
     return torch.rand(_shape(out_blocks, in_blocks), dtype=torch.float64, device="cpu")
 
 
-def _offsets(out_blocks: int, in_blocks: int) -> Tensor:
-    """From each block's centre to the diagonal, in whole units of 1 / (2 × rows × columns)."""
+def _distances(out_blocks: int, in_blocks: int) -> Tensor:
+    """Returns each block's distance from the diagonal, in units of 1 / (2 × rows × columns)."""
     rows, columns = (2 * torch.arange(n, device="cpu") + 1 for n in _shape(out_blocks, in_blocks))
-    return columns * out_blocks - rows[:, None] * in_blocks
+    return (columns * out_blocks - rows[:, None] * in_blocks).abs()
 
 
 def _nearest(distance: Tensor, density: float) -> Tensor:
-    """A diagonal that is kept only in part is spread over the rows, in golden-ratio steps."""
+    """Returns the nearest blocks. Steps of the golden ratio spread any ties over the rows."""
     rows = torch.arange(len(distance), dtype=torch.float64, device="cpu")
     return _lowest(distance + rows[:, None] * (5**0.5 - 1) / 2 % 1, density)
 
 
 def _lowest(scores: Tensor, density: float) -> Tensor:
+    """Returns a layout of the blocks with the lowest scores."""
     density = checks.fraction("density", density)
     count = max(round(density * scores.numel()), density > 0)
     rank = scores.flatten().argsort(stable=True).argsort()

@@ -21,7 +21,7 @@ from torch.testing import assert_close
 import sparsegrad_lab as sg
 from sparsegrad_lab.blocksparse import kernels as blocks
 from sparsegrad_lab.blocksparse import products
-from sparsegrad_lab.sparse.kernels import COMPILED, conv, entries, linear, select, shares
+from sparsegrad_lab.sparse.kernels import COMPILED, conv, entries, linear, select
 from sparsegrad_lab.sparse.paths import force_path
 from sparsegrad_lab.sparse.picks import Marked, Sampled, Top
 from sparsegrad_lab.sparse.ranking import Lots
@@ -208,12 +208,11 @@ if __name__ == "__main__":
     torch.ones(10**6).sum()  # the second thread starts now, and never flushes
     products.TINY = 0
     for module, names in {
-        select: ["_survey", "_top_mask", "_split_at", "_count_drawn"],
-        shares: ["_on_a_line"],
+        select: ["_survey", "_shares", "_top_mask", "_split_at", "_count_drawn"],
         entries: ["_list"],
         linear: ["_gradients"],
         conv: ["_gradients"],
-        blocks: ["_multiply", "_add_outers"],
+        blocks: ["_multiply", "_add_weight_gradient"],
     }.items():
         for name in names:
             fence(module, name)

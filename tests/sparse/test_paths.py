@@ -93,7 +93,7 @@ def test_convolutions(data, policy, wanted, ties):
     ],
 )
 @pytest.mark.parametrize("pick", ["top", "sampled"])
-def test_every_way_of_filling_the_canvas(channels, side, options, pick):
+def test_every_way_of_filling_the_buffer(channels, side, options, pick):
     plain = nn.Conv2d(*channels, **options)
     assert_paths_agree(
         plain, (130 if side < 9 else 3, channels[0], side, side), sg.Fixed(0.1, pick=pick)

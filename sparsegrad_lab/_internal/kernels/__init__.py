@@ -1,6 +1,7 @@
-"""What the CPU kernels stand on: `simd` (vector registers) and `runtime` (compiler and threads).
+"""What the CPU kernels of `sparse` and `blocksparse` have in common.
 
-Those two load Numba. This module does not, and says whether a kernel may run at all.
+This module says whether a kernel may run, and does not load Numba. Then read `runtime`, which
+compiles a kernel and runs it on threads, and `simd`, which gives it vector instructions.
 """
 
 import ctypes
@@ -8,25 +9,25 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from threading import Thread
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab._internal.torch_private import library_path, transform_is_active
 
-MOST_ENTRIES = 2**31 - 1  # of a tensor, since the kernels list places as int32
+MOST_ENTRIES = 2**31 - 1  # in a tensor, since the kernels keep indices as int32
 _PLAIN = Tensor, nn.Parameter
 
-try:  # the address of the function that hands work to torch's threads
+try:  # the address of the function that hands work to torch's threads, or 0 if there is none
     OPENMP = ctypes.cast(ctypes.CDLL(library_path()).GOMP_parallel, ctypes.c_void_p).value or 0
 except (OSError, AttributeError):
     OPENMP = 0
 
 
 @cache
-def load(name: str) -> Any:
-    """Import a module of kernels on first use: Numba takes a second to load, and more to compile.
+def load(name: str) -> ModuleType:
+    """Imports a module of kernels on first use. Numba takes a second to load, and more to compile.
 
     Another thread does it, since Ctrl+C only reaches the main one. The compiler would swallow the
     interrupt, and Numba would stay broken if its import were cut short.
@@ -38,13 +39,16 @@ def load(name: str) -> Any:
     return import_module(name)
 
 
-def threads() -> int:
-    """That a kernel can use."""
+def max_threads() -> int:
+    """Returns the number of threads that a kernel can use."""
     return torch.get_num_threads() if OPENMP else 1
 
 
 def can_take(*tensors: Tensor | None) -> bool:
-    """Kernels read plain float32 memory, and autograd cannot see into them."""
+    """Returns whether a kernel may work on these tensors now.
+
+    A kernel reads plain float32 memory. Neither autograd nor torch's compiler can see into it.
+    """
     if torch.is_grad_enabled():  # in backward, that means create_graph=True
         return False
     for t in tensors:
@@ -58,7 +62,11 @@ def can_take(*tensors: Tensor | None) -> bool:
 
 
 def check_shapes(**pairs: tuple[Sequence[int], Sequence[int]]) -> None:
-    """name=(its shape, the right one). Autograd does not notice a `.data =` or a load."""
+    """Raises unless each `name=(its shape, the right shape)` agrees.
+
+    Autograd does not notice a `.data =` or a load between forward and backward, and a kernel would
+    then read outside the tensor.
+    """
     for name, (shape, right) in pairs.items():
         if tuple(shape) != tuple(right):
             raise RuntimeError(

@@ -1,4 +1,4 @@
-"""Up to which share the kernels beat dense products on the masked gradient.
+"""Estimates up to which share of kept entries the kernels beat dense products.
 
 The costs follow from the processor and the threads, and are never timed. So a run repeats on one
 machine, rounding and all. They count in the time of one dense multiply-add, and are fitted to
@@ -10,7 +10,7 @@ import platform
 import torch
 from llvmlite.binding import get_host_cpu_name
 
-from sparsegrad_lab._internal.kernels import threads
+from sparsegrad_lab._internal.kernels import max_threads
 from sparsegrad_lab._internal.kernels.simd import LANES
 
 # Torch's matrix product is MKL's on x86-64, which uses 512-bit registers on Intel's processors
@@ -26,15 +26,21 @@ MASKING = 30  # what the masked path pays for each entry, kept or not
 
 
 def break_even(samples: int, fan_in: int, depth: int | None = None, groups: int = 1) -> float:
-    """`fan_in` is a kept entry's multiply-adds. A convolution's filters have `depth` channels."""
+    """Returns the share of kept entries below which the kernels are faster than the masked path.
+
+    `fan_in` is the multiply-adds for one kept entry. A convolution's filters have `depth` channels.
+    """
     if depth is None:
-        (multiplying, listing), busy = LINEAR, threads()
-        dense = fan_in * (1 + 4 / samples)  # with few rows, it waits for the weight
+        (multiplying, listing), busy_threads = LINEAR, max_threads()
+        dense = fan_in * (1 + 4 / samples)  # with few samples, a dense product waits for memory
     elif groups > 1 and depth < 4:  # the registers would be all but empty
         return 0.0
     else:
-        slabs = -(-depth // LANES)
-        (multiplying, listing), busy = CONV, min(threads(), groups * slabs * samples)
-        dense = fan_in = fan_in // depth * slabs * LANES  # both sides work on whole registers
+        registers = -(-depth // LANES)
+        (multiplying, listing), busy_threads = (
+            CONV,
+            min(max_threads(), groups * registers * samples),
+        )
+        dense = fan_in = fan_in // depth * registers * LANES  # both sides work on whole registers
     share = (dense + MASKING) / (multiplying * fan_in + listing)
-    return min(share * busy / torch.get_num_threads(), 0.8)
+    return min(share * busy_threads / torch.get_num_threads(), 0.8)

@@ -1,104 +1,96 @@
-"""Listing the kept entries sample by sample, and regrouping such lists by unit or channel.
+"""Lists the kept entries of a gradient sample by sample, and regroups them by unit or channel.
 
-Entries are (start, stop, column, value): list r has the columns column[start[r] : stop[r]], with
-the same part of `value`. Kept entries that are zero add nothing, and are left out.
+The lists are a sparse matrix in compressed rows. In `Entries` = (start, stop, column, value), list
+r has the columns column[start[r] : stop[r]], with the same slice of `value`. Kept entries that are
+zero add nothing and are left out, so a list may stop before the next one starts. `Lists` =
+(start, column, value) have no such gaps.
 """
 
 import math
+from typing import Annotated
 
 import numpy as np
-from numba import uintp
+from numba import types, uintp
 from numpy import ndarray
 
-from sparsegrad_lab._internal.kernels.runtime import (
-    Team,
-    compiled,
-    kernel,
-    my_range,
-    spread,
-    team,
-)
-from sparsegrad_lab._internal.kernels.simd import NO_SIGN, lowest_bit, set_bits
-from sparsegrad_lab.sparse.kernels.select import (
-    LOTS,
-    Arrays,
-    arrays_of,
-    bisect,
-    count_from,
-    is_drawn,
-    reaches,
-    rows_of,
-)
+from sparsegrad_lab._internal.kernels import runtime, simd
+from sparsegrad_lab._internal.kernels.runtime import Floats, Floats2D, Ints
+from sparsegrad_lab.sparse.kernels import select
+from sparsegrad_lab.sparse.kernels.select import NO_SIGN, LotArrays, bisect
 from sparsegrad_lab.sparse.picks import Sampled, Selection, Top
 
-Entries = tuple[ndarray, ndarray, ndarray, ndarray]
-ENTRIES = "Tuple((int64[::1], int64[::1], int32[::1], float32[::1]))"  # in a kernel's signature
+Columns = Annotated[ndarray, types.int32[::1]]
+Entries = tuple[Ints, Ints, Columns, Floats]
+Lists = tuple[ndarray, Columns, Floats]
 NO_LOTS = np.empty((0, 0), np.float32), np.empty(0, np.float32)
 
-
-def _working_floats(N: int) -> int:
-    """For a row's columns and values, and its flags up to a multiple of 64."""
-    return 2 * N + (N + 63) // 64 * 16
+# An index is cast to the unsigned `uintp` so that Numba does not test whether it is negative.
 
 
-@compiled
-def _collect(flags: ndarray, g: ndarray, column: ndarray, value: ndarray) -> int:
-    """Lists the flagged entries of a row. Few are, so it looks at 64 flags at a time."""
+@runtime.compiled
+def _collect(flags: ndarray, g: Floats, column: Columns, value: Floats) -> int:
+    """Lists the flagged entries of a row, and returns their number. It reads 64 flags at a time."""
     j = 0
     for left in range(0, len(g), 64):
-        bits = set_bits(flags, left)
+        bits = simd.flags_as_bits(flags, left)
         while bits:
-            i = uintp(left + lowest_bit(bits))
+            i = uintp(left + simd.lowest_bit(bits))
             column[uintp(j)], value[uintp(j)] = i, g[i]
             j, bits = j + 1, bits & (bits - 1)
     return j
 
 
-@compiled
-def _guess(bits: ndarray, K: int, sample: ndarray) -> int:
-    """A cut that a few more than K entries are likely to reach, from a sample of a long row."""
+@runtime.compiled
+def _guess_cut(bits: ndarray, K: int, subset: ndarray) -> int:
+    """Returns a cut that a few more than K entries are likely to reach.
+
+    Of a long row it looks only at evenly spaced entries, which it copies to `subset`.
+    """
     if len(bits) < 1024:
         return bisect(bits, K, K)[0]
     step = max(len(bits) // 1024, 8) | 1  # odd, so as not to fall in step with an image's rows
     size = len(bits) // step
     for i in range(size):
-        sample[i] = bits[uintp(i * step)]
-    wanted = int(K / step + 2.5 * math.sqrt(K / step) + 1.5)
-    return bisect(sample[:size], wanted, wanted + wanted // 4)[0]
+        subset[i] = bits[uintp(i * step)]
+    wanted = int(K / step + 2.5 * math.sqrt(K / step) + 1.5)  # 2.5 standard deviations to spare
+    return bisect(subset[:size], wanted, wanted + wanted // 4)[0]
 
 
-@compiled
+@runtime.compiled
 def _list_rows(
-    part: int, parts: int, g: ndarray, cut: float, lots: Arrays, entries: Entries, room: ndarray
+    part: int, parts: int, g: Floats2D, cut: float, lots: LotArrays, entries: Entries, work: ndarray
 ) -> None:
-    """Each row's largest entries, as many as its list has room for; or those that `lots` draw."""
+    """Lists each row's K largest entries or, if there are `lots`, the entries that they draw.
+
+    It flags candidates, collects them, and then keeps the K largest of those few.
+    """
     (start, stop, column, value), (samples, N) = entries, g.shape
-    found, values, flags = room[part, :N].view(np.int32), room[part, N : 2 * N], room[part, 2 * N :]
+    found, values, flags = work[part, :N].view(np.int32), work[part, N : 2 * N], work[part, 2 * N :]
     found_bits, flags = values.view(np.int32), flags.view(np.uint8)
     for i in range(N, len(flags)):
         flags[i] = 0
-    for row in my_range(part, parts, samples):
+    for row in runtime.my_range(part, parts, samples):
         line, bits, K = g[row], g[row].view(np.int32), start[row + 1] - start[row]
         count = 0
         if len(lots[0]):
             of_place, of_sample = lots[0][row % len(lots[0])], lots[1][row]
             for i in range(N):
-                flags[i] = is_drawn(line[i], cut, of_sample, of_place[i])
+                flags[i] = select.is_drawn(line[i], cut, of_sample, of_place[i])
             count = _collect(flags, line, found, values)
-            for j in range(count):
-                values[j] = math.copysign(max(abs(values[j]), cut), values[j])  # g / p
+            for j in range(count):  # divide each by its probability
+                values[j] = math.copysign(max(abs(values[j]), cut), values[j])
         else:
-            floor = max(_guess(bits, K, found), 1)
+            floor = max(_guess_cut(bits, K, found), 1)
             while floor:
                 for i in range(N):
-                    flags[i] = reaches(bits[i], floor)
+                    flags[i] = select.reaches(bits[i], floor)
                 count = _collect(flags, line, found, values)
                 floor = 1 if count < K and floor > 1 else 0  # after too high a guess, take all
 
         least, reaching = bisect(found_bits[:count], K, K) if count > K else (0, count)
-        ties = K - count_from(found_bits[:count], least + 1) if reaching > K else K
+        ties = K - select.count_reaching(found_bits[:count], least + 1) if reaching > K else K
         place, end = start[row], start[row + 1]
-        for j in range(count):
+        for j in range(count):  # writing every candidate is faster than a branch
             if place < end:
                 size = found_bits[j] & NO_SIGN
                 column[uintp(place)], value[uintp(place)] = found[j], values[j]
@@ -107,71 +99,69 @@ def _list_rows(
         stop[row] = place
 
 
-@kernel(f"float32[:, ::1], int64[::1], float32, {LOTS}, {ENTRIES}, float32[::1]")
+@runtime.kernel
 def _list(
-    team: Team, g: ndarray, K: ndarray, cut: float, lots: Arrays, entries: Entries, room: ndarray
+    threads: int, g: Floats2D, K: Ints, cut: np.float32, lots: LotArrays, out: Entries, work: Floats
 ) -> None:
-    """Fill in `entries`. `room` is the working memory of all the threads."""
+    """Fills in the entries `out`. The threads divide `work` between them as working memory."""
     if len(K) != len(g):
         raise ValueError("the selection must have a K for each sample")
-    start, _, _, value = entries
+    start, _, _, value = out
     for row in range(len(g)):
         start[row + 1] = start[row] + min(max(K[row], 0), g.shape[1])
     if start[-1] != len(value):
         raise ValueError("the selection's count is not the sum of its K")
-    spread(team, _list_rows, (g, cut, lots, entries, room.reshape(team[1], -1)))
+    runtime.spread(threads, _list_rows, (g, cut, lots, out, work.reshape(threads, -1)))
 
 
-def listed(kept: Selection, spare: int) -> tuple[Entries, ndarray]:
-    """A list for each sample, and that many spare floats, since each allocation takes time."""
+def list_entries(kept: Selection, spare: int) -> tuple[Entries, Floats]:
+    """Returns a list of kept entries for each sample, and `spare` floats of working memory.
+
+    It is all one allocation, since each takes time. Torch makes it, so that `measure` sees it.
+    """
     # In a row that is masked already, the K largest are all that is left.
-    g = rows_of(kept.g if isinstance(kept, (Top, Sampled)) else kept.masked())
-    cut, lots = 0.0, NO_LOTS
+    g = select.rows_of(kept.g if isinstance(kept, (Top, Sampled)) else kept.masked())
+    (samples, N), cut, lots = g.shape, 0.0, NO_LOTS
     if isinstance(kept, Sampled):
-        cut, lots = kept.cut, arrays_of(kept.lots, *g.shape)
-    crew = team(g.size, most=len(g))
+        cut, lots = kept.cut, select.arrays_of(kept.lots, samples, N)
     if not 0 <= kept.count <= g.size:
         raise ValueError(f"a selection must keep 0 to {g.size} entries, got {kept.count}")
+    threads = min(runtime.threads_for(g.size), samples)
+    per_thread = 2 * N + (N + 63) // 64 * 16  # a row's columns and values, and a byte for each flag
     middle, end = spare + kept.count, spare + 2 * kept.count
-    size = end + crew[1] * _working_floats(g.shape[1])
-    room = kept.g.new_empty(size).numpy()  # from torch's allocator, so that `measure` sees it
-    start, stop = np.zeros(len(g) + 1, np.int64), np.empty(len(g), np.int64)
-    entries = start, stop, room[spare:middle].view(np.int32), room[middle:end]
-    _list(crew, g, kept.K, cut, lots, entries, room[end:])
-    return entries, room[:spare]
+    memory = kept.g.new_empty(end + threads * per_thread).numpy()
+    start, stop = np.zeros(samples + 1, np.int64), np.empty(samples, np.int64)
+    entries = start, stop, memory[spare:middle].view(np.int32), memory[middle:end]
+    _list(threads, g, kept.K, cut, lots, entries, memory[end:])
+    return entries, memory[:spare]
 
 
-@compiled
+@runtime.compiled
 def regroup(
-    entries: Entries,
-    samples: range,
-    corners: ndarray,
-    frame: int,
-    tiles: tuple[int, int],
-    lists: ndarray,
-    column: ndarray,
-    value: ndarray,
+    entries: Entries, samples: range, corners: Ints, sizes: tuple[int, int, int], out: Lists
 ) -> None:
-    """Sorts these samples' entries into a list for each tile and channel, by counting.
+    """Sorts these samples' entries into a list for each tile and channel, by a counting sort.
 
-    An entry's new column is its pixel: its position's corner, plus a `frame` for each earlier
-    sample. `tiles` is (log2 of the pixels in a tile, channels). List i runs from lists[i] to
-    lists[i + 1]. A linear layer's units are channels with one position, and its pixels samples.
+    An entry's old column stands for a channel and a position. Its new column is a pixel: the
+    position's corner, plus `frame` for each earlier sample. A tile is a run of 2**shift pixels.
+    `conv` explains these words. For a linear layer, a channel is a unit and a pixel is a sample.
     """
-    (start, stop, old_column, old_value), (shift, channels) = entries, tiles
+    (start, stop, old_column, old_value), (frame, shift, channels) = entries, sizes
+    cursors, column, value = out
     positions, inverse = len(corners), 1 / len(corners)  # multiplying is faster than dividing
-    for i in range(len(lists)):
-        lists[i] = 0
+    for i in range(len(cursors)):
+        cursors[i] = 0
     for counting in (True, False):
         for sample in samples:
             origin = (sample - samples.start) * frame
             for j in range(uintp(start[sample]), uintp(stop[sample])):
                 channel = int((old_column[j] + 0.5) * inverse)
                 pixel = origin + corners[uintp(old_column[j] - channel * positions)]
-                cursor = uintp((pixel >> shift) * channels + channel + 1)
+                own = uintp((pixel >> shift) * channels + channel + 1)
                 if not counting:
-                    column[uintp(lists[cursor])], value[uintp(lists[cursor])] = pixel, old_value[j]
-                lists[cursor] += 1
-        place = 0
-        for i in range(1, len(lists) * counting):  # each cursor ends where the next list starts
-            place, lists[i] = place + lists[i], place
+                    column[uintp(cursors[own])], value[uintp(cursors[own])] = pixel, old_value[j]
+                cursors[own] += 1
+        if counting:  # cursor i + 1 now goes to the start of list i, and ends at that of list i + 1
+            place = 0
+            for i in range(1, len(cursors)):
+                place, cursors[i] = place + cursors[i], place

@@ -1,73 +1,41 @@
-"""The compiled twins of the passes in `ranking`.
+"""The passes of a `Ranking`, compiled. Each gives what the torch function of the same name gives.
 
-Nothing is sorted. Without its sign, a float's bits order like an integer, so a row's K-th largest
-magnitude is found by bisecting on how many entries reach a value.
+Nothing is sorted. Without its sign, a float's bits order like an integer. So a row's K-th largest
+magnitude, its *cut*, is found by bisection: count the entries that reach a value, and try again.
+
+Each pass has three layers: a function for one thread's rows, the kernel that spreads it over the
+threads, and the Python function that checks the tensors and allocates the result.
 """
+
+from typing import Annotated
 
 import numpy as np
 import torch
+from numba import types
 from numpy import ndarray
 from torch import Tensor
 
-from sparsegrad_lab._internal.kernels import check_shapes
-from sparsegrad_lab._internal.kernels.runtime import (
-    Team,
-    array,
-    compiled,
-    inline,
-    kernel,
-    my_range,
-    spread,
-    team,
-)
-from sparsegrad_lab._internal.kernels.simd import NO_SIGN
-from sparsegrad_lab.sparse.ranking import Lots
+from sparsegrad_lab._internal.kernels import check_shapes, runtime
+from sparsegrad_lab._internal.kernels.runtime import Floats, Floats2D, Ints, my_range, spread
+from sparsegrad_lab.sparse import shares
+from sparsegrad_lab.sparse.policies import Fixed, Policy, TinyProp
+from sparsegrad_lab.sparse.ranking import Lots, Ranking
 
-Arrays = tuple[ndarray, ndarray]  # of `Lots`
-LOTS = "Tuple((float32[:, ::1], float32[::1]))"  # the same, in a kernel's signature
+NO_SIGN = np.int32(0x7FFFFFFF)  # all bits of a float but its sign
+Bits2D = Annotated[ndarray, types.int32[:, ::1]]  # floats that are read as integers
+Mask = Annotated[ndarray, types.boolean[:, ::1]]
+Doubles = Annotated[ndarray, types.float64[::1]]
+LotArrays = tuple[Floats2D, Floats]  # the two tensors of `Lots`
 
 
-@inline
-def reaches(bits: int, cut: int) -> bool:
-    return np.int32(bits & NO_SIGN) >= np.int32(cut)  # type: ignore[return-value]
+def rows_of(g: Tensor) -> Floats2D:
+    """Returns the gradient as an array with one row for each sample."""
+    values = runtime.array(g)
+    return values if values.ndim == 2 else values.reshape(len(values), -1)
 
 
-@compiled
-def count_from(bits: ndarray, cut: int) -> int:
-    count = np.int32(0)
-    for i in range(len(bits)):  # compiles to a register's worth of comparisons an instruction
-        count = np.int32(count + reaches(bits[i], cut))
-    return int(count)
-
-
-@compiled
-def bisect(bits: ndarray, K: int, most: int) -> tuple[int, int]:
-    """A cut that K to `most` entries reach, and how many do. Ties with it may make that more."""
-    count, largest = np.int32(0), np.int32(0)
-    for i in range(len(bits)):
-        count = np.int32(count + reaches(bits[i], 1))
-        largest = max(largest, np.int32(bits[i] & NO_SIGN))
-    if count < K:
-        return 0, len(bits)
-    low, high, found, step = 1, int(largest) + 1, int(count), 2**24
-    while found > most and high - low > 1:
-        middle = max((low + high) // 2, high - step)  # the cut is seldom far below the largest
-        reaching = count_from(bits, middle)
-        if reaching >= K:
-            low, found = middle, reaching
-        else:
-            high, step = middle, min(2 * step, 2**31)
-    return low, found
-
-
-@inline
-def is_drawn(value: float, cut: float, of_sample: float, of_place: float) -> bool:
-    uniform = of_place - of_sample
-    return (uniform + np.float32(uniform < 0)) * cut < abs(value)  # type: ignore[return-value]
-
-
-@compiled
-def survey_rows(part: int, parts: int, g: ndarray, Y: ndarray, sums: ndarray) -> None:
+@runtime.compiled
+def _survey_rows(part: int, parts: int, g: Floats2D, Y: Floats, sums: ndarray) -> None:
     for row in my_range(part, parts, len(g)):
         total = 0.0
         for i in range(g.shape[1]):
@@ -77,23 +45,122 @@ def survey_rows(part: int, parts: int, g: ndarray, Y: ndarray, sums: ndarray) ->
             sums[part, i] += g[row, i]
 
 
-@compiled
-def mark_top(part: int, parts: int, g: ndarray, K: ndarray, mask: ndarray) -> None:
+@runtime.kernel
+def _survey(threads: int, g: Floats2D, Y: Floats, totals: Floats) -> None:
+    sums = np.zeros((threads, len(totals)))
+    spread(threads, _survey_rows, (g, Y, sums))
+    for part in range(1, threads):
+        for i in range(len(totals)):
+            sums[0, i] += sums[part, i]
+    for i in range(len(totals)):
+        totals[i] = sums[0, i]
+
+
+def survey(g: Tensor, summed: bool) -> tuple[ndarray, Tensor | None]:
+    """Returns each sample's sum of magnitudes Y and, if asked, the sum of g over the samples."""
+    rows = rows_of(g)
+    Y, sums = np.empty(len(rows), np.float32), g.new_empty(rows.shape[1]) if summed else None
+    _survey(runtime.threads_for(rows.size), rows, Y, Y[:0] if sums is None else sums.numpy())
+    return Y, sums
+
+
+@runtime.kernel
+def _shares(
+    Y: Floats, N: int, line: tuple[float, float, float, float], ratio: Doubles, K: Ints
+) -> bool:
+    """Fills in `ratio` and K by TinyProp's formula. Returns whether every sample is finite."""
+    S_min, S_max, damping, Y_max = line
+    for i in range(len(Y)):
+        if not Y[i] < np.inf:
+            return False
+        ratio[i] = (S_min + (S_max - S_min) * Y[i] / (Y_max or 1.0)) * damping
+        K[i] = min(max(np.rint(N * ratio[i]), 1), N)
+    return True
+
+
+def plan_budget(Y: ndarray, N: int, policy: Policy, Y_max: float, depth: int) -> shares.Budget:
+    """Returns how many entries each sample may keep. Only the two built-in policies are compiled.
+
+    It is little arithmetic. But a layer's products push numpy's code out of the caches, and
+    fetching it again for a few numbers takes a tenth of a small model's step.
+    """
+    line = None
+    if type(policy) is TinyProp:
+        line = policy.S_min, policy.S_max, policy.zeta**depth, Y_max
+    elif type(policy) is Fixed:
+        line = policy.ratio, policy.ratio, 1.0, Y_max
+    ratio, K = np.empty(len(Y)), np.empty(len(Y), np.int64)
+    if line and _shares(Y, N, line, ratio, K):
+        return shares.Budget(Y, Y_max, ratio, K, N, True)
+    return shares.plan_budget(Y, N, policy, Y_max, depth)
+
+
+@runtime.inline
+def reaches(bits: int, cut: int) -> np.bool_:
+    """Returns whether a float's magnitude is at least the cut. Both are given by their bits."""
+    return np.int32(bits & NO_SIGN) >= np.int32(cut)
+
+
+@runtime.compiled
+def count_reaching(bits: ndarray, cut: int) -> int:
+    """Returns how many entries reach the cut. An int32 count lets it compare a register at once."""
+    count = np.int32(0)
+    for i in range(len(bits)):
+        count = np.int32(count + reaches(bits[i], cut))
+    return int(count)
+
+
+@runtime.compiled
+def bisect(bits: ndarray, K: int, most: int) -> tuple[int, int]:
+    """Returns a cut that K to `most` entries reach, and how many do. Ties may make that more."""
+    nonzero, largest = np.int32(0), np.int32(0)
+    for i in range(len(bits)):
+        nonzero = np.int32(nonzero + reaches(bits[i], 1))
+        largest = max(largest, np.int32(bits[i] & NO_SIGN))
+    if nonzero < K:
+        return 0, len(bits)
+    low, high, found, step = 1, int(largest) + 1, int(nonzero), 2**24
+    while found > most and high - low > 1:
+        middle = max((low + high) // 2, high - step)  # the cut is seldom far below the largest
+        reaching = count_reaching(bits, middle)
+        if reaching >= K:
+            low, found = middle, reaching
+        else:
+            high, step = middle, min(2 * step, 2**31)
+    return low, found
+
+
+@runtime.compiled
+def _mark_rows(part: int, parts: int, g: Bits2D, K: Ints, mask: Mask) -> None:
     for row in my_range(part, parts, len(g)):
         bits, marks = g[row], mask[row]
         cut, count = bisect(bits, K[row], K[row])
         for i in range(len(bits)):
             marks[i] = reaches(bits[i], cut)
         i = len(bits)
-        while count > K[row] and i:  # too many tie with the cut: the last ones lose
+        while count > K[row] and i:  # too many tie with the cut, so the last ones lose
             i -= 1
             tied = (bits[i] & NO_SIGN) == cut
             marks[i] &= not tied
             count -= tied
 
 
-@compiled
-def split_rows(part: int, parts: int, g: ndarray, cut: float, sums: ndarray) -> None:
+@runtime.kernel
+def _top_mask(threads: int, g: Bits2D, K: Ints, mask: Mask) -> None:
+    spread(threads, _mark_rows, (g, K, mask))
+
+
+def top_mask(scores: Tensor, K: ndarray) -> Tensor:
+    """Returns a mask of the K[i] largest magnitudes of each sample i."""
+    bits = rows_of(scores).view(np.int32)
+    check_shapes(K=(K.shape, bits.shape[:1]))
+    mask = scores.new_empty(scores.shape, dtype=torch.bool)
+    _top_mask(runtime.threads_for(bits.size), bits, K, mask.numpy().reshape(bits.shape))
+    return mask
+
+
+@runtime.compiled
+def _split_rows(part: int, parts: int, g: Floats2D, cut: float, sums: ndarray) -> None:
     for row in my_range(part, parts, len(g)):
         count, rest = np.int32(0), np.float64(0)
         for i in range(g.shape[1]):
@@ -103,8 +170,39 @@ def split_rows(part: int, parts: int, g: ndarray, cut: float, sums: ndarray) -> 
         sums[0, row], sums[1, row] = count, rest
 
 
-@compiled
-def count_rows(part: int, parts: int, g: ndarray, cut: float, lots: Arrays, K: ndarray) -> None:
+@runtime.kernel
+def _split_at(threads: int, g: Floats2D, cut: np.float32) -> tuple[int, float]:
+    sums = np.empty((2, len(g)))
+    spread(threads, _split_rows, (g, cut, sums))
+    count, rest = 0.0, 0.0
+    for row in range(len(g)):
+        count, rest = count + sums[0, row], rest + sums[1, row]
+    return int(count), rest
+
+
+def split_at(g: Tensor, cut: float) -> tuple[int, float]:
+    """Returns how many magnitudes lie above the cut, and the sum of the others."""
+    rows = rows_of(g)
+    return _split_at(runtime.threads_for(rows.size), rows, cut)
+
+
+def arrays_of(lots: Lots, samples: int, N: int) -> LotArrays:
+    """Returns the random numbers as arrays, after checking that they fit the gradient."""
+    places, of_samples = map(runtime.array, lots)
+    rows = 1 if len(places) == 1 else samples
+    check_shapes(places=(places.shape, (rows, N)), lots=(of_samples.shape, (samples,)))
+    return places, of_samples
+
+
+@runtime.inline
+def is_drawn(value: float, cut: float, of_sample: float, of_place: float) -> np.bool_:
+    """Returns True with the probability min(1, |value| / cut), given two uniform numbers."""
+    uniform = of_place - of_sample
+    return (uniform + np.float32(uniform < 0)) * cut < abs(value)
+
+
+@runtime.compiled
+def _count_rows(part: int, parts: int, g: Floats2D, cut: float, lots: LotArrays, K: Ints) -> None:
     for row in my_range(part, parts, len(g)):
         count, of_place, of_sample = np.int32(0), lots[0][row % len(lots[0])], lots[1][row]
         for i in range(g.shape[1]):
@@ -112,71 +210,17 @@ def count_rows(part: int, parts: int, g: ndarray, cut: float, lots: Arrays, K: n
         K[row] = count
 
 
-@kernel("float32[:, ::1], float32[::1], float32[::1]")
-def _survey(team: Team, g: ndarray, Y: ndarray, totals: ndarray) -> None:
-    sums = np.zeros((team[1], len(totals)))
-    spread(team, survey_rows, (g, Y, sums))
-    for part in range(1, len(sums)):
-        for i in range(len(totals)):
-            sums[0, i] += sums[part, i]
-    for i in range(len(totals)):
-        totals[i] = sums[0, i]
-
-
-@kernel("int32[:, ::1], int64[::1], boolean[:, ::1]")
-def _top_mask(team: Team, g: ndarray, K: ndarray, mask: ndarray) -> None:
-    spread(team, mark_top, (g, K, mask))
-
-
-@kernel("float32[:, ::1], float32")
-def _split_at(team: Team, g: ndarray, cut: float) -> tuple[int, float]:
-    sums = np.empty((2, len(g)))
-    spread(team, split_rows, (g, cut, sums))
-    count, rest = 0.0, 0.0
-    for row in range(len(g)):
-        count, rest = count + sums[0, row], rest + sums[1, row]
-    return int(count), rest
-
-
-@kernel(f"float32[:, ::1], float32, {LOTS}, int64[::1]")
-def _count_drawn(team: Team, g: ndarray, cut: float, lots: Arrays, K: ndarray) -> None:
-    spread(team, count_rows, (g, cut, lots, K))
-
-
-def rows_of(g: Tensor) -> ndarray:
-    values = array(g)
-    return values if values.ndim == 2 else values.reshape(len(values), -1)
-
-
-def survey(g: Tensor, summed: bool) -> tuple[ndarray, Tensor | None]:
-    rows = rows_of(g)
-    Y, sums = np.empty(len(rows), np.float32), g.new_empty(rows.shape[1]) if summed else None
-    _survey(team(rows.size), rows, Y, Y[:0] if sums is None else sums.numpy())
-    return Y, sums
-
-
-def top_mask(scores: Tensor, K: ndarray) -> Tensor:
-    bits = rows_of(scores).view(np.int32)
-    check_shapes(K=(K.shape, bits.shape[:1]))
-    mask = scores.new_empty(scores.shape, dtype=torch.bool)
-    _top_mask(team(bits.size), bits, K, mask.numpy().reshape(bits.shape))
-    return mask
-
-
-def split_at(g: Tensor, cut: float) -> tuple[int, float]:
-    rows = rows_of(g)
-    return _split_at(team(rows.size), rows, cut)
-
-
-def arrays_of(lots: Lots, samples: int, N: int) -> Arrays:
-    places, of_samples = map(array, lots)
-    rows = 1 if len(places) == 1 else samples
-    check_shapes(places=(places.shape, (rows, N)), lots=(of_samples.shape, (samples,)))
-    return places, of_samples
+@runtime.kernel
+def _count_drawn(threads: int, g: Floats2D, cut: np.float32, lots: LotArrays, K: Ints) -> None:
+    spread(threads, _count_rows, (g, cut, lots, K))
 
 
 def count_drawn(g: Tensor, cut: float, lots: Lots) -> ndarray:
+    """Returns how many entries of each sample are drawn."""
     rows = rows_of(g)
     K = np.empty(len(rows), np.int64)
-    _count_drawn(team(rows.size), rows, cut, arrays_of(lots, *rows.shape), K)
+    _count_drawn(runtime.threads_for(rows.size), rows, cut, arrays_of(lots, *rows.shape), K)
     return K
+
+
+COMPILED = Ranking(survey, plan_budget, top_mask, split_at, count_drawn)
