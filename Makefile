@@ -10,6 +10,8 @@ lab: .venv/.lab
 # Two workers with a thread each. A file stays with one worker, as a lesson's cells must.
 PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 test check test-oldest: export OMP_NUM_THREADS := 1
+# The tests start many programs, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 test: .venv/.dev
 	$(BIN)/pytest $(PARALLEL) $(ARGS)

@@ -24,6 +24,8 @@ OURS = re.compile(r"blob:|Error setting state")
 # Two errors that others throw do no harm. anywidget complains of a slow page, and shows the widget
 # all the same. ipywidgets 7 calls an older MathJax than JupyterLab has.
 HARMLESS = re.compile(r"\[anywidget\] Failed to initialize model|reading 'Queue'")
+# Students have no nbgrader, and loading it takes longer than all the rest of the server's start.
+NBGRADER_PAGES = "formgrader", "validate_assignment", "assignment_list", "course_list"
 expect.set_options(timeout=PATIENCE * 1000)
 
 
@@ -43,6 +45,9 @@ def server(home: Path) -> Iterator[dict]:
     settings = home / "JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/apputils-extension"
     settings.mkdir(parents=True, exist_ok=True)
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+    extensions = {f"nbgrader.server_extensions.{page}": False for page in NBGRADER_PAGES}
+    config = {"ServerApp": {"jpserver_extensions": extensions}}
+    (home / "JUPYTER_CONFIG_DIR/jupyter_server_config.json").write_text(json.dumps(config))
     options = [
         "--no-browser",
         "--LabApp.news_url=None",
@@ -68,17 +73,22 @@ def server(home: Path) -> Iterator[dict]:
         process.wait(PATIENCE)
 
 
+def as_cells(cells) -> list[nbformat.NotebookNode]:
+    """Returns the cells, with a code cell in place of each string."""
+    return [nbformat.v4.new_code_cell(cell) if isinstance(cell, str) else cell for cell in cells]
+
+
 class Notebook:
     """A notebook in a window of its own. With `cells`, it is written first.
 
-    Closing it fails if the page has had an error.
+    With no `name`, it is the notebook that the server opens by itself. Closing it fails if the
+    page has had an error.
     """
 
     def __init__(self, browser, server, name, cells=(), size=(1400, 1100), density=1) -> None:
         if cells:
             kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-            code = [nbformat.v4.new_code_cell(c) if isinstance(c, str) else c for c in cells]
-            notebook = nbformat.v4.new_notebook(cells=code, metadata=kernel)
+            notebook = nbformat.v4.new_notebook(cells=as_cells(cells), metadata=kernel)
             nbformat.write(notebook, Path(server["root_dir"], name))
         self._server = server
         viewport = {"width": size[0], "height": size[1]}
@@ -87,7 +97,8 @@ class Notebook:
         self.page_errors: list[str] = []
         self.page.on("pageerror", self._thrown)
         self.page.on("console", self._logged)
-        self.page.goto(f"{server['url']}lab/tree/{name}?reset&token={server['token']}")
+        path = f"lab/tree/{name}" if name else ""
+        self.page.goto(f"{server['url']}{path}?reset&token={server['token']}")
         self.panel = self.page.locator(".jp-NotebookPanel:visible")
         self.labs = self.panel.locator(".sg-lab")
         self.wait_until_idle()
@@ -105,14 +116,28 @@ class Notebook:
         start = "([name, given]) => { jupyterapp.commands.execute(name, given) }"
         self.page.evaluate(start, [name, arguments])
 
+    def replace_cells(self, cells) -> None:
+        """Puts these cells in place of the old ones. The page and the kernel stay."""
+        replace = """cells => {
+            const { sharedModel } = jupyterapp.shell.currentWidget.model;
+            sharedModel.insertCells(0, cells);
+            sharedModel.deleteCellRange(cells.length, sharedModel.cells.length - cells.length);
+        }"""
+        self.page.mouse.move(0, 0)  # or it might point at a new lab
+        self.page.evaluate(replace, json.loads(json.dumps(as_cells(cells))))
+        expect(self.labs).to_have_count(0)
+
     def wait_until_idle(self) -> None:
         kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
         self.page.wait_for_function(f"{kernel}?.status == 'idle'")
 
     def start_all(self) -> None:
+        prompts = self.panel.locator(".jp-InputPrompt")
+        has_run = prompts.filter(has_text=re.compile(r"\d")).count()
         self.page.get_by_role("menuitem", name="Run", exact=True).click()
         self.page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
-        self.panel.locator(".jp-InputPrompt", has_text="*").first.wait_for(state="attached")
+        if has_run:  # its old numbers must not pass for new ones
+            prompts.filter(has_text="*").first.wait_for(state="attached")
 
     def run_all(self) -> None:
         self.start_all()
@@ -128,13 +153,18 @@ class Notebook:
     def save(self) -> None:
         self.page.evaluate("jupyterapp.commands.execute('docmanager:save').then(() => {})")
 
+    def check_errors(self) -> None:
+        """Fails if the page has had an error since the last check."""
+        errors, self.page_errors = self.page_errors, []
+        assert not errors, "The page had errors:\n" + "\n".join(errors)
+
     def close(self) -> None:
         base, token = self._server["url"] + "api/sessions", {"token": self._server["token"]}
         requests = self.page.context.request
         for session in requests.get(base, params=token).json():
             requests.delete(f"{base}/{session['id']}", params=token)
         self.page.close()
-        assert not self.page_errors, "The page had errors:\n" + "\n".join(self.page_errors)
+        self.check_errors()
 
 
 def slider(lab, label: str):

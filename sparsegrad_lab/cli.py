@@ -1,4 +1,4 @@
-"""`sparsegrad-lab`: copy the lessons or the homework to a folder, and open JupyterLab there."""
+"""`sparsegrad-lab` copies the lessons or the homework to a folder and opens JupyterLab there."""
 
 import argparse
 import os
@@ -16,7 +16,7 @@ FIRST_LESSON = "00_start_here.ipynb"
 
 
 def write_missing(folder: Path, files: Mapping[str, bytes]) -> int:
-    """Write the files that the folder lacks, and count them. One that is there is never touched."""
+    """Writes the files that the folder lacks, and returns their number. It changes no others."""
     copied = 0
     for name, content in files.items():
         target = folder / name
@@ -37,7 +37,7 @@ def write_missing(folder: Path, files: Mapping[str, bytes]) -> int:
     return copied
 
 
-def copy_lessons(folder: Path, url: str | None = None) -> None:
+def copy_lessons(folder: Path, url: str | None) -> None:
     copied = write_missing(folder, lessons.files(url))
     print(f"The lessons are in {folder} ({copied} newly copied).", flush=True)
 
@@ -54,7 +54,7 @@ def lay_out_course(folder: Path, url: str | None) -> None:
 
 
 def split_folder(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Tell folders from JupyterLab's options: in `--port 9000 work`, 9000 is a value."""
+    """Returns the folders and JupyterLab's options. In `--port 9000 work`, 9000 is no folder."""
     from jupyterlab.labapp import LabApp
 
     switches = {name for key in LabApp.flags for name in ([key] if isinstance(key, str) else key)}
@@ -71,7 +71,7 @@ def split_folder(words: Sequence[str]) -> tuple[list[str], list[str]]:
 def jupyter_arguments(
     folder: Path, options: Sequence[str], opened: str = FIRST_LESSON
 ) -> list[str]:
-    """Our defaults, less any that the user's options set: Jupyter refuses a repeated option."""
+    """Returns the options, and our defaults for the others: Jupyter refuses a repeated option."""
     defaults = {
         ("--ServerApp.ip", "--ip"): "localhost",
         ("--ServerApp.root_dir", "--notebook-dir"): str(folder),
@@ -84,7 +84,7 @@ def jupyter_arguments(
     return [*ours, *options]
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="sparsegrad-lab",
         usage="%(prog)s [--copy-only] [--homework] [--install-from URL] [DIR] [JupyterLab options]",
@@ -105,6 +105,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         help="for Colab and hubs: start each notebook with a cell that installs from this URL",
     )
     parser.add_argument("--version", action="version", version=__version__)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     folders, options = split_folder(rest)
     if len(folders) > 1:

@@ -1,14 +1,13 @@
-"""Lesson 08: a block product, a gate's gradient, and weight gradients in groups."""
+"""Lesson 08 asks for a block product, a gate's gradient, and weight gradients in groups."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sparsegrad_lab.exercises.exercise import Exercise, as_array, numbers
-from sparsegrad_lab.exercises.task import Function, Wrong
+from sparsegrad_lab.exercises.exercise import Case, Exercise, as_array, numbers
+from sparsegrad_lab.exercises.verdict import Function, Wrong
 from sparsegrad_lab.exercises.work import watch
 
 
@@ -20,7 +19,7 @@ def block_product(x: Tensor, weight: Tensor, layout: Tensor) -> Tensor:
     return y
 
 
-def _layers() -> list[tuple[Tensor, Tensor, Tensor]]:
+def _layers() -> list[Case]:
     square = torch.tensor([[True, True], [False, True]])
     with_an_empty_row = torch.tensor([[True, False, True], [False] * 3, [True, True, False]])
     return [
@@ -45,11 +44,11 @@ def _column_by_column(x: Tensor, weight: Tensor, layout: Tensor) -> Tensor:
 
 
 def _skips_missing_blocks(function: Function) -> None:
-    """No block meets the first slice, and NaN there spoils a product even with zeros."""
+    """Puts NaN in a slice of x that no block meets. It spoils a product even with zeros."""
     layout, x = torch.eye(8, 9, dtype=torch.bool).roll(1, 1), numbers(2, 9 * 32)
     x[:, :32] = torch.nan
-    result, work = watch(partial(function, x, numbers(8, 32, 32), layout))
-    if np.isnan(as_array(result)).any() or work.written >= layout.numel() * 32 * 32:
+    work = watch(partial(function, x, numbers(8, 32, 32), layout))
+    if np.isnan(as_array(work.result)).any() or work.written >= layout.numel() * 32 * 32:
         raise Wrong(
             "it fills in the missing blocks, as a dense product does, so it saves nothing. "
             "Multiply each stored block by its own slice of x."
@@ -71,9 +70,7 @@ BLOCK_PRODUCT = Exercise(
         "Each block overwrites the one before it in its row. Add them up.": _last_block_of_each_row,
         "The blocks are stored row by row, and not column by column.": _column_by_column,
         "The output has a slice for every row of the layout, also for an empty one at the end.": (
-            lambda x, weight, layout: block_product(
-                x, weight, layout[: layout.nonzero()[-1, 0] + 1]
-            )
+            lambda x, W, layout: block_product(x, W, layout[: layout.nonzero()[-1, 0] + 1])
         ),
     },
     errors={"must match": "A layout's rows are the output's slices, and its columns the input's."},
@@ -112,15 +109,15 @@ GATE_GRADIENT = Exercise(
 )
 
 
-def grouped_gradient(pairs: list[tuple[Tensor, Tensor]], group_size: int) -> Any:
-    total: Any = 0
+def grouped_gradient(pairs: list[tuple[Tensor, Tensor]], group_size: int) -> Tensor | int:
+    total: Tensor | int = 0
     for first in range(0, len(pairs), group_size):
         gs, xs = zip(*pairs[first : first + group_size], strict=True)
         total = total + torch.cat(gs).T @ torch.cat(xs)
     return total
 
 
-def _steps() -> list[tuple[list[tuple[Tensor, Tensor]], int]]:
+def _steps() -> list[Case]:
     return [
         ([(numbers(batch, out), numbers(batch, width)) for batch in batches], size)
         for batches, out, width, size in [
@@ -135,7 +132,7 @@ def _steps() -> list[tuple[list[tuple[Tensor, Tensor]], int]]:
 def _one_product_a_group(function: Function) -> None:
     for pairs, size in _steps():
         theirs, wanted = (
-            sorted(watch(partial(answer, [*pairs], size))[1].products)
+            sorted(watch(partial(answer, [*pairs], size)).products)
             for answer in (function, grouped_gradient)
         )
         if not theirs:
@@ -172,10 +169,8 @@ GROUPED_GRADIENT = Exercise(
             lambda pairs, size: grouped_gradient(pairs[(len(pairs) - 1) // size * size :], size)
         ),
         "That is transposed. A weight's gradient is g.T @ x.": (
-            lambda pairs, size: grouped_gradient(pairs, size).T
+            lambda pairs, size: grouped_gradient([(x, g) for g, x in pairs], size)
         ),
     },
     errors={"stack expects": "Steps may have different batch sizes. Use torch.cat."},
 )
-
-EXERCISES = BLOCK_PRODUCT, GATE_GRADIENT, GROUPED_GRADIENT

@@ -1,4 +1,4 @@
-"""Lesson 09: reach an accuracy inside a memory budget and a work budget."""
+"""Lesson 09's challenge is to reach an accuracy inside a memory budget and a work budget."""
 
 from functools import cache, partial
 
@@ -11,13 +11,13 @@ from sparsegrad_lab._internal.state import private_rng
 from sparsegrad_lab.checkpointing.budget.assumptions import THE_INPUT
 from sparsegrad_lab.checkpointing.budget.fitted import Fitted, own
 from sparsegrad_lab.exercises.pictures import Budgets, Goal
-from sparsegrad_lab.exercises.task import Function, Task, Wrong
-from sparsegrad_lab.exercises.verdict import Verdict
+from sparsegrad_lab.exercises.verdict import Function, Task, Verdict, Wrong
 from sparsegrad_lab.labs._shared.workload import FASHION
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import trace_memory
 from sparsegrad_lab.sparse.layers import SparseGradLayer
 
+Figures = tuple[float, float, float]  # a step's peak in MiB, all steps' GFLOP, and percent right
 BATCH_SIZE, EPOCHS = 400, 3
 MOST_MIB, MOST_GFLOP, LEAST_ACCURACY = 3.5, 33, 78
 LEEWAY = 2  # points that another seed may cost an answer which reaches the goal with the lesson's
@@ -47,13 +47,13 @@ def fresh_model() -> nn.Sequential:
 def _why_the_peak_is_high(module: nn.Module, images: Tensor, peak: int) -> str:
     sparse = any(isinstance(layer, SparseGradLayer) for layer in module.modules())
     if not isinstance(module, Fitted):
-        unused = " If you called fit_budget, return its result: it leaves the model as it is."
-        return (
+        advice = (
             "A sparse backward pass stores as much as a dense one, so something has to be "
             "forgotten and replayed."
-            + unused
-            * (sparse and not any(isinstance(inner, Fitted) for inner in module.modules()))
         )
+        if sparse and not any(isinstance(inner, Fitted) for inner in module.modules()):
+            advice += " If you called fit_budget, return its result: it leaves the model as it is."
+        return advice
     plan = own(module)["plan"]
     planned = plan.predicted_peak_bytes
     if plan.assumed.tensors.get(THE_INPUT, [None])[0] != images.shape:
@@ -67,11 +67,9 @@ def _why_the_peak_is_high(module: nn.Module, images: Tensor, peak: int) -> str:
     return f"The plan is for {planned / 2**20:.2f} MiB. Give fit_budget a smaller budget."
 
 
-def _measured(function: Function, seed: int) -> tuple[tuple[float, float, float], str]:
-    """The peak of a step in MiB, the GFLOP of the whole training, and the accuracy in percent.
-
-    With them comes what to say if that peak is too high.
-    """
+@torch.enable_grad()
+def _train(function: Function, seed: int) -> tuple[Figures, str]:
+    """Trains the answer's module. Returns its figures, and what to say if its peak is too high."""
     (train, test), model = FASHION.run(), fresh_model()
     images, labels = train[:BATCH_SIZE]
     parameters, loss_fn = set(model.parameters()), partial(F.cross_entropy, target=labels)
@@ -97,20 +95,20 @@ def _measured(function: Function, seed: int) -> tuple[tuple[float, float, float]
     return figures, f"The peak is too high. {_why_the_peak_is_high(module, images, first)}"
 
 
-def attempt(function: Function, seed: int) -> tuple[tuple[float, float, float], str]:
-    with private_rng(seed), torch.enable_grad():
-        return _measured(function, seed)
-
-
 @cache
-def _plain(seed: int) -> tuple[float, float, float]:
-    return attempt(lambda model, *_: model, seed)[0]
+def _plain(seed: int) -> Figures:
+    """Returns the figures of the model as it is given."""
+    with private_rng(seed):
+        return _train(lambda model, *_: model, seed)[0]
 
 
 class Challenge(Task):
+    """The answer's module is trained and measured, and has to meet three goals."""
+
     def mark(self, function: Function, seed: int) -> Verdict:
         try:
-            figures, too_high = attempt(function, seed)
+            with private_rng(seed):
+                figures, too_high = _train(function, seed)
             peak, work, accuracy = zip(figures, _plain(seed), strict=True)
         except Exception as error:
             return self.verdict(False, self.explain(error, function))
@@ -137,5 +135,3 @@ CHALLENGE = Challenge(
         "`top` loses too much at any share that saves work here. Lesson 03 has a better pick.",
     ),
 )
-
-EXERCISES = (CHALLENGE,)

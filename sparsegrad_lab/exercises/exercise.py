@@ -7,9 +7,9 @@ answer that has them right must then obey the exercise's `rule`, which watches i
 
 import copy
 import math
+import textwrap
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -21,15 +21,17 @@ from torch import Tensor, nn
 from sparsegrad_lab._internal.state import private_rng
 from sparsegrad_lab._internal.torch_private import tree_map
 from sparsegrad_lab.exercises.pictures import MOST_BARS, Bars, Grids, agree
-from sparsegrad_lab.exercises.task import Function, Task, Wrong
-from sparsegrad_lab.exercises.verdict import Verdict, describe
+from sparsegrad_lab.exercises.verdict import Function, Task, Verdict, Wrong
 
-Outcome = dict[str, np.ndarray] | Exception
+Case = tuple[Any, ...]  # the arguments of one call, whose types differ from exercise to exercise
+Results = dict[str, np.ndarray]  # the things that are compared, by their names
+Outcome = Results | Exception
+Observed = Mapping[str, object]  # the results, before they become arrays
 USE_TORCH = "Autograd records only torch's ops, so use no NumPy and no detach()."
 
 
 def numbers(*shape: int) -> Tensor:
-    """Random values of distinct magnitudes. In a small tensor they are tenths, to check by hand."""
+    """Returns random values of distinct magnitudes. A small tensor has tenths, to check by hand."""
     count = math.prod(shape)
     signs = 2 * torch.randint(2, (count,)) - 1
     return ((torch.randperm(count) + 1) * signs / (10 if count <= 40 else count)).view(shape)
@@ -43,23 +45,21 @@ def gradient(leaf: Tensor) -> Tensor:
     return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
 
 
-def _result(function: Function, *arguments: Any) -> dict[str, Any]:
-    return {"the result": function(*arguments)}
-
-
 @dataclass(frozen=True, kw_only=True)
 class Exercise(Task):
     """An exercise for `check(answer, exercise)`, which compares the answer with `solution`.
 
     `cases()` gives a list of argument tuples, drawn with torch's seeded random numbers. The first
     should be small enough to draw. `mistakes` maps what to say to a function that goes wrong in
-    that way, or to a list of such functions.
+    that way, or to a list of such functions. `observe(function, *case)` returns the results that
+    are compared. `rule(function)` fails an answer by returning False, or by raising `Wrong` or an
+    AssertionError whose words follow "gets the right numbers, but".
     """
 
-    cases: Callable[[], Sequence[tuple[Any, ...]]]
-    mistakes: Mapping[str, Any] = field(default_factory=dict)
-    observe: Callable[..., Mapping[str, Any]] = _result  # (function, *case) -> what is compared
-    rule: Callable[[Function], Any] = lambda _: None  # raises or asserts, in words to follow "but"
+    cases: Callable[[], Sequence[Case]]
+    mistakes: Mapping[str, Function | list[Function]] = field(default_factory=dict)
+    observe: Callable[..., Observed] = lambda function, *case: {"the result": function(*case)}
+    rule: Callable[[Function], object] = lambda _: None
 
     def __post_init__(self) -> None:
         for name in ("solution", "cases", "observe", "rule"):
@@ -74,105 +74,109 @@ class Exercise(Task):
 
     def mark(self, function: Function, seed: int) -> Verdict:
         cases, right = self._solved(seed)
-        theirs = list(self._outcomes(function, cases))
-        for i in range(len(cases)):
-            if _difference(theirs[i], right[i]) and self._only_rounding(function, cases, i, seed):
+        theirs = [self._outcome(function, case) for case in cases]
+        for i, case in enumerate(cases):
+            if _difference(theirs[i], right[i]) and self._only_rounding(function, case, i, seed):
                 theirs[i] = right[i]
         wrong = [i for i in range(len(cases)) if _difference(theirs[i], right[i])]
         raised = [i for i in wrong if isinstance(theirs[i], Exception)]
+        differing = [i for i in wrong if i not in raised]
         # Errors alone are alike for too many mistakes, so one is named only on wrong numbers.
-        mistake = self._mistake(cases, theirs) if wrong != raised else ""
-        shown = ([i for i in wrong if i not in raised] if mistake else raised or wrong or [0])[0]
-        first = theirs[shown]
-        name = _difference(first, right[shown]) or next(iter(right[0]))
-        picture, case = self._picture(name, cases, theirs, right, shown)
-        if isinstance(first, Exception):
-            fault = self.explain(first, function)
+        mistake = self._mistake(cases, theirs) if differing else ""
+        shown = (differing if mistake else raised or wrong or [0])[0]
+        outcome = theirs[shown]
+        name = _difference(outcome, right[shown]) or next(iter(right[0]))
+        if isinstance(outcome, Exception):
+            fault = self.explain(outcome, function)
         elif wrong:
             fault = f"is wrong on {len(wrong)} of {len(cases)} cases.\n"
-            fault += mistake or _compare(name, first[name], right[shown][name])
+            fault += mistake or _compare(name, outcome[name], right[shown][name])
         else:
             fault = self._broken_rule(function, seed)
-        return self.verdict(
-            not fault, fault or f"is right on all {len(cases)} cases.", picture, case
-        )
+        message = fault or f"is right on all {len(cases)} cases."
+        return self.verdict(not fault, message, *self._picture(name, cases, theirs, right, shown))
 
-    def _solved(self, seed: int) -> tuple[list[Any], list[Any]]:
-        """The cases and their right outcomes. A fault here is the author's, so it is raised."""
+    def _solved(self, seed: int) -> tuple[list[Case], list[Results]]:
+        """Returns the cases and their right results. A fault here is the author's, so it raises."""
         with private_rng(seed):
             cases = list(self.cases())
         if not cases or not all(isinstance(case, tuple) for case in cases):
             wanted = "a list of argument tuples, such as [(x,), (y,)]"
-            raise ValueError(f"cases must return {wanted}, got {describe(cases)}")
-        right = list(self._outcomes(self.solution, cases))
-        for case, outcome in zip(cases, right, strict=True):
-            if isinstance(outcome, Exception):
+            raise ValueError(f"cases must return {wanted}, got {_describe(cases)}")
+        right = []
+        for case in cases:
+            if isinstance(outcome := self._outcome(self.solution, case), Exception):
                 fault = self.explain(outcome, self.solution)
-                raise ValueError(f"solution must solve {describe(case)}, but it {fault}")
+                raise ValueError(f"solution must solve {_describe(case)}, but it {fault}")
+            right.append(outcome)
         return cases, right
 
-    def _only_rounding(self, function: Function, cases: Sequence[Any], i: int, seed: int) -> bool:
-        """Did case `i` happen to fall where a sum cancels, or where `round` can go either way?
+    def _only_rounding(self, function: Function, case: Case, i: int, seed: int) -> bool:
+        """Returns whether the i-th case fell where a sum cancels, or `round` can go both ways.
 
         Then the answer is right on that case in float64, which a mistake is not. It is also right
         on another draw of the case, which a formula that is too inexact for float32 is not.
         """
 
-        def agrees(case: Any) -> bool:
-            theirs, right = (next(self._outcomes(f, [case])) for f in (function, self.solution))
+        def agrees(case: Case) -> bool:
+            theirs, right = self._outcome(function, case), self._outcome(self.solution, case)
             return not isinstance(right, Exception) and not _difference(theirs, right)
 
         with private_rng(seed):
             _, *draws = (list(self.cases())[i : i + 1] for _ in range(4))
-        if not any(agrees(case) for draw in draws for case in draw):
+        if not any(agrees(other) for draw in draws for other in draw):
             return False
-        with ExitStack() as stack:
-            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        default_dtype = torch.get_default_dtype()
+        try:
             torch.set_default_dtype(torch.float64)
-            return agrees(tree_map(_in_float64, copy.deepcopy(cases[i])))
+            return agrees(tree_map(_in_float64, copy.deepcopy(case)))
+        finally:
+            torch.set_default_dtype(default_dtype)
 
-    def _named(self, arguments: Sequence[Any]) -> list[str]:
-        """A name for each argument, also where the solution takes `*more` or has defaults."""
+    def _named(self, arguments: Case) -> list[str]:
+        """Returns a name for each argument, also if the solution takes `*more` or has defaults."""
         names = self.parameters
         return [names[min(i, len(names) - 1)] for i in range(len(arguments))]
 
-    def _outcomes(self, function: Function, cases: Sequence[Any]) -> Iterator[Outcome]:
-        def guarded(*arguments: Any) -> Any:
-            before = [x.detach().clone() if isinstance(x, Tensor) else x for x in arguments]
+    def _outcome(self, function: Function, case: Case) -> Outcome:
+        """Returns what `observe` sees of the function on a copy of the case, or else the error."""
+
+        def guarded(*arguments: object) -> object:
+            before = [x.detach().clone() if isinstance(x, Tensor) else None for x in arguments]
             if (result := function(*arguments)) is None:
                 raise Wrong("returned None.")
             for name, old, new in zip(self._named(arguments), before, arguments, strict=True):
-                if isinstance(new, Tensor) and not _unchanged(old, new):
+                if old is not None and isinstance(new, Tensor) and not _unchanged(old, new):
                     raise Wrong(f"overwrote its argument {name}, which the caller still needs.")
             return result
 
-        def outcome(case: Any) -> Outcome:
-            try:
-                with private_rng(0), torch.enable_grad():
-                    seen = self.observe(guarded, *copy.deepcopy(case))
-                if not (isinstance(seen, Mapping) and seen):
-                    raise TypeError(f"observe must return a dict of results, got {seen!r:.80}")
-                return {name: as_array(value) for name, value in seen.items()}
-            except BaseException as error:
-                # In torch 2.6, a checkpoint that raises keeps its hooks on while its frame lives.
-                traceback.clear_frames(error.__traceback__)
-                if isinstance(error, Exception):
-                    return error
-                raise
-
-        return map(outcome, cases)
+        try:
+            with private_rng(0), torch.enable_grad():
+                seen = self.observe(guarded, *copy.deepcopy(case))
+            if not (isinstance(seen, Mapping) and seen):
+                raise TypeError(f"observe must return a dict of results, got {seen!r:.80}")
+            return {name: as_array(value) for name, value in seen.items()}
+        except BaseException as error:
+            # In torch 2.6, a checkpoint that raises keeps its hooks on while its frame lives.
+            traceback.clear_frames(error.__traceback__)
+            if isinstance(error, Exception):
+                return error
+            raise
 
     def _ways(self) -> Iterator[tuple[str, Function]]:
+        """Yields each way to make a usual mistake, after the message that it gets."""
         for message, ways in self.mistakes.items():
             yield from ((message, way) for way in (ways if isinstance(ways, list) else [ways]))
 
-    def _mistake(self, cases: Sequence[Any], theirs: list[Outcome]) -> str:
+    def _mistake(self, cases: list[Case], theirs: list[Outcome]) -> str:
+        """Returns the message of the first mistake that has these outcomes, or "" if none has."""
         for message, way in self._ways():
-            if all(map(_alike, theirs, self._outcomes(way, cases))):
+            if all(map(_alike, theirs, (self._outcome(way, case) for case in cases))):
                 return message
         return ""
 
     def _broken_rule(self, function: Function, seed: int) -> str:
+        """Returns how the function breaks the rule, or "" if it does not."""
         try:
             with private_rng(seed), torch.enable_grad():
                 if self.rule(function) is False:
@@ -184,9 +188,12 @@ class Exercise(Task):
         return ""
 
     def _picture(
-        self, name: str, cases: Sequence[Any], theirs: list[Outcome], right: list[Any], shown: int
+        self, name: str, cases: list[Case], theirs: list[Outcome], right: list[Results], shown: int
     ) -> tuple[Bars | Grids, str]:
-        """Counts are drawn for all cases, and anything else for the one that is `shown`."""
+        """Returns a picture of the result `name`, and the text of the case that it is for.
+
+        Counts are drawn for all cases, and anything else for the case that is `shown`.
+        """
         yours = [None if isinstance(outcome, Exception) else outcome[name] for outcome in theirs]
         names, results = self._named(cases[shown]), [outcome[name] for outcome in right]
         counts = all(r.dtype.kind == "i" and not r.ndim and r > 0 for r in results)
@@ -195,7 +202,7 @@ class Exercise(Task):
             labels = [", ".join(map(str, case)) for case in cases]
             return Bars(", ".join(names), labels, values, [r.item() for r in results]), ""
         pairs = zip(names, cases[shown], strict=True)
-        case = "\n".join(f"{parameter} = {describe(value)}" for parameter, value in pairs)
+        case = "\n".join(f"{parameter} = {_describe(value)}" for parameter, value in pairs)
         return Grids(name, yours[shown], results[shown]), case
 
 
@@ -203,13 +210,14 @@ def _unchanged(old: Tensor, new: Tensor) -> bool:
     return old.shape == new.shape and bool(((old == new) | (old.isnan() & new.isnan())).all())
 
 
-def _in_float64(value: Any) -> Any:
-    floating = isinstance(value, Tensor) and value.is_floating_point()
-    return value.double() if floating or isinstance(value, nn.Module) else value
+def _in_float64(value: object) -> object:
+    if isinstance(value, nn.Module) or (isinstance(value, Tensor) and value.is_floating_point()):
+        return value.double()
+    return value
 
 
-def as_array(value: Any) -> np.ndarray:
-    """A result's numbers, whether they come from torch, NumPy or Python, or in lists of those."""
+def as_array(value: object) -> np.ndarray:
+    """Returns a result's numbers. They may come from torch, NumPy or Python, and in lists."""
     try:
         if isinstance(value, list | tuple):
             return np.array([*map(as_array, value)])
@@ -222,8 +230,8 @@ def as_array(value: Any) -> np.ndarray:
         raise Wrong(f"must return {wanted}, got {value!r:.80}") from None
 
 
-def _difference(theirs: Outcome, right: Any) -> str | None:
-    """The name of the first thing that differs."""
+def _difference(theirs: Outcome, right: Results) -> str | None:
+    """Returns the name of the first result that differs, if there is one."""
     for name, wanted in right.items():
         if isinstance(theirs, Exception) or not agree(theirs[name], wanted).all():
             return name
@@ -231,16 +239,14 @@ def _difference(theirs: Outcome, right: Any) -> str | None:
 
 
 def _alike(theirs: Outcome, its: Outcome) -> bool:
-    """The same numbers, or an error from both. Which error depends on how the code is written."""
-    return (
-        isinstance(theirs, Exception)
-        if isinstance(its, Exception)
-        else not _difference(theirs, its)
-    )
+    """Returns whether two outcomes have the same numbers, or are both errors of any kind."""
+    if isinstance(its, Exception):
+        return isinstance(theirs, Exception)
+    return not _difference(theirs, its)
 
 
 def _compare(name: str, theirs: np.ndarray, right: np.ndarray) -> str:
-    """What can be said of a difference that is none of the usual mistakes."""
+    """Returns what can be said of a difference that is none of the usual mistakes."""
     if theirs.size == 1 and not right.ndim:
         return f"In the first of them it gives {theirs.item():g}, and should give {right:g}."
     if theirs.shape != right.shape:
@@ -252,3 +258,23 @@ def _compare(name: str, theirs: np.ndarray, right: np.ndarray) -> str:
     if factor and np.allclose(theirs, factor * right, rtol=1e-4, atol=1e-6):
         return f"Every entry of {name} is {factor:.3g} times what it should be."
     return f"The outlined entries of {name} differ."
+
+
+def _describe(value: object) -> str:
+    """Returns an argument on one line: its values if they are few, or else its shape."""
+    return textwrap.shorten(_text(value), 260, placeholder=" …")
+
+
+def _text(value: object) -> str:
+    if isinstance(value, Tensor):
+        if value.numel() > 40:
+            return f"<tensor of shape {tuple(value.shape)}>"
+        value = value.tolist()
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        left, right = "[]" if isinstance(value, list) else "()"
+        return left + ", ".join(map(_text, value)) + right
+    if isinstance(value, nn.Sequential):
+        return f"Sequential({', '.join(type(module).__name__ for module in value)})"
+    return f"{value:.3g}" if isinstance(value, float) else getattr(value, "__name__", repr(value))

@@ -1,17 +1,16 @@
-"""Lesson 04: a checkpoint for each tile of a layer, and for each slice of an MLP."""
+"""Lesson 04 asks for a checkpoint around each tile of a layer, and each slice of an MLP."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import combinations
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from sparsegrad_lab.exercises.exercise import USE_TORCH, Exercise, gradient, numbers
-from sparsegrad_lab.exercises.task import Function, Wrong
+from sparsegrad_lab.exercises.exercise import USE_TORCH, Exercise, Observed, gradient, numbers
+from sparsegrad_lab.exercises.verdict import Function, Wrong
 from sparsegrad_lab.exercises.work import Work, watch
 from sparsegrad_lab.meters.memory import trace_memory
 
@@ -21,7 +20,8 @@ CLOSURE = (
 )
 
 
-def _step(function: Function, *arguments: Any) -> Tensor:
+def _step(function: Function, *arguments: object) -> Tensor:
+    """Runs the function and a backward pass through it, and returns its output."""
     y = function(*arguments)
     if not (isinstance(y, Tensor) and y.requires_grad):
         raise Wrong(f"must return one tensor that has a gradient, got {y!r:.80}\n{USE_TORCH}")
@@ -29,39 +29,43 @@ def _step(function: Function, *arguments: Any) -> Tensor:
     return y
 
 
-def _work(function: Function, *arguments: Any) -> Work:
+def _work(function: Function, *arguments: object) -> Work:
     with set_checkpoint_early_stop(False):  # or a replay would stop just before its last product
-        return watch(partial(_step, function, *arguments))[1]
+        return watch(partial(_step, function, *arguments))
 
 
-def _with_a_closure(
+def sum_of_checkpoints(
     term: Function, pieces: Iterable[Sequence[Tensor]], late: Sequence[int], reentrant: bool
-) -> Any:
-    """A sum of checkpoints that look up the arguments at the places `late` in the loop."""
+) -> Tensor | int:
+    """Returns the sum of `term(*piece)` over the pieces, with a checkpoint around each.
+
+    The arguments at the places `late` have the closure bug: a replay gets the last piece's.
+    """
 
     def looking_up(*given: Tensor) -> Tensor:
         return term(*(piece[i] if i in late else value for i, value in enumerate(given)))
 
-    y: Any = 0
+    y: Tensor | int = 0
     for piece in pieces:
         y = y + checkpoint(looking_up, *piece, use_reentrant=reentrant)
     return y
 
 
-def tiled_linear(x: Tensor, tiles: Sequence[Tensor]) -> Any:
-    y: Any = 0
+def tiled_linear(x: Tensor, tiles: Sequence[Tensor]) -> Tensor | int:
+    y: Tensor | int = 0
     for x_slice, weight in zip(x.chunk(len(tiles), dim=1), tiles, strict=True):
         y = y + checkpoint(F.linear, x_slice, weight, use_reentrant=False)
     return y
 
 
 def _tiles_closing_over(*late: int, reentrant: bool) -> Function:
-    return lambda x, tiles: _with_a_closure(
+    """Returns `tiled_linear` with the closure bug in x_slice (0), in the weight (1) or in both."""
+    return lambda x, tiles: sum_of_checkpoints(
         F.linear, zip(x.chunk(len(tiles), dim=1), tiles, strict=True), late, reentrant
     )
 
 
-def _tiles_gradients(function: Function, x: Tensor, tiles: list[Tensor]) -> dict[str, Any]:
+def _tiles_gradients(function: Function, x: Tensor, tiles: list[Tensor]) -> Observed:
     y = _step(function, x.requires_grad_(), [tile.requires_grad_() for tile in tiles])
     weight = torch.cat([gradient(tile) for tile in tiles], dim=1)
     return {"the output": y, "the tiles' gradients": weight, "x's gradient": gradient(x)}
@@ -116,7 +120,7 @@ TILED_LINEAR = Exercise(
 )
 
 
-def sliced_mlp(x: Tensor, U: Tensor, c: Tensor, D: Tensor, size: int) -> Any:
+def sliced_mlp(x: Tensor, U: Tensor, c: Tensor, D: Tensor, size: int) -> Tensor | int:
     def one_slice(x: Tensor, U: Tensor, c: Tensor, D: Tensor) -> Tensor:
         return F.linear(F.gelu(F.linear(x, U, c)), D)
 
@@ -130,18 +134,20 @@ def _slices_but(
     reentrant: bool = False,
     kept: Function = list,
 ) -> Function:
-    """The sum, with another `term`, with a closure, or over only the slices that are `kept`."""
+    """Returns `sliced_mlp` with another `term`, a closure bug, or only the slices in `kept`."""
 
-    def mlp(x: Tensor, U: Tensor, c: Tensor, D: Tensor, size: int) -> Any:
+    def mlp(x: Tensor, U: Tensor, c: Tensor, D: Tensor, size: int) -> Tensor | int:
         slices = [*zip(U.split(size), c.split(size), D.split(size, dim=1), strict=True)]
-        return _with_a_closure(partial(term, x), kept(slices), late, reentrant)
+        return sum_of_checkpoints(partial(term, x), kept(slices), late, reentrant)
 
     return mlp
 
 
-def _mlp_gradients(function: Function, *arguments: Any) -> dict[str, Any]:
-    x, U, c, D = (leaf.requires_grad_() for leaf in arguments[:4])
-    y, leaves = _step(function, *arguments), {"x": x, "U": U, "c": c, "D": D}
+def _mlp_gradients(
+    function: Function, x: Tensor, U: Tensor, c: Tensor, D: Tensor, size: int
+) -> Observed:
+    leaves = {"x": x, "U": U, "c": c, "D": D}
+    y = _step(function, *(leaf.requires_grad_() for leaf in leaves.values()), size)
     return {"the output": y} | {f"{name}'s gradient": gradient(t) for name, t in leaves.items()}
 
 
@@ -221,5 +227,3 @@ SLICED_MLP = Exercise(
         "size), so D is split along dim=1. Both are transposed in their products.",
     },
 )
-
-EXERCISES = TILED_LINEAR, SLICED_MLP

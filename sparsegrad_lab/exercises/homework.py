@@ -1,16 +1,15 @@
-"""What a homework's notebook calls. nbgrader does the marking: a test scores if it is silent."""
+"""A homework's notebook calls these. nbgrader marks it, and a test scores unless it raises."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stderr
 from dataclasses import replace
-from typing import Any
 
 from IPython.display import display
 
 from sparsegrad_lab import exercises
 from sparsegrad_lab.exercises import Exercise
-from sparsegrad_lab.exercises.verdict import Verdict
+from sparsegrad_lab.exercises.verdict import Function, Verdict
 
 __all__ = ["check", "require"]
 
@@ -21,17 +20,13 @@ class NotPassed(AssertionError):
         return [str(self)]
 
 
-def check(
-    function: Callable[..., Any], name: str | Exercise | None = None, *, seed: int = 0
-) -> Verdict:
-    """`exercises.check`, with hints but without the way to the solution."""
+def check(function: Function, name: str | Exercise | None = None, *, seed: int = 0) -> Verdict:
+    """Returns the verdict of `exercises.check`, with hints but without the way to the solution."""
     return replace(exercises.check(function, name, seed=seed), way_to_solution="")
 
 
-def require(
-    function: Callable[..., Any], name: str | Exercise, seeds: Sequence[int] = (0,)
-) -> None:
-    """Check with each seed until one fails. Show the last verdict, and raise unless it passed."""
+def require(function: Function, name: str | Exercise, seeds: Sequence[int] = (0,)) -> None:
+    """Checks with each seed until one fails, shows the last verdict, and raises if it failed."""
     if not isinstance(seeds, Sequence) or not seeds:
         raise ValueError(f"seeds must be a list of at least one integer, got {seeds!r}")
     with redirect_stderr(sys.stdout):  # or one warning would cost a right answer its points

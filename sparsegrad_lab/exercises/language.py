@@ -1,16 +1,25 @@
-"""Lesson 10: what the logits cost, a loss in tiles, and the weights of micro-batches."""
+"""Lesson 10 asks for the logits' size, a loss in tiles, and the weights of micro-batches."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import takewhile
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sparsegrad_lab.exercises.exercise import USE_TORCH, Exercise, between, gradient, numbers
-from sparsegrad_lab.exercises.task import Function, Wrong
+from sparsegrad_lab.exercises.exercise import (
+    USE_TORCH,
+    Case,
+    Exercise,
+    Observed,
+    between,
+    gradient,
+    numbers,
+)
+from sparsegrad_lab.exercises.grid import sum_of_checkpoints
+from sparsegrad_lab.exercises.verdict import Function, Wrong
 from sparsegrad_lab.exercises.work import watch
 from sparsegrad_lab.meters.memory import trace_memory
 
@@ -47,52 +56,45 @@ LOGIT_BYTES = Exercise(
 )
 
 
-def tiled_loss(h: Tensor, W: Tensor, targets: Tensor, size: int) -> Any:
+def tiled_loss(h: Tensor, W: Tensor, targets: Tensor, size: int) -> Tensor:
     def one_tile(h: Tensor, W: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(h @ W.T, targets, reduction="sum")
 
-    total: Any = 0
+    total: Tensor | int = 0
     for rows, wanted in zip(h.split(size), targets.split(size), strict=True):
         total = total + checkpoint(one_tile, rows, W, wanted, use_reentrant=False)
     return total / (targets != -100).sum()
 
 
 def _real(targets: Tensor) -> Tensor:
+    """Returns how many targets are not padding."""
     return (targets != -100).sum()
 
 
 def _tiles_but(
     divisor: Function = lambda targets, tiles: _real(targets),
-    reduction: str = "sum",
+    tile_loss: Function = lambda y, t: F.cross_entropy(y, t, reduction="sum"),
     kept: Function = list,
-    late: bool = False,
-    factor: Function = lambda wanted: 1,
+    late: Sequence[int] = (),
 ) -> Function:
-    """The loss with one of its steps replaced. `late` replays with the last tile's targets."""
+    """Returns `tiled_loss` with one of its steps replaced, or with a closure bug."""
 
-    def loss(h: Tensor, W: Tensor, targets: Tensor, size: int) -> Any:
-        tiles, now = kept([*zip(h.split(size), targets.split(size), strict=True)]), list[Tensor]()
-        total = h.new_zeros(())
-
-        def one_tile(rows: Tensor, wanted: Tensor) -> Tensor:
-            return F.cross_entropy(rows @ W.T, now[-1] if late else wanted, reduction=reduction)
-
-        for rows, wanted in tiles:
-            now.append(wanted)
-            total = total + factor(wanted) * checkpoint(one_tile, rows, wanted, use_reentrant=False)
+    def loss(h: Tensor, W: Tensor, targets: Tensor, size: int) -> Tensor:
+        tiles = kept([*zip(h.split(size), targets.split(size), strict=True)])
+        total = sum_of_checkpoints(lambda rows, t: tile_loss(rows @ W.T, t), tiles, late, False)
         return total / divisor(targets, tiles)
 
     return loss
 
 
-def _loss_case(rows: int, width: int, vocabulary: int, size: int) -> tuple[Any, ...]:
+def _loss_case(rows: int, width: int, vocabulary: int, size: int) -> Case:
     targets = torch.randperm(rows) % vocabulary
     targets[1::3] = targets[4 * size : 5 * size] = -100  # a fifth tile is all padding
     targets[0] = 0  # a word like any other
     return numbers(rows, width), numbers(vocabulary, width), targets, size
 
 
-def _loss_and_gradients(function: Function, h: Tensor, W: Tensor, *rest: Any) -> dict[str, Any]:
+def _loss_and_gradients(function: Function, h: Tensor, W: Tensor, *rest: object) -> Observed:
     loss = function(h.requires_grad_(), W.requires_grad_(), *rest)
     if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
         raise Wrong(f"must return one number that has a gradient, got {loss!r:.80}\n{USE_TORCH}")
@@ -110,11 +112,8 @@ def _holds_one_tile(function: Function) -> None:
             "it holds all the logits at its peak, since cross_entropy saves each tile's for "
             "backward. Give each tile a checkpoint, around both the product and the loss."
         )
-    largest = max(watch(step)[1].products, default=0)
-    if (
-        largest
-        and not 2 * (size - 1) * width * vocabulary <= largest <= 2 * size * width * vocabulary
-    ):
+    largest_tile = max(watch(step).products, default=0) / (2 * width * vocabulary)  # in rows
+    if largest_tile and not size - 1 <= largest_tile <= size:
         raise Wrong("its tiles are not of `size` rows each. Use split, which takes a piece's size.")
 
 
@@ -132,12 +131,12 @@ TILED_LOSS = Exercise(
     mistakes={
         "This is a mean of the tiles' means. Tiles differ in their counts of targets, so sum each, "
         "and divide once.": [
-            _tiles_but(lambda _, tiles: len(tiles), "mean"),
-            _tiles_but(lambda *_: 1, "mean"),
-            _tiles_but(reduction="mean"),
+            _tiles_but(lambda _, tiles: len(tiles), F.cross_entropy),
+            _tiles_but(lambda *_: 1, F.cross_entropy),
+            _tiles_but(tile_loss=F.cross_entropy),
         ],
         "A tile that is all padding has no mean: it is 0 / 0, and that NaN spoils the total. Use "
-        'reduction="sum".': _tiles_but(reduction="mean", factor=_real),
+        'reduction="sum".': _tiles_but(tile_loss=lambda y, t: _real(t) * F.cross_entropy(y, t)),
         "It stops at a tile that is all padding, but targets may follow that tile.": _tiles_but(
             kept=lambda tiles: [*takewhile(lambda tile: _real(tile[1]), tiles)]
         ),
@@ -153,7 +152,7 @@ TILED_LOSS = Exercise(
             kept=lambda tiles: tiles[-1:]
         ),
         "This is the closure bug: every replay looks up the loop's last targets. Pass them to the "
-        "checkpoint as an argument.": _tiles_but(late=True),
+        "checkpoint as an argument.": _tiles_but(late=[1]),
     },
     errors={
         "cannot be multiplied": "W is (vocabulary, width), so the logits are h @ W.T.",
@@ -168,12 +167,15 @@ def loss_shares(targets: Tensor, size: int) -> Tensor:
 
 
 def _padded(*lengths: int) -> Tensor:
+    """Returns the targets of texts that have these lengths, with padding after each."""
     targets = torch.randint(9, (len(lengths), max(lengths)))
     targets[0, 0] = 0  # a word like any other
     return targets.masked_fill(torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None], -100)
 
 
 def _shares_by(count: Function, total: Function = lambda counts, _: counts.sum()) -> Function:
+    """Returns `loss_shares` with another count for a micro-batch, or with another total."""
+
     def shares(targets: Tensor, size: int) -> Tensor:
         counts = torch.tensor([float(count(part)) for part in targets.split(size)])
         return counts / total(counts, targets)
@@ -218,5 +220,3 @@ LOSS_SHARES = Exercise(
         ),
     },
 )
-
-EXERCISES = LOGIT_BYTES, TILED_LOSS, LOSS_SHARES

@@ -1,12 +1,10 @@
-"""Lesson 01: what a step saves, and a checkpoint's backward pass."""
-
-from typing import Any
+"""Lesson 01 asks for the bytes that a step saves, and for a checkpoint's backward pass."""
 
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab.exercises.exercise import Exercise, between, gradient, numbers
-from sparsegrad_lab.exercises.task import Function, Wrong
+from sparsegrad_lab.exercises.exercise import Exercise, Observed, between, gradient, numbers
+from sparsegrad_lab.exercises.verdict import Function, Wrong
 from sparsegrad_lab.exercises.work import watch
 
 
@@ -17,7 +15,7 @@ def saved_bytes(batch: int, width: int, depth: int) -> int:
 
 
 def _from_shapes_alone(function: Function) -> None:
-    if watch(lambda: function(2, 16, 2))[1].products:
+    if watch(lambda: function(2, 16, 2)).products:
         raise Wrong("it runs a model to get them. Work the count out from the shapes alone.")
 
 
@@ -59,7 +57,8 @@ def replay(segment: nn.Module, x: Tensor, g: Tensor) -> Tensor | None:
     return x.grad
 
 
-def _in_a_backward_pass(function: Function, segment: Any, x: Tensor, g: Tensor) -> dict[str, Any]:
+def _in_a_backward_pass(function: Function, segment: nn.Module, x: Tensor, g: Tensor) -> Observed:
+    """Calls the answer as autograd would, and returns the gradients of x and the parameters."""
     earlier = x.requires_grad_()
     x = earlier.clone()  # the result of earlier layers
     with torch.no_grad():
@@ -101,5 +100,3 @@ REPLAY = Exercise(
         "call requires_grad_(), and return its .grad at the end.",
     },
 )
-
-EXERCISES = SAVED_BYTES, REPLAY

@@ -1,12 +1,11 @@
-"""Lesson 07: the outer products, their norms, and their clipped sum."""
+"""Lesson 07 asks for the samples' outer products, their norms, and their clipped sum."""
 
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
 from sparsegrad_lab.exercises.exercise import Exercise, numbers
-from sparsegrad_lab.exercises.task import Function, Wrong
+from sparsegrad_lab.exercises.verdict import Function, Wrong
 from sparsegrad_lab.exercises.work import bytes_outside_torch, watch
 
 SIZES = [(2, 2, 3), (4, 4, 4), (1, 3, 5), (16, 10, 7)]  # samples, out, in
@@ -47,10 +46,10 @@ def sample_norms(g: Tensor, x: Tensor) -> Tensor:
     return (g.square().sum(1) * (x.square().sum(1) + 1)).sqrt()  # the 1 is the bias's part
 
 
-def _without_outer_products(function: Function, *more: Any, advice: str) -> None:
-    """All that it writes is counted, since a loop builds them too, one after the other."""
+def _without_outer_products(function: Function, *more: object, advice: str) -> None:
+    """Counts all that the answer writes, since a loop builds the products too, one at a time."""
     step, entries = partial(function, numbers(64, 96), numbers(64, 80), *more), 64 * 96 * 80
-    if watch(step)[1].written >= entries or bytes_outside_torch(step) >= 4 * entries:
+    if watch(step).written >= entries or bytes_outside_torch(step) >= 4 * entries:
         raise Wrong(f"it builds the outer products, which are (out, in) for every sample. {advice}")
 
 
@@ -130,15 +129,13 @@ CLIPPED_SUM = Exercise(
             lambda g, x, _, max_norm: clipped_sum(g, x, g.norm(dim=1) * x.norm(dim=1), max_norm)
         ),
         "That is the mean over the samples. Return their sum.": (
-            lambda g, *rest: clipped_sum(g, *rest) / len(g)
+            lambda g, x, norms, max_norm: clipped_sum(g, x, norms, max_norm) / len(g)
         ),
         "That is transposed. A weight's gradient is g.T @ x.": (
-            lambda g, x, *rest: clipped_sum(x, g, *rest)
+            lambda g, x, norms, max_norm: clipped_sum(x, g, norms, max_norm)
         ),
         "Nothing is clipped.": lambda g, x, norms, max_norm: g.T @ x,
         NO_GRADIENT: lambda g, x, norms, most: (norms.clamp(max=most) / norms * g.T) @ x,
     },
     errors={"ZeroDivisionError": NO_GRADIENT},
 )
-
-EXERCISES = OUTER_PRODUCTS, SAMPLE_NORMS, CLIPPED_SUM

@@ -1,4 +1,4 @@
-"""Lesson 06: what a schedule costs, and what it holds."""
+"""Lesson 06 asks what a schedule costs, and how many bytes it stores."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,9 @@ import torch
 
 from sparsegrad_lab.checkpointing.schedule import revolve, square_root
 from sparsegrad_lab.exercises.exercise import Exercise, between
-from sparsegrad_lab.exercises.task import Function
+from sparsegrad_lab.exercises.verdict import Function
 
+Actions = Sequence[tuple[str, int]]
 RANGE = "m goes from 1 to n − 1, which is range(1, n)."
 X_0 = "The input x_0 is stored from the start."
 
@@ -23,7 +24,7 @@ def T(n: int, c: int) -> float:
 
 
 def _T_but(far: int = 1, near: int = 0, ahead: Function = int) -> Function:
-    """The far and the near part lose that many slots, and running m ahead costs `ahead(m)`."""
+    """Returns `T` where the two parts lose `far` and `near` slots, and m stages cost `ahead(m)`."""
 
     def calls(n: int, c: int) -> float:
         if n == 1 or c == 0:
@@ -65,7 +66,7 @@ RECURRENCE = Exercise(
 )
 
 
-def stored_bytes(actions: Sequence[tuple[str, int]], sizes: list[int]) -> list[int]:
+def stored_bytes(actions: Actions, sizes: list[int]) -> list[int]:
     held, after = sizes[0], []
     for kind, i in actions:
         if kind == "store":
@@ -77,19 +78,22 @@ def stored_bytes(actions: Sequence[tuple[str, int]], sizes: list[int]) -> list[i
 
 
 def _bytes_but(starts: Sequence[int], stores: Sequence[str] = ("store",)) -> Function:
-    """With a set of slots, which holds `starts` at first and gains one by each of the `stores`."""
+    """Returns `stored_bytes` where the slots hold `starts` at first, and `stores` take a slot."""
 
-    def totals(actions: Sequence[tuple[str, int]], sizes: list[int]) -> list[int]:
+    def totals(actions: Actions, sizes: list[int]) -> list[int]:
         slots, after = set(starts), []
         for kind, i in actions:
-            slots = slots | {i} if kind in stores else slots - {i} if kind == "free" else slots
+            if kind in stores:
+                slots.add(i)
+            elif kind == "free":
+                slots.discard(i)
             after.append(sum(sizes[slot] for slot in slots))
         return after
 
     return totals
 
 
-def _as_a_stack(actions: Sequence[tuple[str, int]], sizes: list[int]) -> list[int]:
+def _as_a_stack(actions: Actions, sizes: list[int]) -> list[int]:
     slots, moves = [0], []
     for kind, i in actions:
         slots += [i] * (kind == "store")
@@ -102,13 +106,13 @@ OLDER_FIRST = [("forward", 0), ("store", 1), ("forward", 1), ("store", 2), ("fre
 
 STORED_BYTES = Exercise(
     solution=stored_bytes,
-    cases=lambda: (
-        [
+    cases=lambda: [
+        *(
             (list(map(tuple, schedule.actions)), (10 * torch.randperm(n) + 10).tolist())
             for n, schedule in [(3, revolve(3, 2)), (6, revolve(6, 3)), (9, square_root(9))]
-        ]
-        + [(OLDER_FIRST, [30, 10, 20])]
-    ),
+        ),
+        (OLDER_FIRST, [30, 10, 20]),
+    ],
     hints=(
         "Only two kinds of move change what is stored. Note the total after *every* move.",
         "Start from `sizes[0]`. `store` adds `sizes[i]`, and `free` takes it away.",
@@ -148,5 +152,3 @@ STORED_BYTES = Exercise(
         ["KeyError: 0", "not in list"], f"{X_0} No move stores it, but one frees it."
     ),
 )
-
-EXERCISES = RECURRENCE, STORED_BYTES

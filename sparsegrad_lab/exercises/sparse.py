@@ -1,14 +1,11 @@
-"""Lessons 02 and 03: the mask, TinyProp's K, an unbiased pick, and a sum of kept rows."""
-
-from collections.abc import Callable
-from typing import Any
+"""Lessons 02 and 03 ask for the mask, TinyProp's K, an unbiased pick, and a sum of kept rows."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sparsegrad_lab.exercises.exercise import Exercise, as_array, numbers
-from sparsegrad_lab.exercises.task import Function, Wrong
+from sparsegrad_lab.exercises.exercise import Case, Exercise, as_array, numbers
+from sparsegrad_lab.exercises.verdict import Function, Wrong
 from sparsegrad_lab.exercises.work import watch
 
 
@@ -59,19 +56,21 @@ KEEP_LARGEST = Exercise(
 )
 
 
-def tinyprop_K(g: Tensor, Y_max: float, S_min: float, S_max: float, zeta: float, depth: int) -> Any:
+def tinyprop_K(
+    g: Tensor, Y_max: float, S_min: float, S_max: float, zeta: float, depth: int
+) -> Tensor:
     N, Y = g.shape[1], g.abs().sum(dim=1)
     share = (S_min + (S_max - S_min) * Y / Y.max().clamp(min=Y_max)) * zeta**depth
     return (N * share).round().clamp(1, N).long()
 
 
 def _K_but(
-    error: Callable[[Tensor], Tensor] = lambda g: g.abs().sum(1),
-    largest: Callable[[float, Tensor], Any] = lambda old, Y: max(old, Y.max()),
-    rounded: Callable[[Tensor], Tensor] = lambda K: K.round().clamp(min=1),
-    power: Callable[[int], int] = int,
-) -> Callable[..., Tensor]:
-    """The rule, with one of its steps replaced."""
+    error: Function = lambda g: g.abs().sum(1),
+    largest: Function = lambda old, Y: max(old, Y.max()),
+    rounded: Function = lambda K: K.round().clamp(min=1),
+    power: Function = int,
+) -> Function:
+    """Returns `tinyprop_K` with one of its steps replaced."""
 
     def K(g: Tensor, Y_max: float, S_min: float, S_max: float, zeta: float, depth: int) -> Tensor:
         Y, N = error(g), g.shape[1]
@@ -81,8 +80,8 @@ def _K_but(
     return K
 
 
-def _errors(samples: int, N: int, *settings: float) -> tuple[Any, ...]:
-    """A case with errors of several sizes. No K is so near a half that it could round both ways."""
+def _errors(samples: int, N: int, *settings: float) -> Case:
+    """Returns a case with errors of several sizes, in which no K could round both ways."""
     g = numbers(samples, N) * torch.tensor([[0.6], [1], [0.3], [0.1], [0]])[:samples]
     near = (_K_but(rounded=torch.frac)(g, *settings) - 0.5).abs().min() < 1e-3
     return _errors(samples, N, *settings) if near else (g, *settings)
@@ -190,11 +189,11 @@ def sum_of_rows(values: Tensor, units: Tensor, weight: Tensor) -> Tensor:
 
 
 def _reads_kept_rows_only(function: Function) -> None:
-    """NaN in the other rows spoils a product even where it meets a zero. A copy is too large."""
+    """Puts NaN in the other rows. It spoils a product even with zeros."""
     units, weight = torch.randperm(1024)[:6].view(2, 3), torch.full((1024, 64), torch.nan)
     weight[units] = numbers(2, 3, 64)
-    result, work = watch(lambda: function(numbers(2, 3), units, weight))
-    if np.isnan(as_array(result)).any() or work.written >= weight.numel():
+    work = watch(lambda: function(numbers(2, 3), units, weight))
+    if np.isnan(as_array(work.result)).any() or work.written >= weight.numel():
         raise Wrong(
             "it also reads the rows of weight that were not kept, as a dense product does, so it "
             "saves nothing. Pick out the rows in units first."
@@ -228,5 +227,3 @@ SUM_OF_ROWS = Exercise(
     },
     errors={"out of bounds": "weight is (out, in), so a unit is a row of it, and not a column."},
 )
-
-EXERCISES = KEEP_LARGEST, TINYPROP_K, SAMPLED, SUM_OF_ROWS

@@ -1,10 +1,10 @@
-"""Lesson 11: the two axes of a sweep's picture, and its Pareto front."""
+"""Lesson 11 asks for the work of a run in a sweep, and for the sweep's Pareto front."""
 
 import torch
 from torch import Tensor
 
 from sparsegrad_lab.exercises.exercise import Exercise
-from sparsegrad_lab.exercises.task import Function
+from sparsegrad_lab.exercises.verdict import Function
 
 
 def backward_work(K: Tensor, N: Tensor, cost: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def _runs(count: int) -> tuple[Tensor, Tensor]:
 
 
 def _in_order(step: int) -> Function:
-    """A run is beaten only by those before it, once the runs are sorted by their work alone."""
+    """Returns `pareto_front` where runs are sorted by work, and only earlier ones beat a run."""
 
     def front(work: Tensor, accuracy: Tensor) -> list[bool]:
         order = sorted(range(len(work))[::step], key=lambda i: float(work[i]))
@@ -100,5 +100,3 @@ PARETO_FRONT = Exercise(
         ],
     },
 )
-
-EXERCISES = BACKWARD_WORK, PARETO_FRONT

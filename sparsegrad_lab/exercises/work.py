@@ -1,10 +1,7 @@
-"""What an answer does while it runs, for the exercises whose text says how to get the numbers."""
+"""Watches an answer run, for the exercises whose text says how to get the numbers."""
 
 import tracemalloc
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -15,70 +12,73 @@ from sparsegrad_lab._internal.torch_private import (
     backward_pass,
     tensors_in,
 )
+from sparsegrad_lab.exercises.verdict import Function
 
 
-@dataclass
-class Work:
-    written: int = 0  # numbers, in all the dense results of its ops
-    products: list[int] = field(default_factory=list)  # the FLOPs of each, outside backward
-    replays: list[int] = field(default_factory=list)  # the FLOPs of each
+class Work(DispatchMode):
+    """This mode counts what the ops write, multiply and replay."""
 
-
-class _Ops(DispatchMode):
-    def __init__(self, work: Work) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.work, self.replaying = work, False
+        self.written = 0  # how many numbers the ops' dense results have
+        self.products: list[int] = []  # the FLOPs of each product outside the backward pass
+        self.replays: list[int] = []  # the FLOPs of each replay
+        self.replaying = False
+        self.result: object = None  # what the step returned
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Function, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         result, about = op(*args, **kwargs or {}), facts(op)
         if about.mixing == VIEW:
             return result
-        self.work.written += sum(
-            t.numel() for t in tensors_in([result]) if t.layout is torch.strided
-        )
+        self.written += sum(t.numel() for t in tensors_in([result]) if t.layout is torch.strided)
         flops = about.flops(args, result) if about.flops else 0
         # Backward runs with autograd off, and every kind of checkpoint turns it on to replay.
         replaying = backward_pass() is not None and torch.is_grad_enabled()
         if replaying:
             if not self.replaying:
-                self.work.replays.append(0)
-            self.work.replays[-1] += flops
+                self.replays.append(0)
+            self.replays[-1] += flops
         elif flops and backward_pass() is None:
-            self.work.products.append(flops)
+            self.products.append(flops)
         self.replaying = replaying
         return result
 
 
 class _WholeEinsums(FunctionMode):
-    """What an einsum writes on the way depends on whether opt_einsum is installed. Skip that."""
+    """This mode counts only an einsum's result, since the steps before depend on opt_einsum."""
 
     def __init__(self, work: Work) -> None:
         super().__init__()
         self.work = work
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         before, result = self.work.written, func(*args, **kwargs or {})
         if func is torch.einsum:
             self.work.written = before + result.numel()
         return result
 
 
-def watch(step: Callable[[], Any]) -> tuple[Any, Work]:
-    """Run `step` once, for its result and its work."""
+def watch(step: Callable[[], object]) -> Work:
+    """Runs `step` once, and returns its work, which has the step's `result`."""
     work = Work()
-    with ExitStack() as stack:
-        stack.enter_context(_WholeEinsums(work))
-        stack.enter_context(_Ops(work))
-        return step(), work
+    with _WholeEinsums(work), work:
+        work.result = step()
+    return work
 
 
-def bytes_outside_torch(step: Callable[[], Any]) -> int:
-    """The most that NumPy and Python hold while `step` runs, which `watch` cannot see."""
-    with ExitStack() as stack:
-        if not tracemalloc.is_tracing():
-            stack.callback(tracemalloc.stop)
-            tracemalloc.start()
+def bytes_outside_torch(step: Callable[[], object]) -> int:
+    """Returns the most that NumPy and Python hold while `step` runs, which `watch` cannot see."""
+    was_tracing = tracemalloc.is_tracing()
+    try:
+        tracemalloc.start()  # which does nothing if it was
         tracemalloc.reset_peak()
         before = tracemalloc.get_traced_memory()[0]
         step()
         return tracemalloc.get_traced_memory()[1] - before
+    finally:
+        if not was_tracing:
+            tracemalloc.stop()

@@ -1,4 +1,5 @@
-"""The files that the launcher writes: `lessons` as they are, or an nbgrader `course` of them.
+"""This package makes the files that the launcher writes, and marks homework.
 
-`marking` is what a course's settings add to nbgrader.
+Read `lessons` first, which gives the lessons as they are. `course` turns them into an nbgrader
+course, with the files in `templates`. `marking` is what that course's settings add to nbgrader.
 """

@@ -1,4 +1,4 @@
-"""An nbgrader course, with an assignment made from each lesson that has exercises.
+"""Makes an nbgrader course, with an assignment for each lesson that has exercises.
 
 An assignment is its lesson, labs included, less the reading that holds the answers. Each exercise
 becomes a cell for the answer and a cell of tests. Marking runs only those and the imports.
@@ -7,7 +7,6 @@ becomes a cell for the answer and a cell of tests. Marking runs only those and t
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import nbformat
 from nbformat import NotebookNode
@@ -34,6 +33,7 @@ require({name}, "{name}", seeds={seeds})
 
 
 def files(url: str | None) -> dict[str, bytes]:
+    """Returns the content of each of the course's files by its path."""
     templates = sorted(Path(__file__).with_name("templates").glob("*.py"))
     found = {path.name: path.read_bytes() for path in templates}
     for path in lessons.paths():
@@ -55,9 +55,8 @@ def _assignment(lesson: list[NotebookNode]) -> list[NotebookNode]:
         if match := EXERCISE.fullmatch(cell.source):
             cells += _exercise(*match.groups())
         elif cell.cell_type == "code":
-            cells.append(
-                new_code_cell(cell.source, id=cell.id, metadata={"tags": [lessons.SKIPPED]})
-            )
+            skipped = {"tags": [lessons.SKIPPED]}
+            cells.append(new_code_cell(cell.source, id=cell.id, metadata=skipped))
         else:
             cells.append(cell)
     points = sum(cell.metadata.get("nbgrader", {}).get("points", 0) for cell in cells)
@@ -65,7 +64,10 @@ def _assignment(lesson: list[NotebookNode]) -> list[NotebookNode]:
 
 
 def _without_the_reading(cells: list[NotebookNode]) -> Iterator[NotebookNode]:
-    """Its section may begin or end inside a cell. Links lead to the other assignments' folders."""
+    """Yields the cells without the reading's section, which may begin or end inside a cell.
+
+    Links to other lessons now lead to those assignments' folders.
+    """
     reading = False
     for cell in cells:
         if cell.cell_type == "markdown":
@@ -83,7 +85,10 @@ def _without_the_reading(cells: list[NotebookNode]) -> Iterator[NotebookNode]:
 
 
 def _exercise(head: str, name: str, start: str) -> Iterator[NotebookNode]:
-    """`head` is the signature with its docstring, and `start` the body that the lesson gives."""
+    """Yields the cell for the answer, and then the cell of tests.
+
+    `head` is the signature with its docstring, and `start` is the body that the lesson gives.
+    """
     body = "\n".join(exercises.solution(name).data.splitlines()[2:-1])
     answer = f"{head}    ### BEGIN SOLUTION\n{body}\n    ### END SOLUTION"
     if start.strip() != "raise NotImplementedError":
@@ -96,7 +101,7 @@ def _exercise(head: str, name: str, start: str) -> Iterator[NotebookNode]:
     yield tests
 
 
-def _marked(source: str, name: str, **kind: Any) -> NotebookNode:
+def _marked(source: str, name: str, **kind: int) -> NotebookNode:
     plain = dict.fromkeys(["grade", "locked", "solution", "task"], False)
     nbgrader = {"schema_version": 3, "grade_id": name} | plain | kind
     return new_code_cell(source, id=name, metadata={"nbgrader": nbgrader})

@@ -1,4 +1,4 @@
-"""The lessons, with a set-up cell on top where the package may be missing."""
+"""The lessons are copied as they are, or with a first cell that installs the package."""
 
 import re
 from pathlib import Path
@@ -33,7 +33,7 @@ if "google.colab" in sys.modules:
 
 
 def is_installable(url: str) -> bool:
-    """pip would look anything else up by name, or take a web page for an archive."""
+    """Returns whether this is a git URL or an archive's. pip may look anything else up by name."""
     repository, archive = r"git\+\w+://\S+", r"(https?|file)://\S+\.(whl|zip|tar\.gz)([?#]\S*)?"
     return re.fullmatch(f"{repository}|{archive}", url) is not None
 
@@ -43,7 +43,7 @@ def paths() -> list[Path]:
 
 
 def saved(notebook: NotebookNode, url: str | None) -> bytes:
-    """The notebook's file. With a URL, it starts with a cell that installs from there."""
+    """Returns the notebook's file. With a URL, it starts with a cell that installs from there."""
     if url is not None:
         cell = nbformat.v4.new_code_cell(SET_UP.format(url=url), id="set-up")
         cell.metadata.tags = [SKIPPED]
@@ -52,6 +52,7 @@ def saved(notebook: NotebookNode, url: str | None) -> bytes:
 
 
 def files(url: str | None) -> dict[str, bytes]:
+    """Returns the content of each lesson by its file's name."""
     return {
         path.name: path.read_bytes() if url is None else saved(nbformat.read(path, 4), url)
         for path in paths()

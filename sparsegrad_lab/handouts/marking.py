@@ -4,8 +4,10 @@ nbgrader finds a notebook by its name, and the answers and tests by their cells'
 rename files, and editors lose metadata, so this module goes by what the cells say instead.
 
 1. `Reader` finds the student's notebook, and `mended` gives it the released notebook's tests again.
-2. `Runner` runs it, and tries each test on every version of its answer.
+2. `Runner` runs it in the `running_order`, which tries each test on every version of its answer.
 3. `Export` writes the marks, and leaves the score empty for work that could not be marked.
+
+The released notebook is the one that the students were given. A stub is its cell for an answer.
 """
 
 import csv
@@ -18,21 +20,26 @@ from typing import Any
 import nbformat
 from IPython.core.inputtransformer2 import TransformerManager
 from nbconvert.exporters import NotebookExporter
+from nbconvert.preprocessors import Preprocessor
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell, upgrade
-from nbgrader.plugins import CsvExportPlugin  # type: ignore[import-untyped]
-from nbgrader.preprocessors import Execute  # type: ignore[import-untyped]
-from nbgrader.utils import is_grade, is_solution  # type: ignore[import-untyped]
+from nbgrader.api import Gradebook
+from nbgrader.converters import Autograde
+from nbgrader.coursedir import CourseDirectory
+from nbgrader.plugins import CsvExportPlugin
+from nbgrader.preprocessors import Execute
+from nbgrader.utils import is_grade, is_solution
 
 from sparsegrad_lab.handouts.lessons import SKIPPED
 
 Cells = list[NotebookNode]
+# After one of these errors, the answer may be right all the same.
 NOT_JUDGED = re.compile(r"NameError|ModuleNotFoundError|FileNotFoundError|CellTimeoutError")
 
 
 @cache
 def _names(code: str) -> tuple[set[str], set[str]]:
-    """The global names that the code defines, and those that it or its functions read."""
+    """Returns the global names that the code defines, and those that it or its functions read."""
     try:
         tables = [symtable.symtable(TransformerManager().transform_cell(code), "cell", "exec")]
     except (SyntaxError, ValueError):
@@ -52,20 +59,24 @@ def _is_skipped(cell: NotebookNode) -> bool:
     return SKIPPED in cell.metadata.get("tags", [])
 
 
+def _is_test(cell: NotebookNode) -> bool:
+    return is_grade(cell) and not is_solution(cell)
+
+
 def _same_text(cell: NotebookNode, given: NotebookNode) -> bool:
     return bool(cell.source.split() == given.source.split())
 
 
 def _same_id(cell: NotebookNode, given: NotebookNode) -> bool:
-    """Colab keeps a cell's id in the metadata."""
+    """Returns whether a cell has the id of a released one. Colab keeps ids in the metadata."""
     theirs, ours = (each.metadata.get("nbgrader", {}).get("grade_id") for each in (cell, given))
     return given.id in (cell.get("id"), cell.metadata.get("id")) or bool(ours and theirs == ours)
 
 
 def _versions(stub: NotebookNode, cells: Cells) -> list[int]:
-    """The places of the cells that define what the stub defines, or else of the stub's own cell.
+    """Returns the places of the cells that define what the stub defines.
 
-    Those that the student changed come first.
+    If there are none, the stub's own cell counts. Those that the student changed come first.
     """
     own = [i for i, cell in enumerate(cells) if _same_id(cell, stub)]
     defining = [i for i, cell in enumerate(cells) if _defines(cell) & _defines(stub)]
@@ -73,15 +84,15 @@ def _versions(stub: NotebookNode, cells: Cells) -> list[int]:
 
 
 def _answers(cells: Cells, released: Cells) -> tuple[str, ...] | None:
-    """What the student wrote for the exercises. It is None if the notebook has none of them."""
+    """Returns what the student wrote, or None if the notebook has none of the exercises."""
     found = [(cells[i], s) for s in released if is_solution(s) for i in _versions(s, cells)]
     return tuple(c.source for c, stub in found if not _same_text(c, stub)) if found else None
 
 
 def mended(theirs: Cells, released: Cells) -> tuple[Cells, list[str]]:
-    """The student's cells with the released metadata, and with every cell that marking needs.
+    """Returns the student's cells, and the ids of the answers that were not found in them.
 
-    With them come the ids of the answers that were not found.
+    The cells get the released metadata again. A cell that marking needs is put back if it is gone.
     """
     cells = [
         (new_code_cell if c.cell_type == "code" else new_markdown_cell)(c.source) for c in theirs
@@ -114,11 +125,11 @@ def mended(theirs: Cells, released: Cells) -> tuple[Cells, list[str]]:
 
 
 class Reader(NotebookExporter):
-    """nbgrader's autograder is its parent, and has it read and process every notebook."""
+    """The exporter with which nbgrader's autograder reads and processes every notebook."""
 
-    parent: Any
+    parent: Autograde
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: object) -> None:
         super().__init__(**options)
         self.course = course = self.parent.coursedir
         step = course.submitted_directory
@@ -128,11 +139,11 @@ class Reader(NotebookExporter):
                 for folder in _folders(course, step, course.student_id, released.name):
                     self.parent.assignments[str(folder)] = [str(folder / names[0])]
 
-    def register_preprocessor(self, preprocessor: Any, enabled: bool = False) -> Any:
+    def register_preprocessor(self, preprocessor: object, enabled: bool = False) -> Preprocessor:
         chosen = Runner if preprocessor is Execute else preprocessor
         return super().register_preprocessor(chosen, enabled)
 
-    def from_filename(self, filename: str, resources: Any = None, **options: Any) -> Any:
+    def from_filename(self, filename: str, resources: Any = None, **options: object) -> Any:
         path = Path(filename)
         if str(path.parent) not in self.parent.assignments:  # the mended copy, which is run
             return super().from_filename(filename, resources, **options)
@@ -145,7 +156,7 @@ class Reader(NotebookExporter):
         return self.from_notebook_node(notebook, resources, **options)
 
     def _handed_in(self, path: Path, released: Cells) -> Cells:
-        """The cells of the file at `path`, or of the one other file in its folder with answers."""
+        """Returns the cells of the file at `path`, or of the one other file there with answers."""
         found: dict[tuple[str, ...], tuple[Path, Cells]] = {}
         for file in [path, *sorted(set(path.parent.rglob("[!.]*")) - {path})]:
             if file.is_file() and ".ipynb_checkpoints" not in file.parts:
@@ -169,56 +180,11 @@ class Reader(NotebookExporter):
         return list(cells)
 
 
-class Runner(Execute):
-    """A test runs where it stands, and after each cell that it depends on, until it has passed.
-
-    So the order of the cells does not matter, and neither does a second attempt at an answer.
-    """
-
-    def preprocess(self, nb: NotebookNode, resources: Any) -> Any:
-        cells = nb.cells
-        tests = [i for i, cell in enumerate(cells) if is_grade(cell) and not is_solution(cell)]
-        answers = set().union(*map(_defines, filter(is_solution, cells)))
-        needs = {test: _needed(cells, test) for test in tests}
-        for i in set().union(*needs.values()):
-            cells[i].metadata.pop("tags", None)
-
-        self.order: list[int] = []
-        defined: set[str] = set()
-        for i in sorted(range(len(cells)), key=lambda i: cells[i].id != "imports"):
-            if cells[i].cell_type != "code" or _is_skipped(cells[i]) or self.order[-1:] == [i]:
-                continue
-            self.order.append(i)
-            defined |= _defines(cells[i])
-            for test in tests:
-                tested = answers & _names(cells[test].source)[1]
-                if i in needs[test] and tested and tested <= defined:
-                    self.order.append(test)
-        super().preprocess(nb, resources)
-
-        for test in tests:
-            if cause := NOT_JUDGED.search(_errors(cells[test])):
-                message = "%s gets no points for %s because of a %s. Read that answer yourself."
-                name = cells[test].metadata.nbgrader.grade_id
-                self.log.warning(message, resources["nbgrader"]["student"], name, cause[0])
-        return nb, resources
-
-    def preprocess_cell(self, cell: NotebookNode, resources: Any, index: int) -> Any:
-        """nbconvert calls this for each cell in turn. The first call runs them all, in `order`."""
-        while self.order:
-            due = self.nb.cells[i := self.order.pop(0)]
-            if not due.execution_count or _errors(due):
-                super().preprocess_cell(due, resources, i)
-        return cell, resources
-
-
-def _errors(cell: NotebookNode) -> str:
-    outputs = cell.get("outputs", [])
-    return "".join(f"{o.ename}: {o.evalue}" for o in outputs if o.output_type == "error")
-
-
 def _needed(cells: Cells, test: int) -> set[int]:
-    """The cells that a test depends on. A skipped one counts only if no other defines the name."""
+    """Returns the places of the cells that the test at this place depends on.
+
+    A skipped cell counts only if no other defines the name.
+    """
     places = [test]
     for place in places:
         for name in _names(cells[place].source)[1]:
@@ -228,31 +194,83 @@ def _needed(cells: Cells, test: int) -> set[int]:
     return {i for i in places if not is_grade(cells[i])}
 
 
-def _folders(course: Any, step: str, student: str, assignment: str) -> list[Path]:
-    """The folders of one of nbgrader's steps. The student and the assignment may be patterns."""
+def running_order(cells: Cells) -> Cells:
+    """Returns the cells to run, and takes the tag `SKIPPED` off those that a test depends on.
+
+    A test comes where it stands, and also after each cell that it depends on. So the order of the
+    cells does not matter, and neither does a second attempt at an answer.
+    """
+    answers = set().union(*map(_defines, filter(is_solution, cells)))
+    needs = {i: _needed(cells, i) for i, cell in enumerate(cells) if _is_test(cell)}
+    for i in set().union(*needs.values()):
+        cells[i].metadata.pop("tags", None)
+
+    order: list[int] = []
+    defined: set[str] = set()
+    for i in sorted(range(len(cells)), key=lambda i: cells[i].id != "imports"):
+        if cells[i].cell_type != "code" or _is_skipped(cells[i]) or order[-1:] == [i]:
+            continue
+        order.append(i)
+        defined |= _defines(cells[i])
+        for test, needed in needs.items():
+            tested = answers & _names(cells[test].source)[1]
+            if i in needed and tested and tested <= defined:
+                order.append(test)
+    return [cells[i] for i in order]
+
+
+class Runner(Execute):
+    """Runs a notebook's cells in their `running_order`, and each test only until it has passed."""
+
+    def preprocess(self, nb: NotebookNode, resources: dict) -> tuple[NotebookNode, dict]:
+        cells, nb.cells = nb.cells, running_order(nb.cells)
+        super().preprocess(nb, resources)
+        nb.cells = cells
+        for test in filter(_is_test, cells):
+            if cause := NOT_JUDGED.search(_errors(test)):
+                message = "%s gets no points for %s because of a %s. Read that answer yourself."
+                student = resources["nbgrader"]["student"]
+                self.log.warning(message, student, test.metadata.nbgrader.grade_id, cause[0])
+        return nb, resources
+
+    def preprocess_cell(self, cell: NotebookNode, resources: dict, index: int) -> tuple:
+        if cell.execution_count and not _errors(cell):
+            return cell, resources
+        return super().preprocess_cell(cell, resources, index)
+
+
+def _errors(cell: NotebookNode) -> str:
+    outputs = cell.get("outputs", [])
+    return "".join(f"{o.ename}: {o.evalue}" for o in outputs if o.output_type == "error")
+
+
+def _folders(course: CourseDirectory, step: str, student: str, assignment: str) -> list[Path]:
+    """Returns the folders of one of nbgrader's steps. The last two arguments may be patterns."""
     pattern = Path(course.format_path(step, student, assignment)).relative_to(course.root)
     return sorted(filter(Path.is_dir, Path(course.root).glob(str(pattern))))
 
 
 class Export(CsvExportPlugin):
-    def export(self, gradebook: Any) -> None:
+    """Writes nbgrader's grades.csv, in which work that is not marked has no score, and not 0."""
+
+    def export(self, gradebook: Gradebook) -> None:
         course, unmarked = self.parent.coursedir, set()
         for name in [assignment.name for assignment in gradebook.assignments]:
             pattern = course.format_path(course.submitted_directory, "(.*)", re.escape(name), True)
             for folder in _folders(course, course.submitted_directory, "*", name):
                 (student,) = re.findall(pattern, str(folder))
-                if not Path(
-                    course.format_path(course.autograded_directory, student, name)
-                ).exists():
+                marked = Path(course.format_path(course.autograded_directory, student, name))
+                if not marked.exists():
                     gradebook.update_or_create_student(student)  # or they would have no row
                     unmarked.add((name, student))
         super().export(gradebook)
         with open(self.to or "grades.csv", "r+", newline="") as file:
             rows = list(csv.reader(file))
             for row in rows:
-                if (row[0], row[3]) in unmarked:
-                    self.log.warning("%s's %s is not marked, so it has no score.", row[3], row[0])
-                    row[-4:-1] = "", "", ""
+                name, student = row[0], row[3]
+                if (name, student) in unmarked:
+                    self.log.warning("%s's %s is not marked, so it has no score.", student, name)
+                    row[-4:-1] = "", "", ""  # the raw score, the penalty and the score
             file.seek(0)
             csv.writer(file, lineterminator="\n").writerows(rows)
             file.truncate()

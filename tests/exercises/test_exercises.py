@@ -26,8 +26,12 @@ each_exercise = pytest.mark.parametrize("name", NAMES)
 
 
 @cache
+def lesson_at(path):
+    return nbformat.read(path, 4)
+
+
 def cells(path):
-    return [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    return [cell.source for cell in lesson_at(path).cells if cell.cell_type == "code"]
 
 
 def exercises_in(path):
@@ -69,7 +73,7 @@ def test_the_solution_passes_when_pasted_in(name):
 def test_no_lesson_stores_the_solution(name):
     body = [line.strip() for line in solution(name).data.splitlines()[2:-1]]
     longest = max(body, key=len)
-    notebooks = (nbformat.read(path, 4) for path in LESSONS)
+    notebooks = map(lesson_at, LESSONS)
     # The whole method, which follows the exercises on purpose, may share a line with an answer.
     cells = [c for book in notebooks for c in book.cells if not c.source.startswith("show_source(")]
     outputs = [output for cell in cells for output in cell.get("outputs", [])]

@@ -3,11 +3,14 @@
 import csv
 import html
 import json
-import os
+import multiprocessing
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 import zipfile
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -34,6 +37,19 @@ STUDENTS = {
     "endless": RIGHT | {"sampled": "\n    while True:\n        pass"},
 }
 
+CHALLENGE = "09_your_model"
+# `python -m nbgrader`, in a fork of a process that has imported it. The import takes far longer
+# than most commands do.
+COMMAND = """
+import os, runpy, sys
+
+os.dup2(os.open(log, os.O_WRONLY), 2)
+os.chdir(folder)
+os.environ["JUPYTER_DATA_DIR"] = data
+sys.argv[1:] = arguments
+runpy.run_module("nbgrader", run_name="__main__", alter_sys=True)
+"""
+
 
 @pytest.fixture(scope="module")
 def course(tmp_path_factory, unavailable):
@@ -41,18 +57,37 @@ def course(tmp_path_factory, unavailable):
         unavailable("needs the homework extra")
     folder = tmp_path_factory.mktemp("class") / "my course"
     cli.main(["--homework", "--copy-only", str(folder)])
+    nbgrader(folder, "db", "student", "list")
+    shutil.copy(folder / "gradebook.db", folder.parent / "empty.db")
     nbgrader(folder, "generate_assignment", "*")
+    return folder
+
+
+@pytest.fixture
+def new_course(course, tmp_path):
+    """A folder with only an empty gradebook, which nbgrader takes seconds to make."""
+    (folder := tmp_path / "course").mkdir()
+    shutil.copy(course.parent / "empty.db", folder / "gradebook.db")
     return folder
 
 
 def nbgrader(course, *arguments, cwd=None, status=0):
     """With `cwd`, as a student, who has the course's name and the exchange but not its settings."""
     exchange = ["--course=sparsegrad", f"--Exchange.root={course / 'exchange'}"] if cwd else []
-    environment = {**os.environ, "JUPYTER_DATA_DIR": str(course.parent / "jupyter")}
-    command = [sys.executable, "-m", "nbgrader", *arguments, *exchange]
-    done = subprocess.run(command, cwd=cwd or course, env=environment, capture_output=True)
-    log = done.stderr.decode(errors="replace")
-    assert done.returncode == status, log
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(["nbgrader.apps", "sparsegrad_lab.handouts.marking"])
+    with tempfile.NamedTemporaryFile() as file:
+        names = {
+            "log": file.name,
+            "folder": cwd or course,
+            "data": str(course.parent / "jupyter"),
+            "arguments": [*arguments, *exchange],
+        }
+        process = forks.Process(target=exec, args=(COMMAND, names))
+        process.start()
+        process.join()
+        log = file.read().decode(errors="replace")
+    assert process.exitcode == status, log
     return "\n".join(line for line in log.splitlines() if " | INFO]" not in line)
 
 
@@ -103,6 +138,11 @@ def test_four_students_get_the_right_marks_and_no_solution(course):
         nbformat.write(answered(path, answers), path)
         nbgrader(course, "submit", SET, f"--student={student}", cwd=home)
     nbgrader(course, "collect", SET, "--ExchangeCollect.check_owner=False")
+    settings = (config := course / "nbgrader_config.py").read_text("utf-8")
+    sooner = "lambda cell: seconds_for(cell) // (15 if cell.id == 'sampled_tests' else 1)"
+    config.write_text(f"{settings}c.Execute.timeout_func = {sooner}\n", "utf-8")
+    nbgrader(course, "autograde", SET, "--student=endless")
+    config.write_text(settings, "utf-8")
     nbgrader(course, "autograde", SET)
     found = marks(course)
     assert [found[student, SET] for student in STUDENTS] == [(10, 10), (5, 10), (0, 10), (5, 10)]
@@ -145,14 +185,32 @@ def test_the_students_copies_hold_every_exercise_and_no_solution(course):
     subprocess.run(lint, check=True, cwd=course.parent)
 
 
-def test_the_model_answers_get_full_marks_in_every_assignment(course):
-    sources = [path for path in sorted(course.glob("source/[0-9]*/*.ipynb")) if path.stem != SET]
-    for path in sources:
-        hand_in(course, "model", path.stem, nbformat.read(path, 4))
-    nbgrader(course, "autograde", "*", "--student=model")
-    found = marks(course)
-    assert len(sources) == 10
-    assert {found["model", path.stem] for path in sources} == {(10, 10), (15, 15)}
+def test_the_model_answer_to_the_challenge_gets_full_marks(course):
+    source = nbformat.read(course / "source" / CHALLENGE / f"{CHALLENGE}.ipynb", 4)
+    hand_in(course, "model", CHALLENGE, source)
+    nbgrader(course, "autograde", CHALLENGE)
+    assert marks(course)["model", CHALLENGE] == (10, 10)
+
+
+def test_the_model_answers_pass_every_other_assignment_and_no_lab_is_run(course):
+    """The cells that marking would run, in its order, but without a kernel for each assignment."""
+    marking = import_module("sparsegrad_lab.handouts.marking")  # which needs nbgrader
+    paths = [path for path in course.glob("source/[0-9]*/*.ipynb") if path.stem != CHALLENGE]
+    assert len(paths) == 10
+    for path in paths:
+        source = nbformat.read(path, 4).cells
+        released = nbformat.read(course / "release" / path.stem / path.name, 4).cells
+        handed_in = [
+            old if old.id.endswith("_tests") else new
+            for old, new in zip(released, source, strict=True)
+        ]
+        cells, missing = marking.mended(handed_in, released)
+        marked = {cell.id: cell for cell in source if "nbgrader" in cell.metadata}
+        order, names = marking.running_order(cells), {}
+        assert ([cell.id for cell in order], missing) == (["imports", *marked], [])
+        for cell in order:
+            exec(marked.get(cell.id, cell).source, names)  # a test raises unless its answer passes
+        assert sum(cell.metadata.nbgrader.get("points", 0) for cell in marked.values()) in (10, 15)
 
 
 def test_an_own_exercise_is_marked_and_no_short_cut_scores(course):
@@ -185,26 +243,26 @@ def test_an_own_exercise_is_marked_and_no_short_cut_scores(course):
     assert [found[student, "own"] for student in bodies] == [(5, 5), (5, 5), (0, 5), (0, 5)]
 
 
-def test_a_course_of_0_2_0_is_upgraded_by_its_settings_alone(course, tmp_path):
+def test_a_course_of_0_2_0_is_upgraded_by_its_settings_alone(new_course):
     """The student cleared the metadata, deleted a test, retyped an answer and renamed the file."""
     with zipfile.ZipFile(Path(__file__).parents[1] / "releases/0.2.0/homework.zip") as archive:
-        archive.extractall(tmp_path)
-    nbgrader(tmp_path, "generate_assignment", SET)
-    notebook = answered(tmp_path / "release" / SET / f"{SET}.ipynb", RIGHT)
-    hand_in(tmp_path, "before", SET, notebook)
-    nbgrader(tmp_path, "autograde", SET)
+        archive.extractall(new_course)
+    nbgrader(new_course, "generate_assignment", SET)
+    notebook = answered(new_course / "release" / SET / f"{SET}.ipynb", RIGHT)
+    hand_in(new_course, "before", SET, notebook)
+    nbgrader(new_course, "autograde", SET)
 
-    (tmp_path / "nbgrader_config.py").unlink()
-    cli.main(["--homework", "--copy-only", str(tmp_path)])
+    (new_course / "nbgrader_config.py").unlink()
+    cli.main(["--homework", "--copy-only", str(new_course)])
     cells = {cell.id: cell for cell in notebook.cells}
     del cells["sampled_tests"]
     cells["retyped"] = cells.pop("sum_of_rows")
-    (folder := tmp_path / "submitted/after" / SET).mkdir(parents=True)
+    (folder := new_course / "submitted/after" / SET).mkdir(parents=True)
     (folder / "Copy of 03.ipynb").write_bytes(saved(bare(cells.values()), "utf-8-sig"))
-    nbgrader(tmp_path, "autograde", SET)
-    found = marks(tmp_path)
+    nbgrader(new_course, "autograde", SET)
+    found = marks(new_course)
     assert [found[student, SET] for student in ("before", "after")] == [(10, 10)] * 2
-    marked = nbformat.read(tmp_path / "autograded/after" / SET / f"{SET}.ipynb", 4)
+    marked = nbformat.read(new_course / "autograded/after" / SET / f"{SET}.ipynb", 4)
     assert sum(bool(cell.get("execution_count")) for cell in marked.cells) == 5  # and no lab
 
 
@@ -306,14 +364,14 @@ def ways_to_hand_in(release):
     }
 
 
-def test_right_answers_score_however_they_are_handed_in_and_the_rest_is_told(course, tmp_path):
-    cli.main(["--homework", "--copy-only", str(tmp_path)])
-    (tmp_path / "source/quiz").mkdir()
-    nbformat.write(quiz(), tmp_path / "source/quiz" / QUIZ)
-    nbgrader(tmp_path, "generate_assignment", "quiz")
-    students = ways_to_hand_in(nbformat.read(tmp_path / "release/quiz" / QUIZ, 4).cells)
+def test_right_answers_score_however_they_are_handed_in_and_the_rest_is_told(new_course):
+    cli.main(["--homework", "--copy-only", str(new_course)])
+    (new_course / "source/quiz").mkdir()
+    nbformat.write(quiz(), new_course / "source/quiz" / QUIZ)
+    nbgrader(new_course, "generate_assignment", "quiz")
+    students = ways_to_hand_in(nbformat.read(new_course / "release/quiz" / QUIZ, 4).cells)
     files = {
-        tmp_path / "submitted" / student / "quiz" / name: content
+        new_course / "submitted" / student / "quiz" / name: content
         for student, (contents, _) in students.items()
         for name, content in contents.items()
     }
@@ -321,18 +379,18 @@ def test_right_answers_score_however_they_are_handed_in_and_the_rest_is_told(cou
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
 
-    warnings = nbgrader(tmp_path, "autograde", "quiz", status=1)
-    found = {student: score for (student, _), (score, _) in marks(tmp_path).items()}
+    warnings = nbgrader(new_course, "autograde", "quiz", status=1)
+    found = {student: score for (student, _), (score, _) in marks(new_course).items()}
     assert found == {student: score for student, (_, score) in students.items()}
     for student in (student for student, score in found.items() if score is None):
         assert f"for student '{student}'" in warnings
     assert re.search("deleted an answer.* has no answer to volume", warnings)
     assert "needs a package gets no points for volume_tests" in warnings
     assert re.search(r"kept a draft.*draft\.ipynb", warnings)
-    assert not list(tmp_path.rglob("the lab ran"))
+    assert not list(new_course.rglob("the lab ran"))
     assert {path: path.read_bytes() for path in files} == files
-    nbgrader(tmp_path, "generate_feedback", "quiz", "--student=renamed")
-    assert (tmp_path / "feedback/renamed/quiz/quiz.html").exists()
+    nbgrader(new_course, "generate_feedback", "quiz", "--student=renamed")
+    assert (new_course / "feedback/renamed/quiz/quiz.html").exists()
 
 
 def test_laying_out_again_keeps_the_instructor_s_changes(tmp_path, capsys):

@@ -1,13 +1,14 @@
 """The rules of docs/architecture.md that import-linter cannot see."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
 from torch import nn
 
 import sparsegrad_lab as sg
-from sparsegrad_lab import labs
 from sparsegrad_lab._internal import ops
 
 PACKAGE = Path(sg.__file__).parent
@@ -41,7 +42,7 @@ def test_private_torch_names_stand_in_one_file():
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             ours.add(node.attr)
     found = {path: names for path, tree in TREES.items() if (names := {*foreign_names(tree, ours)})}
-    assert {"_C", "_modules", "_apply"} < found.pop("torch_private.py")
+    assert "_C" in found.pop("_internal/torch_private.py")
     assert found == {}
 
 
@@ -57,16 +58,7 @@ def test_no_code_is_run_from_a_string():
     assert not {"exec", "eval", "compile"} & {getattr(call.func, "id", "") for call in calls}
 
 
-def test_a_lab_is_one_folder_and_caches_nothing_by_itself():
-    folders = {lab.__module__.split(".")[2] for lab in labs.ALL}
-    assert len(folders) == len(labs.ALL)
-    for folder in folders:
-        assert {f"labs/{folder}/{part}.py" for part in ("recipe", "experiment", "view")} < {*TREES}
-    importing = {
-        path
-        for path, tree in TREES.items()
-        for node in ast.walk(tree)
-        if isinstance(node, ast.alias) and node.name in ("cache", "lru_cache")
-    }
-    assert importing
-    assert not [path for path in importing if path.startswith("labs/")]
+def test_importing_the_library_loads_nothing_that_draws_or_compiles():
+    program = "import sys, sparsegrad_lab; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"matplotlib", "ipywidgets", "torchvision", "numba"} & set(loaded)

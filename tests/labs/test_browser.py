@@ -5,6 +5,7 @@ import io
 import re
 import urllib.error
 import urllib.request
+from contextlib import closing
 from pathlib import Path
 
 import driver
@@ -17,6 +18,7 @@ from playwright.sync_api import expect
 pytestmark = pytest.mark.slow
 IMPORTS = "from sparsegrad_lab.labs import *\n"
 LAPTOP = {"size": (1024, 768), "density": 2}
+SCRATCH = "scratch.ipynb"
 NOTE = "bring the lab to life"
 # Blocks the page as it begins to load a widget's script. anywidget and JupyterLab wait for 2 s.
 STALL = """{
@@ -38,18 +40,44 @@ def server(tmp_path_factory):
         yield server
 
 
+class Window:
+    """The one window that is open. A new page and kernel take longer than most tests do."""
+
+    def __init__(self, browser, server):
+        self.browser, self.server = browser, server
+        self.book = self.reusable_for = None
+
+    def open(self, *cells, name=SCRATCH, new=False, **screen):
+        """Returns a notebook of these cells: in the last test's window, if that is still of use."""
+        if not new and self.reusable_for == screen:
+            self.book.replace_cells(cells)
+            return self.book
+        self.close()
+        self.book = Notebook(self.browser, self.server, name, cells, **screen)
+        self.reusable_for = screen if name == SCRATCH else None
+        self.book.page.on("load", lambda _: setattr(self, "reusable_for", None))
+        return self.book
+
+    def close(self):
+        book, self.book, self.reusable_for = self.book, None, None
+        if book:
+            book.close()
+
+
+@pytest.fixture(scope="module")
+def window(browser, server):
+    with closing(Window(browser, server)) as window:
+        yield window
+
+
 @pytest.fixture
-def notebook(browser, server, request):
-    """Opens a lesson by its name, or a new notebook of these cells. The kernel ends afterwards."""
-    opened = []
-
-    def open_it(*cells, name=f"{request.node.name}.ipynb", **window):
-        opened.append(Notebook(browser, server, name, cells, **window))
-        return opened[-1]
-
-    yield open_it
-    for each in opened:
-        each.close()
+def notebook(window, request):
+    failures = request.session.testsfailed
+    yield window.open
+    if request.session.testsfailed > failures:
+        window.close()
+    elif window.book:
+        window.book.check_errors()
 
 
 def readout(lab, label):
@@ -81,14 +109,47 @@ def test_the_command_opens_lesson_00_and_running_it_ends_at_a_slider(notebook, s
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
             server["url"] + "api/contents"
         )
-    lesson = notebook(name="00_start_here.ipynb", **LAPTOP)
-    lesson.page.goto(server["url"])
-    lesson.wait_until_idle()
+    lesson = notebook(name=None, new=True, **LAPTOP)
     lesson.page.get_by_role("heading", name="Start here").wait_for()
     lesson.panel.locator(".jp-RenderedImage img").first.wait_for()  # the still, before any run
     lesson.run_all()
     expect(slider(lesson.labs.last, "zeta")).to_be_in_viewport(ratio=1)
     assert errors(lesson) == []
+
+
+def test_a_laptop_s_window_in_both_themes(notebook):
+    book = notebook(IMPORTS + "MaskLab()", "GridLab()", "RecomputeLab()", **LAPTOP)
+    book.run_all()
+    for theme, paper in [("Dark", 17), ("Light", 255)]:
+        book.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+        book.page.locator(f"body[data-jp-theme-name$={theme}]").wait_for(state="attached")
+        book.page.wait_for_timeout(500)  # for the lab to notice
+        book.settle(lab := book.labs.first)
+        picture, width = frame(lab), lab.locator(".sg-stage").bounding_box()["width"]
+        assert (picture.width, picture.getpixel((0, 0))[:3]) == (2 * width, (paper,) * 3)
+        assert 500 < width <= lab.bounding_box()["width"] < 680
+    for name in ("S_min", "S_max", "zeta"):
+        assert slider(lab, name).locator(TRACK).bounding_box()["width"] >= 160
+    for each in book.labs.all():
+        book.settle(each)
+    for control in book.labs.locator(".sg-controls > *").all():
+        tooltips = control.evaluate("e => [e, ...e.querySelectorAll('[title]')].map(e => e.title)")
+        assert all(len(text) > 10 for text in tooltips), control.inner_text()  # more than a name
+    clipped = """all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.innerText)"""
+    assert book.labs.locator("button, .widget-label, .sg-scroller").evaluate_all(clipped) == []
+
+
+def test_no_equation_is_cut_off_in_a_laptop_s_window(notebook, server):
+    lessons = (nbformat.read(path, 4) for path in Path(server["root_dir"]).glob("0*.ipynb"))
+    prose = "".join(c.source for each in lessons for c in each.cells if c.cell_type == "markdown")
+    equations = re.findall(r"\$\$.*?\$\$", prose, re.DOTALL)
+    cell = nbformat.v4.new_markdown_cell("\n\n".join(equations))
+    book = notebook(cell, **LAPTOP)
+    expect(book.panel.locator("mjx-math")).to_have_count(len(equations))
+    room = book.panel.locator("mjx-container").first.bounding_box()["width"]
+    widths = [math.bounding_box()["width"] for math in book.panel.locator("mjx-math").all()]
+    assert len(widths) > 10
+    assert [text for text, width in zip(equations, widths, strict=True) if width > room] == []
 
 
 def test_pointing_clicking_and_dragging(notebook):
@@ -161,56 +222,6 @@ def test_keys_work_the_lab_and_never_jupyterlab(notebook):
     expect(book.panel.locator(".jp-Cell")).to_have_count(2)
 
 
-def test_ctrl_s_and_cmd_s_save_from_every_part_of_a_lab(notebook, server):
-    book = notebook(IMPORTS + "RaceLab()", name="saved.ipynb")
-    page, lab, model = book.page, book.labs.first, "jupyterapp.shell.currentWidget.model"
-
-    def saves_everywhere(keys):
-        book.settle(lab)
-        page.evaluate("addEventListener('keydown', event => window.lastKey = event, true)")
-        for part in [HANDLE, ".widget-readout", "select", "[type=checkbox]", "button", ".sg-stage"]:
-            page.evaluate(f"change => {model}.setMetadata('change', change)", keys + part)
-            lab.locator(part).first.press(keys)
-            assert page.evaluate("lastKey.defaultPrevented"), part  # or the browser saves the page
-            page.wait_for_function(f"!{model}.dirty")
-            saved = nbformat.read(Path(server["root_dir"], "saved.ipynb"), 4)
-            assert saved.metadata["change"] == keys + part
-            expect(lab.locator(part).first).to_be_focused()
-
-    book.run_all()
-    saves_everywhere("ControlOrMeta+s")
-    page.add_init_script("Object.defineProperty(navigator, 'platform', { value: 'MacIntel' })")
-    page.reload()
-    saves_everywhere("Meta+s")
-
-
-def test_labs_get_live_pictures_on_a_page_that_stalls(notebook):
-    book = notebook(IMPORTS + "grid = GridLab()\ngrid", "RaceLab(epochs=1)", "grid")
-
-    def every_picture_follows(variant):
-        for lab in book.labs.all():
-            book.settle(lab)
-            assert frame(lab).width > 800
-            expect(lab.locator("img:visible")).to_have_count(1)
-        book.labs.last.get_by_role("button", name=variant).click()
-        alt_has(book.labs.first, f"{variant} on a")
-        alt_has(book.labs.last, f"{variant} on a")
-        assert NOTE not in book.panel.inner_text()
-        assert book.page.evaluate("stalls") == 2
-
-    book.page.evaluate(STALL)
-    book.run_all()
-    expect(book.panel.locator(".sg-stage")).to_have_count(3)
-    assert book.page_errors == []
-    every_picture_follows("fix")
-
-    book.save()
-    book.page.add_init_script(STALL)
-    book.page.reload()
-    expect(book.panel.locator(".sg-stage")).to_have_count(3)
-    every_picture_follows("silent bug")
-
-
 def test_a_run_shows_from_its_start_and_a_stop_keeps_what_is_finished(notebook):
     book = notebook(IMPORTS + "race = RaceLab(epochs=3).run()\nrace", "print(race.summary)")
     book.start_all()
@@ -238,47 +249,63 @@ def test_a_run_shows_from_its_start_and_a_stop_keeps_what_is_finished(notebook):
     assert errors(book) == []
 
 
-def test_a_laptop_s_window_in_both_themes(notebook):
-    book = notebook(IMPORTS + "MaskLab()", "GridLab()", "RecomputeLab()", **LAPTOP)
-    book.run_all()
-    for theme, paper in [("Dark", 17), ("Light", 255)]:
-        book.command("apputils:change-theme", theme=f"JupyterLab {theme}")
-        book.page.locator(f"body[data-jp-theme-name$={theme}]").wait_for(state="attached")
-        book.page.wait_for_timeout(500)  # for the lab to notice
-        book.settle(lab := book.labs.first)
-        picture, width = frame(lab), lab.locator(".sg-stage").bounding_box()["width"]
-        assert (picture.width, picture.getpixel((0, 0))[:3]) == (2 * width, (paper,) * 3)
-        assert 500 < width <= lab.bounding_box()["width"] < 680
-    for name in ("S_min", "S_max", "zeta"):
-        assert slider(lab, name).locator(TRACK).bounding_box()["width"] >= 160
-    for each in book.labs.all():
-        book.settle(each)
-    for control in book.labs.locator(".sg-controls > *").all():
-        tooltips = control.evaluate("e => [e, ...e.querySelectorAll('[title]')].map(e => e.title)")
-        assert all(len(text) > 10 for text in tooltips), control.inner_text()  # more than a name
-    clipped = """all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.innerText)"""
-    assert book.labs.locator("button, .widget-label, .sg-scroller").evaluate_all(clipped) == []
-
-
-def test_no_equation_is_cut_off_in_a_laptop_s_window(notebook, server):
-    lessons = (nbformat.read(path, 4) for path in Path(server["root_dir"]).glob("0*.ipynb"))
-    prose = "".join(c.source for each in lessons for c in each.cells if c.cell_type == "markdown")
-    equations = re.findall(r"\$\$.*?\$\$", prose, re.DOTALL)
-    cell = nbformat.v4.new_markdown_cell("\n\n".join(equations))
-    book = notebook(cell, **LAPTOP)
-    expect(book.panel.locator("mjx-math")).to_have_count(len(equations))
-    room = book.panel.locator("mjx-container").first.bounding_box()["width"]
-    widths = [math.bounding_box()["width"] for math in book.panel.locator("mjx-math").all()]
-    assert len(widths) > 10
-    assert [text for text, width in zip(equations, widths, strict=True) if width > room] == []
-
-
 def test_a_plain_picture_can_be_asked_for(notebook):
-    book = notebook("%env SPARSEGRAD_PLAIN_PICTURES=1", IMPORTS + "GridLab()")
+    switch = "%env SPARSEGRAD_PLAIN_PICTURES="
+    book = notebook(switch + "1", IMPORTS + "GridLab()", switch)
     book.run_all()
     book.labs.first.get_by_role("button", name="fix").click()
     expect(book.labs.first.locator("img:visible")).to_have_attribute("alt", re.compile("fix on a"))
     assert book.labs.first.locator(".sg-stage").count() == 0
+
+
+def test_ctrl_s_and_cmd_s_save_from_every_part_of_a_lab(notebook, server):
+    book = notebook(IMPORTS + "RaceLab()")
+    page, lab, model = book.page, book.labs.first, "jupyterapp.shell.currentWidget.model"
+
+    def saves_everywhere(keys):
+        book.settle(lab)
+        page.evaluate("addEventListener('keydown', event => window.lastKey = event, true)")
+        for part in [HANDLE, ".widget-readout", "select", "[type=checkbox]", "button", ".sg-stage"]:
+            page.evaluate(f"change => {model}.setMetadata('change', change)", keys + part)
+            lab.locator(part).first.press(keys)
+            assert page.evaluate("lastKey.defaultPrevented"), part  # or the browser saves the page
+            page.wait_for_function(f"!{model}.dirty")
+            saved = nbformat.read(Path(server["root_dir"], SCRATCH), 4)
+            assert saved.metadata["change"] == keys + part
+            expect(lab.locator(part).first).to_be_focused()
+
+    book.run_all()
+    saves_everywhere("ControlOrMeta+s")
+    page.add_init_script("Object.defineProperty(navigator, 'platform', { value: 'MacIntel' })")
+    page.reload()
+    saves_everywhere("Meta+s")
+
+
+def test_labs_get_live_pictures_on_a_page_that_stalls(notebook):
+    book = notebook(IMPORTS + "grid = GridLab()\ngrid", "RaceLab(epochs=1)", "grid", new=True)
+
+    def every_picture_follows(variant):
+        for lab in book.labs.all():
+            book.settle(lab)
+            assert frame(lab).width > 800
+            expect(lab.locator("img:visible")).to_have_count(1)
+        book.labs.last.get_by_role("button", name=variant).click()
+        alt_has(book.labs.first, f"{variant} on a")
+        alt_has(book.labs.last, f"{variant} on a")
+        assert NOTE not in book.panel.inner_text()
+        assert book.page.evaluate("stalls") == 2
+
+    book.page.evaluate(STALL)
+    book.run_all()
+    expect(book.panel.locator(".sg-stage")).to_have_count(3)
+    assert book.page_errors == []
+    every_picture_follows("fix")
+
+    book.save()
+    book.page.add_init_script(STALL)
+    book.page.reload()
+    expect(book.panel.locator(".sg-stage")).to_have_count(3)
+    every_picture_follows("silent bug")
 
 
 def test_without_anywidget_the_sliders_move_a_plain_picture(browser, tmp_path):
@@ -299,25 +326,23 @@ def test_without_anywidget_the_sliders_move_a_plain_picture(browser, tmp_path):
         book.close()
 
 
-def test_a_reload_gives_live_labs_and_a_new_server_their_pictures(browser, tmp_path):
-    cells = IMPORTS + "GridLab()", "PebbleLab()"
-    with driver.server(tmp_path) as server:
-        book = Notebook(browser, server, "mine.ipynb", cells)
-        book.run_all()
-        book.settle(book.labs.last)
-        expect(book.panel.get_by_text(NOTE).first).to_be_hidden()
-        book.labs.first.get_by_role("button", name="fix").click()
-        alt_has(book.labs.first, "fix on a")
-        book.settle(book.labs.first)
-        book.save()
-        book.page.reload()
-        book.settle(book.labs.first)
-        book.labs.first.get_by_role("button", name="silent bug").click()
-        alt_has(book.labs.first, "silent bug on a")
-        expect(book.panel.get_by_text(NOTE).first).to_be_hidden()
-        book.close()
-    with driver.server(tmp_path) as server:
-        book = Notebook(browser, server, "mine.ipynb")
+def test_a_reload_gives_live_labs_and_a_new_server_their_pictures(browser, server, window):
+    book = window.open(IMPORTS + "GridLab()", "PebbleLab()", name="mine.ipynb", new=True)
+    book.run_all()
+    book.settle(book.labs.last)
+    expect(book.panel.get_by_text(NOTE).first).to_be_hidden()
+    book.labs.first.get_by_role("button", name="fix").click()
+    alt_has(book.labs.first, "fix on a")
+    book.settle(book.labs.first)
+    book.save()
+    book.page.reload()
+    book.settle(book.labs.first)
+    book.labs.first.get_by_role("button", name="silent bug").click()
+    alt_has(book.labs.first, "silent bug on a")
+    expect(book.panel.get_by_text(NOTE).first).to_be_hidden()
+    window.close()
+    with driver.server(Path(server["root_dir"]).parent) as new_server:
+        book = Notebook(browser, new_server, "mine.ipynb")
         book.page.get_by_text("Error displaying widget").last.wait_for(state="attached")
         assert "widget" not in book.panel.inner_text()
         assert book.panel.inner_text().count(NOTE) == 2

@@ -1,7 +1,7 @@
-"""The LoRA example, as a user runs it. `test_combinations` runs the distributed one."""
+"""The LoRA example, on short texts. `test_combinations` runs the distributed one."""
 
 import re
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -10,22 +10,30 @@ import pytest
 import transformers
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "lora_finetune.py"
+TOKENS, MIB = 32, 38  # a quarter of the example's tokens, and less than a plain step needs
 
 
 @pytest.mark.slow
-def test_distilgpt2_learns_within_its_budget_and_no_folder_is_overwritten(tmp_path, unavailable):
+@pytest.mark.filterwarnings("error:.*may exceed")
+def test_distilgpt2_learns_within_its_budget_and_no_folder_is_overwritten(
+    tmp_path, unavailable, monkeypatch, capsys
+):
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     except OSError as error:
         unavailable(f"distilgpt2 cannot be loaded: {error}")
-    command = [sys.executable, EXAMPLE, "--mib=150", "--steps=4", f"--save={tmp_path / 'adapter'}"]
-    run = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "may exceed" not in run.stderr
-    before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", run.stdout).groups())
+    options = [f"--mib={MIB}", "--steps=4", f"--save={tmp_path / 'adapter'}"]
+    monkeypatch.setattr(sys, "argv", [EXAMPLE.name, *options])
+    main = runpy.run_path(str(EXAMPLE))["main"]
+    main.__globals__["TOKENS"] = TOKENS
+    main()
+    printed = capsys.readouterr().out
+    before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", printed).groups())
     assert after < before
-    assert int(re.search(r"peaks at (\d+) MiB", run.stdout)[1]) <= 150
+    assert int(re.search(r"peaks at (\d+) MiB", printed)[1]) <= MIB
     tuned = peft.PeftModel.from_pretrained(model, tmp_path / "adapter")
     assert all(p.any() for name, p in tuned.named_parameters() if "lora_B" in name)
 
-    again = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert (again.returncode, "not there yet" in again.stderr) == (2, True)
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+    assert "not there yet" in capsys.readouterr().err

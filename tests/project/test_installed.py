@@ -7,11 +7,13 @@ import subprocess
 import sys
 import tomllib
 import venv
+import zipfile
 from importlib import import_module
 from pathlib import Path
 
 import nbformat
 import pytest
+from nbclient import NotebookClient
 
 from sparsegrad_lab import cli
 
@@ -35,7 +37,9 @@ def run(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
-def wheel(folder, unavailable):
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=ROOT)
     return next(folder.glob("*.whl"))
 
@@ -61,25 +65,13 @@ def lend_compiled_kernels(site):
         shutil.copy(compiled, theirs / "__pycache__")
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_copy_runs_its_first_lesson_offline(source, tmp_path, unavailable):
-    site, options = tmp_path / "site", ["--no-index", "--no-deps", "--no-build-isolation"]
-    package = source(tmp_path / "source", unavailable)
-    run(sys.executable, "-m", "pip", "install", *options, "--target", site, package)
+def test_an_installed_copy_runs_its_first_lesson_offline(wheel, tmp_path):
+    site, options = tmp_path / "site", ["--no-index", "--no-deps"]
+    run(sys.executable, "-m", "pip", "install", *options, "--target", site, wheel)
     (site / "sitecustomize.py").write_text(OFFLINE)
     lend_compiled_kernels(site)
     there = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
 
-    program = """
-import sys
-import sparsegrad_lab as sg
-assert not {"matplotlib", "ipywidgets", "torchvision", "numba"} & set(sys.modules)
-print(sg.__file__, len(sg.load_dataset("mnist")[0]))
-"""
-    assert (
-        run(sys.executable, "-c", program, **there)
-        == f"{site / 'sparsegrad_lab' / '__init__.py'} 4000\n"
-    )
     assert list(site.rglob("LICENSE-mnist.txt"))
 
     run(site / "bin" / "sparsegrad-lab", "--copy-only", **there)
@@ -87,12 +79,16 @@ print(sg.__file__, len(sg.load_dataset("mnist")[0]))
     assert [p.name for p in lessons] == sorted(p.name for p in ROOT.glob("notebooks/*.ipynb"))
     run(site / "bin" / "sparsegrad-lab", "--copy-only", "--homework", **there)
     assert (tmp_path / "sparsegrad-course/nbgrader_config.py").is_file()
-    convert = ["-m", "nbconvert", "--to=notebook", "--execute", "--stdout", lessons[0]]
-    executed = nbformat.reads(run(sys.executable, *convert, **there), 4)
-    assert "image/png" in executed.cells[1].outputs[0].data
+
+    lesson = nbformat.read(lessons[0], 4)
+    program = 'import sparsegrad_lab as sg\nprint(sg.__file__, len(sg.load_dataset("mnist")[0]))'
+    lesson.cells.append(nbformat.v4.new_code_cell(program))
+    NotebookClient(lesson, timeout=600).execute(**there)
+    assert "image/png" in lesson.cells[1].outputs[0].data
+    assert lesson.cells[-1].outputs[0].text == f"{site / 'sparsegrad_lab' / '__init__.py'} 4000\n"
 
 
-def test_the_set_up_cell_installs_from_a_git_url_once(tmp_path, unavailable):
+def test_the_set_up_cell_installs_from_a_git_url_once(wheel, tmp_path, unavailable):
     """In an environment that has all that the package needs, as Colab nearly does, but not it."""
     url = git_url(tmp_path / "source", unavailable)
     venv.create(tmp_path / "hub")
@@ -118,6 +114,11 @@ def test_the_set_up_cell_installs_from_a_git_url_once(tmp_path, unavailable):
     installed = f"{site / 'sparsegrad_lab/__init__.py'}\n"
     assert first_cell(url, "lessons").endswith(f"Done.\n{installed}")
     assert first_cell(url, "lessons") == installed
+    # These are the wheel's files, so the first lesson need not run on them as well.
+    with zipfile.ZipFile(wheel) as built:
+        names = [name for name in built.namelist() if name.startswith("sparsegrad_lab/")]
+        assert [name for name in names if (site / name).read_bytes() != built.read(name)] == []
+    assert (tmp_path / "hub/bin/sparsegrad-lab").is_file()
 
 
 def test_the_conda_environment_has_the_same_bounds():
@@ -171,7 +172,7 @@ def test_twenty_students_on_a_read_only_install_compile_once_and_mend_a_damaged_
     (package / "sparse/kernels/__pycache__").touch()  # unwritable as a folder, even for root
     environment = {k: v for k, v in os.environ.items() if k != "NUMBA_CACHE_DIR"}
     folders = {name: str(tmp_path / "home") for name in ("HOME", "XDG_CACHE_HOME", "MPLCONFIGDIR")}
-    environment |= {**folders, "OMP_NUM_THREADS": "1"}
+    environment |= {**folders, "OMP_NUM_THREADS": "1", "NUMBA_OPT": "0"}  # it compiles sooner
 
     def start(count):
         """How many compiled the linear kernel and the convolution's, and how many loaded each."""

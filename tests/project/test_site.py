@@ -28,22 +28,17 @@ def build(folder):
 
 
 @pytest.fixture(scope="module")
-def sources(tmp_path_factory, unavailable):
+def site(tmp_path_factory, unavailable):
     if find_spec("myst_nb") is None:
         unavailable("needs the site extra")
-    folder = tmp_path_factory.mktemp("sources")
+    sources = tmp_path_factory.mktemp("sources")
     for name in ("docs", "notebooks", "data", "examples"):
-        shutil.copytree(ROOT / name, folder / name)
+        shutil.copytree(ROOT / name, sources / name)
     for page in ROOT.glob("*.md"):
-        shutil.copy(page, folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def site(sources):
+        shutil.copy(page, sources)
     result = build(sources)
     assert result.returncode == 0, result.stderr
-    return (sources / "site/html").rename(sources.with_name("built"))
+    return sources / "site/html"
 
 
 @pytest.fixture
@@ -70,17 +65,16 @@ def test_every_link_and_picture_is_there_and_no_script_is_another_host_s(site):
                 assert not url.fragment or f'id="{url.fragment}"' in pages[target], link
 
 
-def test_a_broken_link_stops_the_build(site, sources):
-    with (sources / "docs/labs.md").open("a", encoding="utf-8") as file:
-        file.write("\n[a page](no-page.md) and [a heading](sparse.md#no-heading)\n")
-    result = build(sources)
+def test_a_broken_link_stops_the_build(site, tmp_path):
+    shutil.copytree(ROOT / "docs/site", tmp_path / "docs/site")
+    links = "[a page](no-page.md) and [a heading](README.md#no-heading)"
+    (tmp_path / "README.md").write_text(f"# Title\n\n{links}\n")
+    result = build(tmp_path)
     assert result.returncode != 0
     assert all(name in result.stderr for name in ("no-page.md", "no-heading"))
 
 
-@pytest.mark.parametrize("width", [375, 1280])
-def test_every_page_fits_and_has_its_equations_and_its_labs(page, width):
-    page.set_viewport_size({"width": width, "height": 800})
+def test_every_page_fits_and_has_its_equations_and_its_labs(page):
     for path in [*LESSONS, *ROOT.glob("docs/*.md"), ROOT / "README.md"]:
         page.goto(path.relative_to(ROOT).with_suffix(".html").as_posix())
         if path in LESSONS:
@@ -88,10 +82,14 @@ def test_every_page_fits_and_has_its_equations_and_its_labs(page, width):
             prose = "".join(cell.source for cell in cells if cell.cell_type == "markdown")
             expect(page.locator("div.math mjx-math")).to_have_count(prose.count("$$") // 2)
             labs = sum("sg-still" in str(cell.get("outputs")) for cell in cells)
-            assert page.locator(".lab img[alt]:visible").count() == labs > 0
             assert page.locator("mjx-merror").count() == 0
             assert "$" not in page.locator("article").inner_text()
-        assert page.evaluate("document.documentElement.scrollWidth") <= width, path.name
+        for width in (375, 1280):
+            page.set_viewport_size({"width": width, "height": 800})
+            page.wait_for_function("document.getAnimations().length == 0")  # the sidebars slide
+            assert page.evaluate("document.documentElement.scrollWidth") <= width, path.name
+            if path in LESSONS:
+                assert page.locator(".lab img[alt]:visible").count() == labs > 0
 
 
 def test_search_finds_lessons_and_the_manual(page):

@@ -6,6 +6,7 @@ Each folder here is one release's. To add the current version's, run this file. 
 import ast
 import copy
 import io
+import json
 import tempfile
 import zipfile
 from functools import partial
@@ -14,12 +15,13 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
-from nbclient import NotebookClient
 from torch import nn
 from torch.testing import assert_close
 
 import sparsegrad_lab as sg
 from sparsegrad_lab import cli, compat, labs
+from sparsegrad_lab.exercises import homework
+from sparsegrad_lab.handouts import course
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/states.pt"))
@@ -173,29 +175,32 @@ def test_pickled_models_open_and_train_as_they_did(release):
             assert_close({name: result}, {name: saved["result"]}, atol=1e-4, rtol=1e-4)
 
 
-def code_of(path):
-    cells = nbformat.reads(path.read_text(encoding="utf-8"), 4).cells
-    return [cell.source for cell in cells if cell.cell_type == "code"]
+def code_of(file, without=None):
+    """Returns the code cells of a notebook's file, less those that have the tag `without`."""
+    cells = [cell for cell in json.loads(file)["cells"] if cell["cell_type"] == "code"]
+    return ["".join(c["source"]) for c in cells if without not in c["metadata"].get("tags", [])]
 
 
 @each_release
-@pytest.mark.slow
-def test_a_copied_lesson_folder_is_kept_and_its_first_lesson_opens(release, tmp_path):
+def test_a_copied_lesson_folder_is_kept_and_its_lessons_open(release, tmp_path):
     with zipfile.ZipFile(release / "lessons.zip") as archive:
         archive.extractall(tmp_path)
     before = {path: path.read_bytes() for path in sorted(tmp_path.iterdir())}
     cli.main(["--copy-only", str(tmp_path)])
     assert {path: path.read_bytes() for path in before} == before
-    NotebookClient(nbformat.read(tmp_path / cli.FIRST_LESSON, 4), timeout=600).execute()
+    assert tmp_path / cli.FIRST_LESSON in before
+    for path in before:
+        nbformat.validate(notebook := nbformat.read(path, 4))
+        assert not any(cell.get("outputs") for cell in notebook.cells)
 
 
 def changed_lessons():
     """The released lessons whose code is no longer a current lesson's, which nbval runs."""
-    current = [code_of(path) for path in (HERE.parents[1] / "notebooks").glob("*.ipynb")]
+    current = [code_of(path.read_bytes()) for path in HERE.parents[1].glob("notebooks/*.ipynb")]
     for release in RELEASES[1:]:  # those of 0.1.0 need an import changed
         for path in zipfile.Path(release / "lessons.zip").iterdir():
-            if code_of(path) not in current:
-                yield pytest.param(code_of(path), id=f"{release.name}-{path.name}")
+            if (cells := code_of(path.read_bytes())) not in current:
+                yield pytest.param(cells, id=f"{release.name}-{path.name}")
 
 
 @pytest.mark.parametrize("cells", list(changed_lessons()))
@@ -218,16 +223,18 @@ def test_a_copied_lesson_still_runs(cells):
 )
 @pytest.mark.slow
 def test_a_course_s_model_answers_still_pass_its_tests(archive):
-    tests = 0
-    for folder in zipfile.Path(archive, "source/").iterdir():
-        names, text = {}, (folder / f"{folder.name}.ipynb").read_text(encoding="utf-8")
-        for cell in nbformat.reads(text, 4).cells:
-            if cell.cell_type == "code" and "skip-execution" not in cell.metadata.get("tags", []):
-                exec(cell.source, names)  # a test raises unless its answer passes
-                tests += cell.id.endswith("_tests")
-    assert tests >= 21
+    """An assignment that equals a current one is left to the tests of the homework."""
+    files = [file for name, file in course.files(None).items() if name.endswith(".ipynb")]
+    current = [code_of(file, without="skip-execution") for file in files]
+    folders = list(zipfile.Path(archive, "source/").iterdir())
+    assert len(folders) >= 11
+    for folder in folders:
+        cells = code_of((folder / f"{folder.name}.ipynb").read_bytes(), without="skip-execution")
+        if cells not in current:
+            exec("\n".join(cells), {})  # a test raises unless its answer passes
+    names = {}
     exec(zipfile.Path(archive, "own_exercises.py").read_text(encoding="utf-8"), names)
-    names["require"](lambda g, x: torch.where(x > 0, g, 0), names["RELU_BACKWARD"])
+    homework.require(lambda g, x: torch.where(x > 0, g, 0), names["RELU_BACKWARD"])
 
 
 def in_use(build, shape):
@@ -264,6 +271,15 @@ def keep_models(folder):
     torch.save(models, folder / "models.pt")
 
 
+def remove_outputs(path):
+    """The pictures are nearly all of a lesson's size, and no test here looks at them."""
+    notebook = nbformat.read(path, 4)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs, cell.execution_count = [], None
+    nbformat.write(notebook, path)
+
+
 def keep_notebooks(folder):
     for name, options in {"lessons": [], "homework": ["--homework"]}.items():
         with (
@@ -272,6 +288,8 @@ def keep_notebooks(folder):
         ):
             cli.main(["--copy-only", *options, copied])
             for path in sorted(Path(copied).rglob("*")):
+                if path.suffix == ".ipynb":
+                    remove_outputs(path)
                 archive.write(path, path.relative_to(copied))
 
 

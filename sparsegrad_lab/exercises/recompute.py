@@ -1,26 +1,28 @@
-"""Lesson 05: a retro forward, and its readers."""
+"""Lesson 05 asks for the replay of a node, and for the number of reads that each node gets."""
 
 from collections import Counter
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsegrad_lab.exercises.exercise import Exercise, numbers
-from sparsegrad_lab.exercises.task import Function, Wrong
+from sparsegrad_lab.exercises.exercise import Exercise, Observed, numbers
+from sparsegrad_lab.exercises.verdict import Function, Wrong
 
-Recipes = dict[str, tuple[Function, list[str]]]
+Recipes = dict[str, tuple[Function, list[str]]]  # for each node, its op and its parents' names
+Stored = dict[str, Tensor]
 
 
-def retro_forward(name: str, recipes: Recipes, stored: dict[str, Tensor]) -> Tensor:
+def retro_forward(name: str, recipes: Recipes, stored: Stored) -> Tensor:
     if name not in stored:
         op, parents = recipes[name]
         stored[name] = op(*(retro_forward(parent, recipes, stored) for parent in parents))
     return stored[name]
 
 
-def _counting_replays(function: Function, name: str, recipes: Recipes, stored: Any) -> Any:
+def _counting_replays(function: Function, name: str, recipes: Recipes, stored: Stored) -> Observed:
+    """Returns the answer's result, and raises if it replays a node that it need not."""
+
     def counted(node: str, op: Function, *parents: Tensor) -> Tensor:
         runs[node] += 1
         return op(*parents)
@@ -42,7 +44,7 @@ def _counting_replays(function: Function, name: str, recipes: Recipes, stored: A
     return {"the result": result}
 
 
-def _recipes() -> list[tuple[str, Recipes, dict[str, Tensor]]]:
+def _recipes() -> list[tuple[str, Recipes, Stored]]:
     x, y = numbers(2, 2, 4)
     chain: Recipes = {"a": (torch.neg, ["x"]), "b": (torch.relu, ["a"])}
     diamond: Recipes = {
@@ -65,6 +67,7 @@ def _recipes() -> list[tuple[str, Recipes, dict[str, Tensor]]]:
 
 
 def _with_parents(order: Function) -> Function:
+    """Returns `retro_forward` with each op's parents in another order."""
     return lambda name, recipes, stored: retro_forward(
         name, {node: (op, order(names)) for node, (op, names) in recipes.items()}, stored
     )
@@ -103,7 +106,7 @@ def n_required(parents: list[list[int]], recompute: list[bool], requests: list[i
 
 
 def _counts_but(edges: Function, order: Function = reversed) -> Function:
-    """`edges(count, is_recompute)` is what a node adds to each of its parents."""
+    """Returns `n_required` where a node adds `edges(count, is_recompute)` to each parent."""
 
     def count(parents: list[list[int]], recompute: list[bool], requests: list[int]) -> list[int]:
         counts = [requests.count(node) for node in range(len(parents))]
@@ -156,5 +159,3 @@ N_REQUIRED = Exercise(
         ),
     },
 )
-
-EXERCISES = RETRO_FORWARD, N_REQUIRED
