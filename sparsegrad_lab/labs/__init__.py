@@ -1,7 +1,13 @@
 """Interactive labs. Put one on the last line of a notebook cell to show it.
 
-Each lab is a folder: `recipe` (what runs, and what `code()` hands out), `experiment` (settings in,
-result out), `view` (the picture) and `lab` (the controls). The rest is in `_shared`.
+Each lab is a folder. Read its files in this order, and start with `grouping`, which is short:
+
+recipe       the torch code that runs, which `code()` hands out as a script
+experiment   the result, which is made from the settings by calling the recipe
+view         the picture of a result
+lab          the controls
+
+What the labs have in common is in `_shared`.
 """
 
 from sparsegrad_lab.labs._shared.script import show_source
@@ -21,40 +27,23 @@ from sparsegrad_lab.labs.schedules.lab import ScheduleLab
 from sparsegrad_lab.labs.speed.lab import SpeedLab
 from sparsegrad_lab.labs.sweep.lab import SweepLab
 
-ALL = [
-    MemoryLab,
-    MaskLab,
-    RaceLab,
-    SpeedLab,
-    GridLab,
-    RecomputeLab,
-    ScheduleLab,
-    PebbleLab,
-    PerSampleLab,
-    PerSampleCostLab,
-    BlockSparseLab,
-    GroupingLab,
-    ModelLab,
-    LanguageLab,
-    SweepLab,
-]
-
-__all__ = [
-    "ALL",
-    "BlockSparseLab",
-    "GridLab",
-    "GroupingLab",
-    "LanguageLab",
-    "MaskLab",
+__all__ = [  # noqa: RUF022 (the labs are in the order of the lessons)
     "MemoryLab",
-    "ModelLab",
-    "PebbleLab",
-    "PerSampleCostLab",
-    "PerSampleLab",
+    "MaskLab",
     "RaceLab",
+    "SpeedLab",
+    "GridLab",
     "RecomputeLab",
     "ScheduleLab",
-    "SpeedLab",
+    "PebbleLab",
+    "PerSampleLab",
+    "PerSampleCostLab",
+    "BlockSparseLab",
+    "GroupingLab",
+    "ModelLab",
+    "LanguageLab",
     "SweepLab",
+    "ALL",
     "show_source",
 ]
+ALL = [globals()[name] for name in __all__ if name.endswith("Lab")]

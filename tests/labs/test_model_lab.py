@@ -148,16 +148,16 @@ def test_an_interrupt_keeps_what_was_measured_and_only_changed_rows_run_again(mo
     lab, timed, real = (
         ModelLab(sg.models.mlp([32]), sg.load_dataset("mnist")[0][:8]),
         [],
-        survey._Trial.against,
+        survey.Measurement.against,
     )
 
-    def against(trial, plain):
-        timed.append(trial.recipe.about)
+    def against(ours, plain):
+        timed.append(ours.recipe.about)
         if len(timed) == 3:
             raise KeyboardInterrupt
-        return real(trial, plain)
+        return real(ours, plain)
 
-    monkeypatch.setattr(survey._Trial, "against", against)
+    monkeypatch.setattr(survey.Measurement, "against", against)
     with pytest.raises(KeyboardInterrupt):
         lab.run()
     assert list(costs(lab)) == ["plain", "checkpoint"]

@@ -71,7 +71,7 @@ def test_revolve_s_moves_win_the_game_and_a_wasteful_game_is_told_so():
     game = PebbleLab(steps=5, slots=2)
     for kind, stage in sg.revolve(5, 2).actions:
         if kind in ("forward", "store"):
-            game.buttons[kind, stage].click()
+            game.move(kind, stage)
         elif kind == "backward":
             game.move("backward", stage)
             if stage in game.result.machine.stored:

@@ -13,9 +13,10 @@ import sparsegrad_lab as sg
 from sparsegrad_lab.labs import BlockSparseLab, RaceLab, SpeedLab
 from sparsegrad_lab.labs._shared import running
 from sparsegrad_lab.labs._shared.calls import Call
-from sparsegrad_lab.labs._shared.speeds import break_even
+from sparsegrad_lab.labs._shared.results import break_even
+from sparsegrad_lab.labs.race.experiment import RaceResult
 from sparsegrad_lab.labs.speed import recipe as speed_recipe
-from sparsegrad_lab.labs.speed.experiment import SHARES, SpeedPoint, SpeedResult
+from sparsegrad_lab.labs.speed.experiment import SHARES
 
 
 @pytest.fixture
@@ -67,13 +68,13 @@ def test_costly_frames_are_drawn_less_often(frame, frames, monkeypatch):
     lab, work, drawn = RaceLab(), [], []
     clock = SimpleNamespace(monotonic=lambda: sum(work) + sum(drawn))
 
-    def a_hundred_seconds(values, report):
+    def a_hundred_seconds(result, found, progress):
         for done in range(100):
             work.append(1)
-            report(done / 100)
+            progress(done / 100)
 
     monkeypatch.setattr(running, "time", clock)
-    monkeypatch.setattr(lab, "_work", a_hundred_seconds)
+    monkeypatch.setattr(RaceResult, "measure", a_hundred_seconds)
     monkeypatch.setattr(lab, "_draw", lambda result: drawn.append(frame))
     lab.run()
     assert len(drawn) == frames  # with the one at the end
@@ -87,6 +88,7 @@ def test_speed_is_measured_at_every_share_and_remembered(kind, pick):
         "kernel" if pick == "top" else "narrow",
         "masked",
     )
+    assert lab.result.break_even == break_even(SHARES, [p.speed for p in lab.result.points])
     measured = lab.png
     lab.set(width=128)
     assert not lab.result.points
@@ -95,16 +97,9 @@ def test_speed_is_measured_at_every_share_and_remembered(kind, pick):
 
 
 def test_the_break_even_lies_between_the_points_around_it():
-    def break_even(*speeds):
-        points = (
-            SpeedPoint(share, speed, 0.5, "kernel", 1)
-            for share, speed in zip((0.1, 0.4), speeds, strict=True)
-        )
-        return SpeedResult(None, tuple(points)).break_even
-
-    assert break_even(2, 0.5) == pytest.approx(0.2)
-    assert break_even(0.9, 0.5) is None
-    assert break_even(3, 2) is None
+    assert break_even([0.1, 0.4], [2, 0.5]) == pytest.approx(0.2)
+    assert break_even([0.1, 0.4], [0.9, 0.5]) is None
+    assert break_even([0.1, 0.4], [3, 2]) is None
 
 
 def test_a_noisy_dip_is_not_the_break_even():

@@ -355,6 +355,8 @@ def test_a_lab_keeps_its_own_copy_and_nothing_in_the_shared_cache(name, yours):
     assert workload.batch.value[0].any()
     held = weakref.ref(workload.models[workload.name].value)
     del workload
-    vars(lab).clear()  # ipywidgets keeps every widget, and through their callbacks the lab
+    # ipywidgets keeps every widget, and through their callbacks the lab and its last result.
+    vars(lab.result).clear()
+    vars(lab).clear()
     gc.collect()
     assert held() is None

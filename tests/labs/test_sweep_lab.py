@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 import sparsegrad_lab as sg
 from sparsegrad_lab.labs import SweepLab
 from sparsegrad_lab.labs._shared.workload import CLASSIFIERS, FASHION
-from sparsegrad_lab.labs.sweep.experiment import Grid, Point, job
+from sparsegrad_lab.labs.sweep.experiment import Grid, Point, SweepResult, job
 
 SMALL = {"shares": [0.1, 0.5], "zetas": [0.5]}  # dense, two fixed shares and four others
 
@@ -92,7 +92,7 @@ def test_a_stopped_sweep_shows_what_it_has_and_goes_on(yours, monkeypatch):
 
 def test_running_turns_from_the_stored_sweep_to_yours_and_both_stay(monkeypatch):
     lab, before = SweepLab(), SweepLab().png
-    monkeypatch.setattr(lab, "_work", lambda values, report: None)
+    monkeypatch.setattr(SweepResult, "measure", lambda *_: None)
     assert lab.run().summary.startswith("Your sweep, 0 of 255 runs")
     lab.set(epochs=2)
     lab.set(stored=True)

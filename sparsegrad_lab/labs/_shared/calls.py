@@ -6,7 +6,7 @@ a call is its own key, so a recipe must depend on nothing but its arguments, and
 """
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, Generic, TypeVar
@@ -16,29 +16,35 @@ import torch
 from sparsegrad_lab._internal.state import private_rng
 
 Value = TypeVar("Value", covariant=True)
+Kind = TypeVar("Kind")
 
 
 class Cache:
-    """Results by their call. Each function has a shelf, which forgets what was used longest ago."""
+    """Results by their call. Each function has a table of its own, in the order of their use."""
 
     def __init__(self) -> None:
-        self._shelves: dict[Any, OrderedDict[Call[Any], Any]] = defaultdict(OrderedDict)
+        self._tables: dict[object, OrderedDict[Call[object], Any]] = defaultdict(OrderedDict)
 
-    def __contains__(self, call: "Call[Any]") -> bool:
-        return call in self._shelves[call.function]
+    def __contains__(self, call: "Call[object]") -> bool:
+        return call in self._tables[call.function]
 
     def __getitem__(self, call: "Call[Value]") -> Value:
-        self._shelves[call.function].move_to_end(call)
-        return self._shelves[call.function][call]
+        self._tables[call.function].move_to_end(call)
+        return self._tables[call.function][call]
 
-    def put(self, call: "Call[Any]", value: Any, most: int | None = None) -> None:
-        shelf = self._shelves[call.function]
-        shelf[call] = value
-        while most is not None and len(shelf) > most:
-            shelf.popitem(last=False)
+    def get(self, call: "Call[object]") -> Any:
+        """Returns what was stored for this call, or None."""
+        return self._tables[call.function].get(call)
+
+    def put(self, call: "Call[object]", value: object) -> None:
+        """Stores a result. Beyond `call.most` results, the one used longest ago is forgotten."""
+        table = self._tables[call.function]
+        table[call] = value
+        while call.most and len(table) > call.most:
+            table.popitem(last=False)
 
     def of(self, call: "Call[Value]") -> list[Value]:
-        """The results that there are for the turns of a call."""
+        """Returns the results that there are for the turns of a call."""
         return [self[turn] for turn in call.turns() if turn in self]
 
 
@@ -46,14 +52,17 @@ _BUILT_IN = Cache()  # shared by all labs, for calls that involve nothing of the
 
 
 @dataclass(eq=False)
-class Yours:
-    """What the user gave a lab. A script calls it by `name`, and its results die with the lab."""
+class Yours(Generic[Value]):
+    """Something that the user gave a lab. A script refers to it by `name`.
+
+    Results that depend on it go into `cache`, which belongs to that lab alone.
+    """
 
     name: str
-    value: Any
+    value: Value
     cache: Cache
 
-    def run(self) -> Any:
+    def run(self) -> Value:
         return self.value
 
 
@@ -62,34 +71,37 @@ class Each:
     """An argument that takes each of these values in turn. In a script, it is a loop."""
 
     name: str
-    values: tuple[Any, ...]
+    values: tuple[object, ...]
 
 
 @dataclass(frozen=True)
 class Call(Generic[Value]):
+    """A function with its arguments. Make one with `call`."""
+
     function: Callable[..., Value]
-    args: tuple[Any, ...]
-    keywords: tuple[tuple[str, Any], ...]
-    name: str = field(default="", compare=False)
-    most: int = field(default=0, compare=False)
+    args: tuple[object, ...]
+    keywords: tuple[tuple[str, object], ...]
+    name: str = field(default="", compare=False)  # see `named`
+    most: int = field(default=0, compare=False)  # see `kept`
 
     def named(self, name: str) -> "Call[Value]":
-        """In a script, its result is assigned to this name."""
+        """Returns the same call, whose result a script assigns to this name."""
         return replace(self, name=name)
 
     def kept(self, most: int = 64) -> "Call[Value]":
-        """Its result is remembered, among at most this many of its function's."""
+        """Returns the same call, whose result is remembered among `most` of its function's."""
         return replace(self, most=most)
 
-    def having(self, **keywords: Any) -> "Call[Value]":
+    def having(self, **keywords: object) -> "Call[Value]":
+        """Returns the call with these keywords added or replaced."""
         return replace(self, keywords=tuple((dict(self.keywords) | keywords).items()))
 
-    def leaves(self, kind: type[Any]) -> list[Any]:
-        """The arguments of this kind, at any depth and each once."""
+    def leaves(self, kind: type[Kind]) -> list[Kind]:
+        """Returns the arguments of this kind, at any depth and each once."""
         return list(dict.fromkeys(_leaves((*self.args, *dict(self.keywords).values()), kind)))
 
     def turns(self) -> Iterator["Call[Value]"]:
-        """The call for every combination of its `Each` arguments. The last one changes fastest."""
+        """Yields the call for every combination of its `Each` arguments, the last one fastest."""
         loops = self.leaves(Each)
         for values in product(*(loop.values for loop in loops)):
             yield _filled(self, dict(zip(loops, values, strict=True)))
@@ -98,27 +110,37 @@ class Call(Generic[Value]):
     def cache(self) -> Cache:
         return next((yours.cache for yours in self.leaves(Yours)), _BUILT_IN)
 
-    def run(self, **shortcuts: Any) -> Value:
-        """`shortcuts` are keywords that save time or watch, and must not change the result."""
+    def run(self, **shortcuts: object) -> Value:
+        """Returns the function's result.
+
+        `shortcuts` are keywords that only save time or report progress. They must not change the
+        result, since neither the cache nor the script knows of them.
+        """
         if self.most and self in (cache := self.cache):
             return cache[self]
-        args = list(map(_value, self.args))
-        keywords = {key: _value(value) for key, value in self.keywords if key not in shortcuts}
+        args = list(map(value_of, self.args))
+        keywords = {key: value_of(value) for key, value in self.keywords if key not in shortcuts}
         with private_rng(0), torch.enable_grad():
             result = self.function(*args, **keywords, **shortcuts)
         if self.most:
-            cache.put(self, result, self.most)
+            cache.put(self, result)
         return result
 
 
-Source = Call[Any] | Yours  # of a model, a batch or a loss
+Source = Call[Value] | Yours[Value]  # where a model, a batch or a data set comes from
 
 
-def call(function: Callable[..., Value], /, *args: Any, **keywords: Any) -> Call[Value]:
+def call(function: Callable[..., Value], /, *args: object, **keywords: object) -> Call[Value]:
+    """Returns the call `function(*args, **keywords)`, without running it."""
     return Call(function, args, tuple(keywords.items()))
 
 
-def _leaves(arguments: tuple[Any, ...], kind: type[Any]) -> Iterator[Any]:
+def value_of(argument: object) -> object:
+    """Returns what a function receives for this argument of its call."""
+    return argument.run() if isinstance(argument, Call | Yours) else argument
+
+
+def _leaves(arguments: Iterable[object], kind: type[Kind]) -> Iterator[Kind]:
     for value in arguments:
         if isinstance(value, kind):
             yield value
@@ -128,11 +150,8 @@ def _leaves(arguments: tuple[Any, ...], kind: type[Any]) -> Iterator[Any]:
             yield from _leaves(value.values, kind)
 
 
-def _value(argument: Any) -> Any:
-    return argument.run() if isinstance(argument, Call | Yours) else argument
-
-
-def _filled(argument: Any, values: dict[Each, Any]) -> Any:
+def _filled(argument: object, values: dict[Each, object]) -> Any:
+    """Returns the argument with every `Each` in it replaced by its entry in `values`."""
     if isinstance(argument, Call):
         args = tuple(_filled(value, values) for value in argument.args)
         keywords = tuple((key, _filled(value, values)) for key, value in argument.keywords)

@@ -3,11 +3,9 @@
 import signal
 import threading
 import time
-from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import nullcontext
-from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import ipywidgets as widgets
 import torch
@@ -15,56 +13,41 @@ from IPython.core.getipython import get_ipython
 
 from sparsegrad_lab._internal.state import private_rng
 from sparsegrad_lab.labs._shared import controls
-from sparsegrad_lab.labs._shared.calls import Cache, Call
-from sparsegrad_lab.labs._shared.script import script
+from sparsegrad_lab.labs._shared.calls import Cache
+from sparsegrad_lab.labs._shared.results import SlowResult
 from sparsegrad_lab.labs._shared.shell import Lab
 from sparsegrad_lab.labs._shared.still import in_notebook, meanwhile
+from sparsegrad_lab.labs._shared.view import View
 
 SECONDS_BETWEEN_FRAMES = 0.5  # at least
 SHARE_FOR_DRAWING = 0.1  # of a run's time, at most: a slow machine gets fewer frames
-Report = Callable[[float], None]  # takes the share of the work that is done
+Shown = TypeVar("Shown", bound=SlowResult)
 
 
-class RunningLab(Lab):
-    """Controls show what is in `_found` for their values, and the button adds to it.
+class RunningLab(Lab[Shown]):
+    """A lab with a Run button. The picture shows what is in `_found`, and the button adds to it.
 
     Timings belong to the lab that took them, so unlike other results they are not shared.
     """
 
-    def __init__(self, *args: Any, **settings: Any) -> None:
+    def __init__(
+        self, panel: Mapping[str, widgets.Widget], view: type[View[Shown]], given: dict[str, Any]
+    ) -> None:
         self._found = Cache()
         self._progress = widgets.FloatProgress(max=1, layout={"width": "auto", "flex": "1"})
         self._status = widgets.Label()
-        super().__init__(*args, **settings)
+        super().__init__(panel, view, given)
         about = "Measure these settings. The ■ in JupyterLab's toolbar stops a run"
-        self.button = controls.button(
-            "Run", about, self._press, button_style="primary", icon="play"
-        )
+        looks = {"button_style": "primary", "icon": "play"}
+        self.button = controls.button("Run", about, self._press, **looks)
         self._bar.children = self.button, self._progress, self._status
-
-    @abstractmethod
-    def _job(self, values: SimpleNamespace) -> Call[Any]:
-        """What the button runs, turn by turn, and what the script does."""
-
-    def _work(self, values: SimpleNamespace, report: Report) -> None:
-        """Measure what is missing. A whole curve is measured again, and stays until then."""
-        turns = list(self._job(values).turns())
-        missing, again = [turn for turn in turns if turn not in self._found], Cache()
-        for done, turn in enumerate(missing or turns, 1):
-            (self._found if missing else again).put(turn, turn.run())
-            report(done / len(missing or turns))
-        for turn in () if missing else turns:
-            self._found.put(turn, again[turn])
-
-    def code(self) -> str:
-        return script(self._job(self._values))
 
     def _follow(self, moved: str) -> None:
         super()._follow(moved)
         self._progress.value, self._status.value = 0, ""
 
     def _press(self) -> None:
-        """Some JupyterLabs call widgets in a thread, but a stop reaches only the main one."""
+        """Runs in the main thread, which alone can be stopped. JupyterLab may call from another."""
         if threading.current_thread() is threading.main_thread() or not in_notebook():
             self.run()
             return
@@ -81,25 +64,25 @@ class RunningLab(Lab):
         shell.kernel.io_loop.add_callback(stoppable)
 
     def run(self) -> Self:
-        """Press the button. A stop keeps what was measured, and in a notebook is no error."""
-        values, due = self._values, 0.0
+        """Presses the button. A stop keeps what was measured, and in a notebook is no error."""
+        settings, next_frame = self._values, 0.0
 
-        def report(done: float) -> None:
-            nonlocal due
+        def progress(done: float) -> None:
+            nonlocal next_frame
             self._progress.value = done
-            if (start := time.monotonic()) > due:
+            if (start := time.monotonic()) > next_frame:
                 self._draw(self._run(self._values))
                 took = time.monotonic() - start
-                due = start + max(took + SECONDS_BETWEEN_FRAMES, took / SHARE_FOR_DRAWING)
+                next_frame = start + max(took + SECONDS_BETWEEN_FRAMES, took / SHARE_FOR_DRAWING)
 
-        unseen = in_notebook() and not self._still.is_shown
-        with meanwhile(self.widget) if unseen else nullcontext():
-            status = ""
+        # A cell that ends in `SpeedLab().run()` would show nothing until the run is over.
+        is_hidden, status = in_notebook() and not self._still.is_shown, ""
+        with meanwhile(self.widget) if is_hidden else nullcontext():
             try:
                 self.button.disabled, self._progress.value = True, 0
                 self._status.value = "Running. The toolbar's ■ stops it."
                 with self._reporting(), private_rng(0), torch.enable_grad():
-                    self._work(values, report)
+                    self._run(settings).measure(self._found, progress)
                 self._progress.value = 1
             except KeyboardInterrupt:
                 status, self._message.value = "Stopped. What was finished is kept.", ""

@@ -1,19 +1,19 @@
-"""A lab's picture or numbers as a new file."""
+"""Saving a lab's picture or numbers. A file that exists is never overwritten."""
 
 import csv
 import io
 import os
-from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from sparsegrad_lab.labs._shared.picture import Picture
+from sparsegrad_lab.labs._shared.results import Table
 
 SUFFIXES = (".png", ".svg", ".pdf", ".csv")
 FORMULA = ("=", "+", "-", "@", "\t", "\r")  # a spreadsheet would run a cell that starts so
 
 
-def save(path: str | os.PathLike[str], picture: Picture, rows: Iterable[Sequence[Any]]) -> Path:
+def save(path: str | os.PathLike[str], picture: Picture, rows: Table) -> Path:
+    """Writes the picture or the rows, as the suffix says, and returns the path."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a file's name, such as 'lab.png', got {path!r}")
     target = Path(path).expanduser()
@@ -39,7 +39,7 @@ def save(path: str | os.PathLike[str], picture: Picture, rows: Iterable[Sequence
     return target
 
 
-def _csv(rows: Iterable[Sequence[Any]]) -> bytes:
+def _csv(rows: Table) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(
         [f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA) else cell for cell in row]

@@ -1,11 +1,17 @@
-"""Handing out code. It is always read from the real source, so it cannot drift from what runs."""
+"""Handing out code. It is always read from the real source, so it cannot drift from what runs.
+
+A script has three parts: imports, definitions and calls. The calls are written first. Each recipe
+that they mention is then looked up in its module's source, with every name that it uses in turn.
+A name that comes from a lab's module is copied as a definition, and any other becomes an import.
+"""
 
 import ast
 import inspect
 import sys
 import textwrap
-from collections.abc import Iterable
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from types import ModuleType
 
 import torch.nn.functional as F
 from IPython.display import Markdown
@@ -13,22 +19,23 @@ from IPython.display import Markdown
 import sparsegrad_lab as sg
 from sparsegrad_lab.labs._shared.calls import Call, Each, Yours
 
-# Where a call finds what is no recipe. A script gets the imports for these from this very file.
+# A call may use the functions in these. A script gets the imports for them from this very file.
 NAMESPACES = {"sg": sg, "sg.models": sg.models, "sg.layouts": sg.layouts, "F": F}
 LABS, LINE = "sparsegrad_lab.labs.", 100
 
 
-def show_source(*objects: Any) -> Markdown:
-    """The source of functions, classes or modules, highlighted."""
+def show_source(*objects: Callable[..., object] | ModuleType) -> Markdown:
+    """Returns the source of functions, classes or modules, highlighted."""
     code = "\n".join(textwrap.dedent(inspect.getsource(item)) for item in objects)
     return Markdown(f"```python\n{code}```")
 
 
-def script(*calls: Call[Any]) -> str:
-    """The source of the recipes, and then the calls. One with no name has its result printed."""
+def script(*calls: Call[object]) -> str:
+    """Returns the recipes' source, and then the calls. One with no name has its result printed."""
     source, lines = _Source(), list[str]()
 
-    def text(value: Any) -> str:
+    def text(value: object) -> str:
+        """Returns an argument as an expression. A named call first gets a line of its own."""
         if isinstance(value, Call) and value.name:
             if (line := statement(f"{value.name} = ", value, "")) not in lines:
                 lines.append(line)
@@ -37,10 +44,10 @@ def script(*calls: Call[Any]) -> str:
             return f"{text(value.function)}({given})"
         return value.name if isinstance(value, Call | Each | Yours) else source.refer_to(value)
 
-    def arguments(call: Call[Any]) -> list[str]:
+    def arguments(call: Call[object]) -> list[str]:
         return [*map(text, call.args), *(f"{key}={text(value)}" for key, value in call.keywords)]
 
-    def statement(left: str, call: Call[Any], right: str) -> str:
+    def statement(left: str, call: Call[object], right: str) -> str:
         given = arguments(call)  # first, so that the definitions come in the order of their use
         return _wrapped(f"{left}{text(call.function)}(", given, f"){right}")
 
@@ -56,13 +63,13 @@ def script(*calls: Call[Any]) -> str:
         lines.append(block)
 
     yours = ", ".join(dict.fromkeys(leaf.name for call in calls for leaf in call.leaves(Yours)))
-    note = (
-        f"# These names are yours, and stand for what you gave the lab: {yours}\n" if yours else ""
-    )
-    return "\n\n\n".join([source.imports(), *source.definitions, note + "\n".join(lines)]) + "\n"
+    if yours:
+        lines.insert(0, f"# These names are yours, and stand for what you gave the lab: {yours}")
+    return "\n\n\n".join([source.imports(), *source.definitions, "\n".join(lines)]) + "\n"
 
 
 def _wrapped(left: str, items: list[str], right: str) -> str:
+    """Returns the items between `left` and `right`, on one line if they fit."""
     if len(line := left + ", ".join(items) + right) <= LINE:
         return line
     return "\n".join([left, *(f"    {item}," for item in items), right])
@@ -73,25 +80,28 @@ class _Source:
 
     def __init__(self) -> None:
         self.definitions: list[str] = []
-        self._imports: dict[str, set[str]] = {}  # by the module that they come from, if any
+        self._imports: dict[str, set[str]] = defaultdict(set)  # by module, or under ""
         self._seen: set[tuple[str, str]] = set()
 
-    def refer_to(self, value: Any) -> str:
-        """The value as an expression. Whatever that needs is added to the source."""
+    def refer_to(self, value: object) -> str:
+        """Returns the value as an expression. Whatever that needs is added to the source."""
         module, name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
         if name and module.startswith(LABS):
             self._add(module, [name])
             return name
         key = name or type(value).__name__  # a function, or an object such as a policy
         owner = value if name else type(value)
-        prefix = next(
-            (f"{p}." for p, space in NAMESPACES.items() if vars(space).get(key) is owner), ""
-        )
-        self._add(__name__, [prefix.partition(".")[0]])
-        return prefix + (name or repr(value))
+        for prefix, namespace in NAMESPACES.items():
+            if vars(namespace).get(key) is owner:
+                self._add(__name__, [prefix.partition(".")[0]])
+                return f"{prefix}.{name or repr(value)}"
+        if name and module.startswith(sg.__name__):
+            self._imports[module].add(name)
+        return name or repr(value)
 
     def _add(self, module: str, names: Iterable[str]) -> None:
-        wanted = {name for name in names if name and (module, name) not in self._seen}
+        """Adds the statements of a module that define or import these names."""
+        wanted = {name for name in names if (module, name) not in self._seen}
         if not wanted:
             return
         self._seen |= {(module, name) for name in wanted}
@@ -113,10 +123,10 @@ class _Source:
             if origin.startswith(LABS):
                 self._add(origin, [alias.name])
             else:
-                self._imports.setdefault(origin, set()).add(ast.unparse(alias))
+                self._imports[origin].add(ast.unparse(alias))
 
     def imports(self) -> str:
-        """Python's own, then other packages', then this library's."""
+        """Returns the imports in three groups: Python's, other packages' and this library's."""
         groups: tuple[list[str], ...] = [], [], []
         for origin, names in sorted(self._imports.items()):
             for name in [", ".join(sorted(names))] if origin else sorted(names):
@@ -127,6 +137,7 @@ class _Source:
 
 
 def _names(node: ast.AST, use: type) -> set[str]:
+    """Returns the names that are read (`ast.Load`) or assigned (`ast.Store`) inside a node."""
     return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, use)}
 
 

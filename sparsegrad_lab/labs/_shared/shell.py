@@ -1,15 +1,22 @@
-"""The shell that every lab shares: controls in, one picture out."""
+"""The shell that every lab shares: controls in, one picture out.
+
+A move of a control, a click in the picture and a call of `set` all take the same three steps:
+
+1. `_follow` lets the moved control carry the others, as S_min carries S_max. Meanwhile nothing is
+   drawn, so that one move gives one frame.
+2. `_run` makes the result for the controls' values.
+3. `_draw` shows it.
+"""
 
 import base64
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import ipywidgets as widgets
 from IPython.display import display
@@ -19,12 +26,16 @@ from sparsegrad_lab.labs._shared import saving
 from sparsegrad_lab.labs._shared.controls import approach, assign, tooltips_of
 from sparsegrad_lab.labs._shared.picture import Picture
 from sparsegrad_lab.labs._shared.regions import Choice
+from sparsegrad_lab.labs._shared.results import Result, Settings
+from sparsegrad_lab.labs._shared.script import script
 from sparsegrad_lab.labs._shared.still import Still, bundle_of, in_notebook, with_stand_in
 from sparsegrad_lab.labs._shared.style import WRONG, in_hex, verbatim
 from sparsegrad_lab.labs._shared.view import WIDE, View, drawing
 
+Shown = TypeVar("Shown", bound=Result)
 
-class Lab(ABC):
+
+class Lab(ABC, Generic[Shown]):
     """Controls, an experiment and a view.
 
     `controls` maps each setting to its widget, `result` is the experiment's result, `png` the
@@ -32,18 +43,12 @@ class Lab(ABC):
     controls, and `show=` names the controls to display.
     """
 
-    result: Any
+    result: Shown
 
     def __init__(
-        self,
-        controls: Mapping[str, widgets.Widget],
-        view: type[View[Any]],
-        /,
-        *,
-        show: Sequence[str] | None = None,
-        **settings: Any,
+        self, controls: Mapping[str, widgets.Widget], view: type[View[Shown]], given: dict[str, Any]
     ) -> None:
-        self.controls = dict(controls)
+        self.controls, show = dict(controls), given.pop("show", None)
         self._held = False
         self._shown = list(controls) if show is None else [show] if isinstance(show, str) else show
         for name in self._shown:
@@ -64,27 +69,23 @@ class Lab(ABC):
         self.widget.add_class("sg-lab")
         for name, control in controls.items():
             control.observe(partial(self._moved, name), "value")
-        self.set(**settings)
+        self.set(**given)
 
     @abstractmethod
-    def _run(self, values: SimpleNamespace) -> Any:
-        """The experiment's result for the controls' values. Its `table()` gives the CSV's rows."""
+    def _run(self, settings: Settings) -> Shown:
+        """Returns the experiment's result for these values of the controls."""
 
-    @abstractmethod
-    def code(self) -> str:
-        """The source of the recipe that the lab ran, and its call for the current settings."""
+    def _carry(self, moved: str) -> None:
+        """Brings the other controls in line with this one. A second call changes nothing."""
 
-    def _carry(self, moved: str) -> None:  # noqa: B027 (most labs have nothing to carry)
-        """Bring the other controls in line with this one. A second call changes nothing."""
-
-    def _reset(self, name: str, value: Any) -> None:
-        """For `_carry`: give a control a value for good, where its old one has lost its meaning."""
+    def _reset(self, name: str, value: object) -> None:
+        """Gives a control a value for good. `_carry` uses it where the old one has no meaning."""
         self.controls[name].value = value
         if name in self._meant:
             self._meant[name] = value
 
     def _choose(self, choice: Choice) -> None:
-        """Act on a click or a drag in the picture. The picture is drawn afterwards."""
+        """Acts on a click or a drag in the picture. The picture is drawn afterwards."""
         for name, value in choice.items():
             approach(self.controls[name], value)
             self._follow(name)
@@ -97,16 +98,20 @@ class Lab(ABC):
     def png(self) -> bytes:
         return self._picture.png()
 
+    def code(self) -> str:
+        """Returns the source of the recipe that the lab ran, and its call for these settings."""
+        return script(*self.result.calls)
+
     @property
-    def _values(self) -> SimpleNamespace:
-        return SimpleNamespace(**{name: control.value for name, control in self.controls.items()})
+    def _values(self) -> Settings:
+        return Settings(**{name: control.value for name, control in self.controls.items()})
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the picture as .png, .svg or .pdf, or its numbers as .csv; never over a file."""
+        """Writes the picture as .png, .svg or .pdf, or its numbers as .csv, to a new file."""
         return saving.save(path, self._picture, self.result.table())
 
-    def set(self, **settings: Any) -> None:
-        """Move several controls and draw once. A bad value leaves them all where they were."""
+    def set(self, **settings: object) -> None:
+        """Moves several controls and draws once. A bad value leaves them all where they were."""
         for name in settings:
             checks.one_of("a setting", name, self.controls)
         before, meant = vars(self._values), dict(self._meant)
@@ -119,16 +124,16 @@ class Lab(ABC):
                 raise
         self._refresh()
 
-    def _assign(self, settings: Mapping[str, Any]) -> None:
+    def _assign(self, settings: Mapping[str, object]) -> None:
         for name, control in self.controls.items():  # a control's range depends on earlier ones
             if name in settings:
                 assign(name, control, settings[name])
                 self._follow(name)
-            elif not hasattr(self, "result"):
+            elif not hasattr(self, "result"):  # a new lab still has to find its ranges
                 self._carry(name)
 
     def _follow(self, moved: str) -> None:
-        """Carry the other controls. A hidden one yields only for as long as it has to."""
+        """Carries the other controls. A hidden one yields only for as long as it has to."""
         before = vars(self._values)
         self._carry(moved)
         now = vars(self._values)
@@ -159,14 +164,14 @@ class Lab(ABC):
         with self._reporting():
             self._draw(self._run(self._values), draft)
 
-    def _draw(self, result: Any, draft: bool = False) -> None:
+    def _draw(self, result: Shown, draft: bool = False) -> None:
         with drawing:
             self._picture.show(result, draft)
             self.result = result
 
     @contextmanager
     def _holding(self) -> Iterator[None]:
-        """Controls moved inside do not redraw."""
+        """Keeps the controls that are moved inside it from redrawing the picture."""
         held, self._held = self._held, True
         try:
             yield
@@ -175,7 +180,7 @@ class Lab(ABC):
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
-        """Jupyter hides a callback's error, so show it. Raise it too, or no test would see it."""
+        """Shows an error in the lab, since Jupyter hides those of callbacks, and raises it too."""
         try:
             self._message.value = ""
             yield
@@ -193,8 +198,8 @@ class Lab(ABC):
     def __repr__(self) -> str:
         return self.summary
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        """The widget for Jupyter, the picture for GitHub, and the summary for nbval."""
+    def _repr_mimebundle_(self, **_: object) -> dict[str, object]:
+        """Returns the widget for Jupyter, the picture for GitHub, and the summary for nbval."""
         picture = base64.b64encode(self.png).decode()
         return bundle_of(self.widget) | {"image/png": picture, "text/plain": self.summary}
 

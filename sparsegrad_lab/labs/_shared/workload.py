@@ -1,4 +1,4 @@
-"""What a lab runs: a built-in model or yours, with its batch and its loss.
+"""What a lab runs: a built-in model or the user's, with its batch and its loss.
 
 This is the one place that tells the two apart. Either way a lab gets a `Source`, to pass to its
 recipe. Of the user's model and batch it holds a checked copy, which recipes copy again.
@@ -7,7 +7,7 @@ recipe. Of the user's model and batch it holds a checked copy, which recipes cop
 import copy
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,25 +15,18 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 import sparsegrad_lab as sg
+from sparsegrad_lab import batches
 from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal.state import private_rng
 from sparsegrad_lab._internal.torch_private import version
-from sparsegrad_lab.batches import (
-    DefaultLoss,
-    LossFn,
-    count,
-    each_tensor,
-    forward,
-    split,
-    squared_error,
-    tensors,
-)
+from sparsegrad_lab.batches import DefaultLoss, LossFn, count, forward, split, tensors
 from sparsegrad_lab.labs._shared import recipe
-from sparsegrad_lab.labs._shared.calls import Cache, Call, Source, Yours, call
-from sparsegrad_lab.labs._shared.limits import SLIDERS, Limits
+from sparsegrad_lab.labs._shared.calls import Cache, Call, Each, Kind, Source, Yours, call
+from sparsegrad_lab.labs._shared.limits import PROBE, SLIDERS, Limits
+from sparsegrad_lab.labs._shared.recipe import Batch, Data
 from sparsegrad_lab.meters.tracing import UNMETERED
 
 YOURS = "your model"
-LARGE = SLIDERS.parameters
 CLASSIFIERS = {
     "MLP": call(recipe.built_in, sg.models.mlp),
     "1-D CNN": call(recipe.built_in, sg.models.cnn1d),
@@ -42,22 +35,31 @@ CLASSIFIERS = {
 FASHION = call(sg.load_dataset, "fashion-mnist").named("data").kept()
 
 
-def fashion(samples: int, test: bool = False) -> Call[Any]:
-    images = call(recipe.fashion, samples).named("batch").kept(8)
-    return images.having(test=True) if test else images
+def fashion(samples: int, **keywords: bool) -> Call[Batch]:
+    """Returns the call that gives the first images of Fashion-MNIST, and their labels."""
+    return call(recipe.fashion, samples, **keywords).named("batch").kept(8)
+
+
+def for_each_seed(model: Source[nn.Module], seeds: int) -> tuple[Source[nn.Module], Each]:
+    """Returns the model and the loop over the seeds. A built-in model gets new weights in each."""
+    number = Each("number", tuple(range(seeds)))
+    return model.having(number=number).named("") if isinstance(model, Call) else model, number
 
 
 class Models:
-    """`model` is a name in `built_in`, None for the first of those, or the user's own."""
+    """The models that a lab offers, by name. `name` is the one that it starts with.
+
+    `model` is a name in `built_in`, None for the first of those, or the user's own.
+    """
 
     def __init__(
         self,
         model: nn.Module | str | None,
-        built_in: Mapping[str, Call[Any]] = CLASSIFIERS,
+        built_in: Mapping[str, Call[nn.Module]] = CLASSIFIERS,
         limits: Limits = SLIDERS,
     ) -> None:
         self._cache = Cache()
-        self.models: dict[str, Source]
+        self.models: dict[str, Source[nn.Module]]
         if model is None or isinstance(model, str):
             self.name = next(iter(built_in)) if model is None else model
             checks.one_of("model", self.name, built_in)
@@ -67,12 +69,39 @@ class Models:
             limits.check_model(model)
             self.name, self.models = YOURS, {YOURS: self.yours("model", copy.deepcopy(model))}
 
-    def yours(self, name: str, value: Any) -> Yours:
+    def yours(self, name: str, value: Kind) -> Yours[Kind]:
+        """Returns something of the user's as an argument for calls. Scripts refer to it by name."""
         return Yours(name, value, self._cache)
+
+    def labelled(self, data: Data) -> Source[Data]:
+        """Returns the user's (train, test) pair once it is checked, or for None Fashion-MNIST."""
+        if data is None:
+            return FASHION
+        wanted, why = (
+            "data must be a pair of data sets (train, test)",
+            "the lab compares accuracies",
+        )
+        if not (isinstance(data, tuple | list) and len(data) == 2):
+            raise TypeError(f"{wanted}, got {data!r:.80}")
+        if isinstance(train := data[0], DataLoader):
+            raise TypeError(f"{wanted}, got a DataLoader; pass its .dataset")
+        if not (hasattr(train, "__len__") and len(train)):
+            raise ValueError(f"{wanted}, the first with a length of at least 1, got {train!r:.80}")
+        with private_rng(0):
+            inputs, targets = split(next(iter(DataLoader(train))))
+        labels = batches.labels_of(inputs, targets)
+        if targets is None and not (isinstance(labels, Tensor) and labels.dim() == 1):
+            raise ValueError(
+                "data must give (inputs, targets), or mappings with one of `labels` a sample, "
+                f"since {why}, got {inputs!r:.80}"
+            )
+        if labels.is_floating_point():
+            raise ValueError(f"data must have integer labels, since {why}, got {labels.dtype}")
+        return self.yours("data", data)
 
 
 class Workload(Models):
-    """Also a batch and a loss. With no `batch` or `data` from the user, it takes `otherwise`.
+    """Models with a batch and a loss. With no `batch` or `data` from the user, it is `otherwise`.
 
     Whatever form they came in, a recipe gets a pair (inputs, targets), whose targets may be None,
     and a `loss_fn(output, targets)`. It calls the model through `batches.forward`.
@@ -81,31 +110,31 @@ class Workload(Models):
     def __init__(
         self,
         model: nn.Module | str | None,
-        batch: Any,
+        batch: Batch,
         loss_fn: LossFn | None,
-        otherwise: Call[Any],
+        otherwise: Call[Batch],
         *,
-        built_in: Mapping[str, Call[Any]] = CLASSIFIERS,
+        built_in: Mapping[str, Call[nn.Module]] = CLASSIFIERS,
         limits: Limits = SLIDERS,
-        data: Any = None,
+        data: Data = None,
         samples: int = 0,  # to draw from `data`
     ) -> None:
         model, batch = _measurable(model, batch)
         super().__init__(model, built_in, limits)
         self._limits, self.own_batch = limits, batch is not None or data is not None
-        self.batch: Source = otherwise
+        self.batch: Source[Batch] = otherwise
         given = self.yours("batch", batch)
         if data is not None:
             self.batch = _drawn(self.yours("data", data), samples)
         elif batch is not None:
             is_alone = split(batch)[0] is batch
             self.batch = call(recipe.with_no_targets, given).named("pair") if is_alone else given
-        self.samples = _checked(*self.batch.run())
+        self.samples = _count_samples(*self.batch.run())
 
-        ours = str(getattr(loss_fn, "__module__", "")).startswith("sparsegrad_lab.labs.")
-        is_known = ours or loss_fn in (None, F.mse_loss, F.cross_entropy)
-        self._given_loss = loss_fn if is_known else self.yours("loss_fn", loss_fn)
-        self.loss_fn: Any = self._tried(self.name).usual_loss or self._given_loss
+        is_ours = str(getattr(loss_fn, "__module__", "")).startswith("sparsegrad_lab.labs.")
+        scripts_know_it = is_ours or loss_fn in (None, F.mse_loss, F.cross_entropy)
+        self._given_loss = loss_fn if scripts_know_it else self.yours("loss_fn", loss_fn)
+        self.loss_fn = self.checked(self.name).default_loss or self._given_loss
         given.value = recipe.first(batch)  # only now is it known to be small enough to copy
         if isinstance(model, nn.Module) and any(map(nn.parameter.is_lazy, model.parameters())):
             shaped = call(recipe.with_shapes, self.models[YOURS], self.batch)
@@ -117,25 +146,25 @@ class Workload(Models):
 
     @property
     def is_large(self) -> bool:
-        """A step then takes seconds, and a copy of the model hundreds of megabytes."""
-        return sum(p.numel() for p in self.models[self.name].run().parameters()) > LARGE
+        """Tells whether a step takes seconds, and a copy of the model hundreds of megabytes."""
+        model = self.models[self.name].run()
+        return sum(p.numel() for p in model.parameters()) > SLIDERS.parameters
 
-    def _tried(self, name: str) -> "_Trial":
-        """This also refuses a batch that does not fit the model or the lab."""
-        trial = call(_trial, self.models[name], self.batch, self._given_loss, self._limits)
-        return trial.kept().run()
+    def checked(self, name: str) -> "Checked":
+        """Returns what one forward pass shows, and refuses a batch that does not fit the model."""
+        arguments = self.models[name], self.batch, self._given_loss, self._limits
+        return call(_check, *arguments).kept().run()
 
-    def overwrites_inputs(self, name: str) -> bool:
-        return self._tried(name).overwrites_inputs
-
-    def __getitem__(self, name: str) -> tuple[Source, Source, Any]:
-        """The model of this name, the batch and the loss: the first arguments of most recipes."""
-        self._tried(name)
+    def __getitem__(self, name: str) -> tuple[Source[nn.Module], Source[Batch], object]:
+        """Returns this model, the batch and the loss, which most recipes take first."""
+        self.checked(name)
         return self.models[name], self.batch, self.loss_fn
 
 
-def _measurable(model: Any, batch: Any) -> tuple[Any, Any]:
-    """On the CPU, if they are on an Apple GPU: it has no count of memory, and no float64."""
+def _measurable(
+    model: nn.Module | str | None, batch: Batch
+) -> tuple[nn.Module | str | None, Batch]:
+    """Returns copies on the CPU if they are on an Apple GPU, which does not count its memory."""
     parameters = model.parameters() if isinstance(model, nn.Module) else ()
     devices = UNMETERED & {t.device.type for t in tensors([*parameters, batch])}
     if not devices:
@@ -146,10 +175,11 @@ def _measurable(model: Any, batch: Any) -> tuple[Any, Any]:
         stacklevel=4,
     )
     model = copy.deepcopy(model).cpu() if isinstance(model, nn.Module) else model
-    return model, each_tensor(Tensor.cpu, batch)
+    return model, batches.each_tensor(Tensor.cpu, batch)
 
 
-def _drawn(data: Yours, samples: int) -> Call[Any]:
+def _drawn(data: Yours[Data], samples: int) -> Call[Batch]:
+    """Returns the call that draws a batch from the user's data, once it is known to work."""
     if not isinstance(data.value, Dataset | DataLoader):
         raise TypeError(f"data must be a torch Dataset or DataLoader, got {data.value!r:.80}")
     batch = call(recipe.batch_from, data, samples).named("drawn").kept()
@@ -164,8 +194,8 @@ def _drawn(data: Yours, samples: int) -> Call[Any]:
     return batch
 
 
-def _checked(inputs: Any, targets: Any) -> int:
-    """The number of samples."""
+def _count_samples(inputs: Batch, targets: Batch) -> int:
+    """Returns the number of samples, and refuses a batch that cannot be cut into samples."""
     if not any(tensor.dim() for tensor in tensors(inputs)):
         raise TypeError(
             "batch must be a pair (inputs, targets) or inputs alone, with inputs that are a tensor "
@@ -181,40 +211,27 @@ def _checked(inputs: Any, targets: Any) -> int:
     return samples
 
 
-def _for_scripts(default: DefaultLoss, output: Any, targets: Any) -> LossFn:
-    """The default loss as a plain function. It is torch's if possible, to keep scripts short."""
-    if default.own(output) is not None:
-        return recipe.models_own_loss
-    is_bare = isinstance(output, Tensor)
-    if default.of_scores is squared_error:
-        is_alike = is_bare and (output.shape, output.dtype) == (targets.shape, targets.dtype)
-        return F.mse_loss if is_alike else recipe.value_loss
-    is_table = is_bare and output.dim() == 2 and targets.dtype == torch.long
-    return F.cross_entropy if is_table else recipe.label_loss
+class Checked(NamedTuple):
+    """What one forward pass showed about a model and its batch."""
 
-
-class _Trial(NamedTuple):
-    usual_loss: LossFn | None  # where none was given
+    default_loss: LossFn | None  # None if the user gave a loss
     overwrites_inputs: bool
 
 
-def _trial(model: nn.Module, batch: Any, loss_fn: LossFn | None, limits: Limits) -> _Trial:
+def _check(model: nn.Module, batch: Batch, loss_fn: LossFn | None, limits: Limits) -> Checked:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("model must have a parameter that requires a gradient, got none")
     model, default = copy.deepcopy(model), DefaultLoss(*batch)
 
-    def run(inputs: Any, targets: Any) -> tuple[LossFn | None, Tensor]:
+    def run(inputs: Batch, targets: Batch) -> tuple[object, Tensor]:
         output = forward(model, inputs)
-        if loss_fn is not None:
-            return None, loss_fn(output, targets)
-        value = default(output, targets)
-        return _for_scripts(default, output, targets), value
+        return output, (default if loss_fn is None else loss_fn)(output, targets)
 
-    limits.check_batch(model, lambda samples: run(*recipe.first(batch, samples)), count(batch))
+    limits.check_batch(model, lambda: run(*recipe.first(batch, PROBE)), count(batch))
     inputs, targets = recipe.first(batch)
     try:
         with torch.no_grad():
-            usual, value = run(inputs, targets)
+            output, loss = run(inputs, targets)
     except Exception as error:
         shapes = [", ".join(str(tuple(x.shape)) for x in tensors(part)) for part in batch]
         raise ValueError(
@@ -222,7 +239,21 @@ def _trial(model: nn.Module, batch: Any, loss_fn: LossFn | None, limits: Limits)
             f"{shapes[0]} and targets {shapes[1] or None}; pass a batch= and loss_fn= that fit "
             f"({error})"
         ) from error
-    if not isinstance(value, Tensor) or value.numel() != 1:
-        got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.80}"
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"{loss!r:.80}"
         raise ValueError(f"loss_fn must return one number, as a tensor, got {got}")
-    return _Trial(usual, any(map(version, tensors(inputs))))
+    default_loss = _for_scripts(default, output, targets) if loss_fn is None else None
+    return Checked(default_loss, any(map(version, tensors(inputs))))
+
+
+def _for_scripts(default: DefaultLoss, output: object, targets: Tensor) -> LossFn:
+    """Returns the default loss as a plain function, which is torch's own wherever that will do."""
+    if default.own(output) is not None:
+        return recipe.models_own_loss
+    is_regression = default.of_scores is batches.squared_error
+    if isinstance(output, Tensor):
+        if is_regression and (output.shape, output.dtype) == (targets.shape, targets.dtype):
+            return F.mse_loss
+        if not is_regression and output.dim() == 2 and targets.dtype == torch.long:
+            return F.cross_entropy
+    return batches.squared_error if is_regression else batches.cross_entropy

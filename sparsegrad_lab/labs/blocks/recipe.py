@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ def layout_by(pattern: Callable[..., Tensor], block_size: int, density: float) -
 
 
 def with_switched(layout: Tensor, blocks: tuple[tuple[int, int], ...]) -> Tensor:
-    """Each of these (row, column) is added if it is missing, and removed if it is there."""
+    """Returns a copy in which each (row, column) is added if it was missing, and else removed."""
     layout = layout.clone()
     for block in blocks:
         layout[block] = ~layout[block]
@@ -31,7 +31,7 @@ def with_switched(layout: Tensor, blocks: tuple[tuple[int, int], ...]) -> Tensor
 
 
 def trained_layer() -> nn.Linear:
-    """It reads images padded to 32 × 32, so that 32 of its inputs are one row of pixels."""
+    """Returns a layer trained on images padded to 32 × 32, so 32 inputs are a row of pixels."""
     seed()
     layer = nn.Linear(WIDTH, WIDTH)
     model = nn.Sequential(nn.ZeroPad2d(2), nn.Flatten(), layer, nn.ReLU(), nn.Linear(WIDTH, 10))
@@ -39,8 +39,8 @@ def trained_layer() -> nn.Linear:
     return layer
 
 
-def steps_to_connect(layout: Any) -> int | None:
-    """After how many uses of the layer every input can have reached every output, if ever."""
+def steps_to_connect(layout: Tensor) -> int | None:
+    """Returns how many uses of the layer connect every input to every output, or None if none."""
     step = torch.as_tensor(layout).float()
     reach, seen = step, 0
     for steps in range(1, 2 * len(layout)):
@@ -67,7 +67,7 @@ def describe(layout: Tensor, steps: int | None, row: int) -> str:
 
 
 def single_weights(density: float, x: Tensor, g: Tensor) -> Callable[[], object]:
-    """The same three products on scattered weights, with every transpose made beforehand."""
+    """Returns the same three products on scattered weights, with transposes made beforehand."""
     weight = torch.randn(WIDTH, WIDTH) * (torch.rand(WIDTH, WIDTH) < density)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
@@ -86,7 +86,7 @@ class Speeds(NamedTuple):
 
 
 def time_layout(layout: Tensor, density: float) -> Speeds:
-    """Forward and backward."""
+    """Returns each rival's speed in a forward and a backward pass."""
     plain = nn.Linear(WIDTH, WIDTH, bias=False)
     x, g = torch.randn(BATCH_SIZE, WIDTH, requires_grad=True), torch.randn(BATCH_SIZE, WIDTH)
     layer = sg.BlockSparseLinear(layout, WIDTH // len(layout), bias=False)

@@ -9,7 +9,7 @@ from matplotlib.patches import Rectangle
 
 from sparsegrad_lab.labs._shared.charts import SLOWEST, speed_axes
 from sparsegrad_lab.labs._shared.regions import Region, columns
-from sparsegrad_lab.labs._shared.speeds import break_even
+from sparsegrad_lab.labs._shared.results import break_even
 from sparsegrad_lab.labs._shared.style import DENSE, DROPPED, KEPT, PALE, PINK, STORED, WRONG
 from sparsegrad_lab.labs._shared.view import View, caption
 from sparsegrad_lab.labs.blocks.experiment import DENSITIES, BlocksResult

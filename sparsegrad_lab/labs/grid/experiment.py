@@ -1,33 +1,38 @@
 """One grid's errors, with the memory of tiling a linear layer and an MLP."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
-
 import numpy as np
 
-from sparsegrad_lab.labs._shared.calls import Call, call
+from sparsegrad_lab.labs._shared.calls import call
+from sparsegrad_lab.labs._shared.results import Result, Settings, Table
 from sparsegrad_lab.labs.grid import recipe
 
-VARIANTS = ("closure bug", "silent bug", "fix")
+VARIANTS = {
+    "closure bug": "A closure over the loop's weight, in a reentrant checkpoint",
+    "silent bug": "The same closure, in a non-reentrant checkpoint",
+    "fix": "The weight passed as an argument: GridLinear",
+}
 
 
-@dataclass(frozen=True)
-class GridSettings:
-    in_segment: int
-    out_segment: int
-    variant: str
-    tile: int
-    hidden_segment: int
+class GridResult(recipe.Errors, Result):
+    """The errors of the chosen variant's gradients, and the bars of the two memory charts."""
 
+    def __init__(self, settings: Settings) -> None:
+        tile = settings.in_segment, settings.out_segment
+        errors = call(recipe.check_gradients, settings.variant, *tile).kept()
+        linear, mlp = call(recipe.linear_memory).kept(), call(recipe.mlp_memory).kept()
+        linears = linear, linear.having(tile=tile)
+        mlps = (
+            mlp.having(label="plain MLP"),
+            mlp.having(label="one checkpoint"),
+            mlp.having(label="GridMLP", segment=settings.hidden_segment),
+        )
+        figures = call(recipe.describe, errors, *linears, *mlps)
+        super().__init__(**vars(errors.run()))
+        self.settings, self.calls, self.figures = settings, [figures], figures.run()
+        self.linear_bars = tuple(bar.run() for bar in linears)
+        self.mlp_bars = tuple(bar.run() for bar in mlps)
 
-@dataclass(frozen=True, eq=False)
-class GridResult(recipe.Errors):
-    settings: GridSettings
-    linear_bars: tuple[recipe.MemoryBar, ...]
-    mlp_bars: tuple[recipe.MemoryBar, ...]
-
-    def table(self) -> Iterator[tuple[Any, ...]]:
+    def table(self) -> Table:
         yield "quantity", "of", "value"
         for (i, o), error in np.ndenumerate(self.tile_errors):
             yield "relative error of dW", f"input slice {i}, output slice {o}", error
@@ -35,26 +40,3 @@ class GridResult(recipe.Errors):
             yield "relative error of dx", f"input slice {i}", error
         for label, saved, peak in self.linear_bars + self.mlp_bars:
             yield from (("saved bytes", label, saved), ("peak bytes", label, peak))
-
-    def __str__(self) -> str:
-        return recipe.describe(self, *self.linear_bars, *self.mlp_bars)
-
-
-def figures(settings: GridSettings) -> Call[str]:
-    tile = settings.in_segment, settings.out_segment
-    parts: tuple[Call[Any], ...] = (
-        call(recipe.check_gradients, settings.variant, *tile),
-        call(recipe.linear_memory),
-        call(recipe.linear_memory, tile=tile),
-        call(recipe.mlp_memory, "plain MLP"),
-        call(recipe.mlp_memory, "one checkpoint"),
-        call(recipe.mlp_memory, "GridMLP", segment=settings.hidden_segment),
-    )
-    return call(recipe.describe, *(part.kept() for part in parts))
-
-
-def run(settings: GridSettings) -> GridResult:
-    errors, *bars = (part.run() for part in figures(settings).args)
-    return GridResult(
-        **vars(errors), settings=settings, linear_bars=tuple(bars[:2]), mlp_bars=tuple(bars[2:])
-    )

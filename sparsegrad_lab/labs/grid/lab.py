@@ -1,49 +1,34 @@
 """The controls of `GridLab`."""
 
 import math
-from types import SimpleNamespace
-from typing import Any
 
 from sparsegrad_lab.labs._shared import controls
-from sparsegrad_lab.labs._shared.script import script
+from sparsegrad_lab.labs._shared.results import Settings
 from sparsegrad_lab.labs._shared.shell import Lab
-from sparsegrad_lab.labs.grid import experiment
-from sparsegrad_lab.labs.grid.experiment import VARIANTS, GridResult, GridSettings
+from sparsegrad_lab.labs.grid.experiment import VARIANTS, GridResult
 from sparsegrad_lab.labs.grid.recipe import HIDDEN, INPUTS, OUTPUTS
 from sparsegrad_lab.labs.grid.view import GridView
 
 
-class GridLab(Lab):
-    """A tiled layer, really run with the closure bug, its silent form or the fix."""
+class GridLab(Lab[GridResult]):
+    """Really runs a tiled layer with the closure bug, its silent form or the fix."""
 
-    result: GridResult
-
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, **settings: object) -> None:
         slices = [HIDDEN // 2**halvings for halvings in range(7)][::-1]
         widths, heights = [2, 3, 4, 5, 6, INPUTS], [2, 3, 4, OUTPUTS]
-        variants = (
-            "A closure over the loop's weight, in a reentrant checkpoint",
-            "The same closure, in a non-reentrant checkpoint",
-            "The weight passed as an argument: GridLinear",
-        )
-        widgets = {
+        panel = {
             "in_segment": controls.ladder("tile width", 4, widths, "Inputs that one tile reads"),
             "out_segment": controls.ladder("tile height", 4, heights, "Outputs that it adds to"),
             "tile": controls.count("lit tile", 0, 0, 5, "The tile to show, column by column"),
-            "variant": controls.switch(
-                VARIANTS[0], dict(zip(VARIANTS, variants, strict=True)), "The code that runs"
-            ),
+            "variant": controls.switch(VARIANTS, "The code that runs"),
             "hidden_segment": controls.ladder("MLP slice", 256, slices, "Hidden units at a time"),
         }
-        super().__init__(widgets, GridView, **settings)
+        super().__init__(panel, GridView, settings)
 
     def _carry(self, moved: str) -> None:
         values = self._values
         tiles = math.ceil(INPUTS / values.in_segment) * math.ceil(OUTPUTS / values.out_segment)
         self.controls["tile"].max = tiles - 1
 
-    def _run(self, values: SimpleNamespace) -> GridResult:
-        return experiment.run(GridSettings(**vars(values)))
-
-    def code(self) -> str:
-        return script(experiment.figures(self.result.settings))
+    def _run(self, settings: Settings) -> GridResult:
+        return GridResult(settings)

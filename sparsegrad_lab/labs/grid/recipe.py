@@ -34,9 +34,9 @@ def buggy_forward(grid: sg.GridLinear, x: Tensor, use_reentrant: bool) -> Tensor
     return torch.cat(outputs, dim=-1)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Errors:
-    """Each is relative to plain autograd's values. NaN means that there was no gradient."""
+    """Errors relative to plain autograd's values. NaN means that there was no gradient."""
 
     variant: str
     in_lengths: tuple[int, ...]
@@ -64,7 +64,7 @@ def error(ours: Tensor | None, exact: Tensor) -> float:
 
 
 def check_gradients(variant: str, in_segment: int, out_segment: int) -> Errors:
-    """`variant` is "closure bug", "silent bug" or "fix"."""
+    """Returns the errors of a variant, which is "closure bug", "silent bug" or "fix"."""
     seed()
     plain = nn.Linear(INPUTS, OUTPUTS, dtype=torch.float64)
     x = torch.randn(16, INPUTS, dtype=torch.float64, requires_grad=True)
@@ -83,9 +83,8 @@ def check_gradients(variant: str, in_segment: int, out_segment: int) -> Errors:
         raised = True
         grid.zero_grad()
 
-    tiles = [
-        t for part in weight_grad.split(grid.in_lengths, 1) for t in part.split(grid.out_lengths)
-    ]
+    strips = weight_grad.split(grid.in_lengths, 1)
+    tiles = [tile for strip in strips for tile in strip.split(grid.out_lengths)]
     tile_errors = [error(p.grad, t) for p, t in zip(grid.weight_parameters, tiles, strict=True)]
     input_errors = [
         error(None if x.grad is None else x.grad[:, columns], x_grad[:, columns])

@@ -1,86 +1,53 @@
 """A recurrent cell's backward pass under `group_param_grads`, step by step."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
-
 import numpy as np
-import torch
 
-from sparsegrad_lab.blocksparse.grouping import Group
-from sparsegrad_lab.labs._shared.calls import Call, call
+from sparsegrad_lab.labs._shared.calls import call
+from sparsegrad_lab.labs._shared.results import Result, Settings, Table
 from sparsegrad_lab.labs.grouping import recipe
 from sparsegrad_lab.labs.grouping.recipe import STEPS
 
 MOST_GROUP = 12
 
 
-@dataclass(frozen=True)
-class GroupingSettings:
-    group_size: int
-    segment: int  # steps that share a gate
-    batch_size: int
-
-
-@dataclass(frozen=True, eq=False)
 class Pass:
-    groups: tuple[Group, ...]
-    time: np.ndarray  # of each allocation or release in backward, in steps since it began
-    bytes: np.ndarray  # that the step holds after it
-    gradient: torch.Tensor
+    """The memory of one backward pass, over time.
+
+    `time` says when each allocation or release happened, in steps of the cell since backward
+    began, and `bytes` says how much was held after it.
+    """
+
+    def __init__(self, run: recipe.CellRun) -> None:
+        events = [event for event in run.memory.timeline if event.phase != "before"]
+        # Each step of backward begins by making tanh's gradient.
+        is_start = [(e.phase, e.layer) == ("backward", "Tanh") and e.bytes > 0 for e in events]
+        starts, end = np.flatnonzero(is_start), len(events)
+        self.time = np.interp(range(starts[0], end), [*starts, end], range(STEPS + 1))
+        self.bytes = np.cumsum([event.bytes for event in events])[starts[0] :]
+        self.groups, self.gradient = run.groups, run.gradient
 
 
-def _in_time(step: recipe.Step) -> Pass:
-    events = [event for event in step.memory.timeline if event.phase != "before"]
-    held = np.cumsum([event.bytes for event in events])
-    # Each step of backward begins by making tanh's gradient.
-    starts = [
-        i
-        for i, e in enumerate(events)
-        if (e.phase, e.layer) == ("backward", "Tanh") and e.bytes > 0
-    ]
-    time = np.interp(range(starts[0], len(events)), [*starts, len(events)], range(STEPS + 1))
-    return Pass(step.groups, time, held[starts[0] :], step.gradient)
+class GroupingResult(Result):
+    """The grouped backward pass, beside that of plain autograd."""
 
-
-@dataclass(frozen=True, eq=False)
-class GroupingResult:
-    settings: GroupingSettings
-    grouped: Pass
-    plain: Pass
-    axis_bytes: int  # the peak with the largest groups
-
-    @property
-    def waiting_bytes(self) -> int:
-        return max(group.bytes for group in self.grouped.groups)
+    def __init__(self, settings: Settings) -> None:
+        grouped = call(recipe.run_cell, **vars(settings))
+        plain = grouped.having(group_size=None)
+        # The axis is high enough for the largest groups, so that it stays put during a drag.
+        tallest = grouped.having(group_size=MOST_GROUP, segment=STEPS), plain.having(segment=STEPS)
+        passes = (call(Pass, run).kept().run() for run in (grouped, plain, *tallest))
+        self.grouped, self.plain, *others = passes
+        self.axis_bytes = max(int(each.bytes.max()) for each in others)
+        self.waiting_bytes = max(group.bytes for group in self.grouped.groups)
+        self.calls = [call(recipe.describe, grouped.named("grouped"), plain.named("plain"))]
+        self.figures = recipe.describe(self.grouped, self.plain)
 
     @property
     def agrees(self) -> bool:
         return recipe.agree(self.grouped.gradient, self.plain.gradient)
 
-    def table(self) -> Iterator[tuple[Any, ...]]:
+    def table(self) -> Table:
         yield "gate", "first step", "last step", "pairs", "rows", "waiting bytes"
-        for each in self.grouped.groups:
-            yield (
-                each.segment,
-                each.steps[0],
-                each.steps[-1],
-                len(each.steps),
-                each.samples,
-                each.bytes,
-            )
-
-    def __str__(self) -> str:
-        return recipe.describe(self.grouped, self.plain)
-
-
-def figures(settings: GroupingSettings) -> Call[str]:
-    step = call(recipe.run_cell, **vars(settings))
-    return call(recipe.describe, step.named("grouped"), step.having(group_size=None).named("plain"))
-
-
-def run(settings: GroupingSettings) -> GroupingResult:
-    largest = replace(settings, group_size=MOST_GROUP, segment=STEPS)
-    steps = (*figures(settings).args, *figures(largest).args)
-    grouped, plain, *ends = (call(_in_time, step).kept().run() for step in steps)
-    return GroupingResult(settings, grouped, plain, max(int(end.bytes.max()) for end in ends))
+        for group in self.grouped.groups:
+            steps = group.steps
+            yield group.segment, steps[0], steps[-1], len(steps), group.samples, group.bytes

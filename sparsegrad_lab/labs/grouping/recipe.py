@@ -14,14 +14,17 @@ from sparsegrad_lab.meters.memory import trace_memory
 STEPS, WIDTH, BLOCK_SIZE, DENSITY = 20, 512, 32, 0.5
 
 
-class Step(NamedTuple):
-    groups: tuple[Any, ...]
-    gradient: Any
-    memory: Any
+class CellRun(NamedTuple):
+    groups: tuple[Any, ...]  # as group_param_grads recorded them
+    gradient: Any  # of the cell's weight
+    memory: Any  # the meter's trace
 
 
-def run_cell(group_size: int | None, segment: int, batch_size: int) -> Step:
-    """`segment` steps at a time share a gate. With no group size, this is plain autograd."""
+def run_cell(group_size: int | None, segment: int, batch_size: int) -> CellRun:
+    """Runs forward and backward, with one gate for each `segment` steps.
+
+    With no group size, this is plain autograd.
+    """
     seed()
     side = WIDTH // BLOCK_SIZE
     cell, tanh = sg.BlockSparseLinear(sg.layouts.random(side, side, DENSITY), BLOCK_SIZE), nn.Tanh()
@@ -38,7 +41,7 @@ def run_cell(group_size: int | None, segment: int, batch_size: int) -> Step:
         groups.extend(trace.groups if trace else ())
 
     memory = trace_memory(step)
-    return Step(tuple(groups), cell.weight.grad, memory)
+    return CellRun(tuple(groups), cell.weight.grad, memory)
 
 
 def agree(ours: Tensor, exact: Tensor) -> bool:

@@ -1,21 +1,18 @@
 """Each remedy on the same step, and `fit_budget` beside them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from torch import nn
 
 from sparsegrad_lab.checkpointing.budget.fit import Search
 from sparsegrad_lab.checkpointing.budget.fitted import fitted
 from sparsegrad_lab.checkpointing.budget.rehearsal import rehearsing
-from sparsegrad_lab.labs._shared.calls import Call, call
+from sparsegrad_lab.labs._shared.calls import call
+from sparsegrad_lab.labs._shared.results import Result, Settings, Table
 from sparsegrad_lab.labs.language import recipe
-from sparsegrad_lab.labs.language.recipe import Cost
 
-VOCABULARIES = 100, 1000, 4096, 8192
 PERCENTS = range(5, 101, 5)
 PARTS = "logits", "activations", "gradients"
 FITTED = "fit_budget"
-REMEDIES: dict[str, dict[str, Any]] = {
+REMEDIES: dict[str, dict[str, int]] = {  # the keywords for `recipe.by_hand`
     "plain": {},
     "checkpoints": {"checkpoints": True},
     "tiled loss": {"tiles": True},
@@ -25,24 +22,39 @@ REMEDIES: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class LanguageResult:
-    vocabulary: int
-    percent: int
-    chosen: str
-    costs: dict[str, Cost]
+def _search(vocabulary: int) -> Search:
+    """Returns `fit_budget`'s search for plans, which remembers what it has measured."""
+    model, ids = recipe.decoder_and_text(vocabulary)
+    with rehearsing(model, {"ids": ids, "labels": ids}, None) as rehearsal:
+        return Search(rehearsal)
+
+
+class LanguageResult(Result):
+    """The cost of one training step under each remedy. `chosen` names the one to follow."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.vocabulary, self.percent = settings.vocabulary, settings.budget
+        self.chosen = settings.step
+        by_hand = call(recipe.by_hand, self.vocabulary).kept()
+        steps = {name: by_hand.having(**keywords) for name, keywords in REMEDIES.items()}
+        self.costs = {name: step.run() for name, step in steps.items()}
+        self.budget_bytes = self.budget_at(self.percent)
+        steps[FITTED] = call(recipe.within, self.vocabulary, budget_bytes=self.budget_bytes).kept()
+        self.costs[FITTED] = steps[FITTED].run(planner=self._fit_budget)
+        self.calls = [steps[self.chosen]]
+
+    def _fit_budget(self, model: nn.Module, example: object, budget: int) -> nn.Module:
+        """Returns what `fit_budget` would, but reuses the measurements of earlier budgets."""
+        return fitted(model, call(_search, self.vocabulary).kept().run().plan(budget))
 
     def budget_at(self, percent: int) -> int:
         return self.costs["plain"].peak_bytes * percent // 100
 
-    @property
-    def budget_bytes(self) -> int:
-        return self.budget_at(self.percent)
-
     def work(self, name: str) -> float:
+        """Returns a remedy's FLOPs, as a multiple of the plain step's."""
         return self.costs[name].flops / self.costs["plain"].flops
 
-    def table(self) -> Iterator[tuple[Any, ...]]:
+    def table(self) -> Table:
         yield "step", "peak_bytes", *(f"{part}_bytes" for part in PARTS), "flops"
         for name, cost in self.costs.items():
             yield name, cost.peak_bytes, *(cost.parts.get(part, 0) for part in PARTS), cost.flops
@@ -50,26 +62,3 @@ class LanguageResult:
     def __str__(self) -> str:
         rows = (f"  {name:17}{cost}" for name, cost in self.costs.items())
         return "\n".join([f"vocabulary {self.vocabulary}, budget {self.percent}%", *rows])
-
-
-def step(name: str, vocabulary: int, percent: int) -> Call[Cost]:
-    if name != FITTED:
-        return call(recipe.by_hand, vocabulary, **REMEDIES[name]).kept()
-    plain = step("plain", vocabulary, percent).run().peak_bytes
-    return call(recipe.within, vocabulary, budget_bytes=plain * percent // 100).kept()
-
-
-def _search(vocabulary: int) -> Search:
-    model, ids = recipe.decoder_and_text(vocabulary)
-    with rehearsing(model, {"ids": ids, "labels": ids}, None) as rehearsal:
-        return Search(rehearsal)
-
-
-def run(vocabulary: int, percent: int, chosen: str) -> LanguageResult:
-    def planner(model: Any, example: Any, budget: int) -> Any:
-        """`fit_budget`, but with the trials of earlier budgets."""
-        return fitted(model, call(_search, vocabulary).kept().run().plan(budget))
-
-    costs = {name: step(name, vocabulary, percent).run() for name in REMEDIES}
-    costs[FITTED] = step(FITTED, vocabulary, percent).run(planner=planner)
-    return LanguageResult(vocabulary, percent, chosen, costs)

@@ -14,12 +14,13 @@ from sparsegrad_lab.reference.tiled_loss import TiledLoss
 
 
 def decoder_and_text(vocabulary: int) -> tuple[Any, Tensor]:
-    """The words are random. Memory and work depend on their number alone."""
+    """Returns a model and random words. Memory and work depend on their number alone."""
     seed()
     return sg.models.decoder(vocabulary), torch.randint(vocabulary, (8, 128))
 
 
 def tiled(model: Any, ids: Tensor) -> Tensor:
+    """Returns the model's loss, from the logits of 128 tokens at a time."""
     targets = F.pad(ids[:, 1:], (0, 1), value=-100).flatten()
     return TiledLoss.apply(model.hidden(ids).flatten(0, 1), model.head.weight, targets, 128)
 
@@ -36,6 +37,8 @@ class Cost(NamedTuple):
 
 
 def cost_of(model: Any, ids: Tensor, tiles: bool = False, micro_batches: int = 1) -> Cost:
+    """Returns the cost of a forward and a backward pass."""
+
     def step() -> None:
         model.zero_grad()
         for part in ids.chunk(micro_batches):
@@ -61,7 +64,7 @@ def by_hand(
     micro_batches: int = 1,
     frozen: int = 0,
 ) -> Cost:
-    """`frozen` counts the first blocks, which are frozen together with the embeddings."""
+    """Returns a step's cost. The first `frozen` blocks are frozen, with the embeddings."""
     model, ids = decoder_and_text(vocabulary)
     for block in model.blocks if checkpoints else ():
         block.forward = partial(sg.checkpoint, block.forward)
@@ -71,6 +74,7 @@ def by_hand(
 
 
 def within(vocabulary: int, budget_bytes: int, planner: Any = sg.fit_budget) -> Cost:
+    """Returns the cost of the step that `fit_budget` plans for this budget."""
     model, ids = decoder_and_text(vocabulary)
     fit = partial(planner, model, {"ids": ids, "labels": ids})
     try:

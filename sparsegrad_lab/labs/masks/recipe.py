@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, nn
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.batches import count, forward, take
-from sparsegrad_lab.labs._shared.recipe import first, seed
+from sparsegrad_lab.batches import LossFn, count, forward, take
+from sparsegrad_lab.labs._shared.recipe import Batch, first, seed
 
 DENSE = sg.Fixed(1.0)  # a sparse layer that keeps everything still tracks Y_max
 
 
 class Trained(NamedTuple):
+    """A point in the dense training run."""
+
     untrained: nn.Module  # converted, and never run with gradients, so it can always be copied
     state: dict[str, Any]
     optimizer_state: dict[str, Any]
@@ -26,14 +28,15 @@ class Trained(NamedTuple):
 
 def train_densely(
     model: nn.Module,
-    data: Any,
-    loss_fn: Any,
+    data: Batch,
+    loss_fn: LossFn,
     batch_size: int,
     steps: int,
     rate: float = 3e-3,
     in_float64: bool = False,  # runs in float32 drift apart between processors
     resume: Trained | None = None,  # an earlier point of the same run
 ) -> Trained:
+    """Returns the state after this many steps of Adam, on one batch of `data` after another."""
     seed()
     if resume:
         untrained = resume.untrained
@@ -57,8 +60,8 @@ def train_densely(
     return Trained(untrained, model.state_dict(), optimizer.state_dict(), steps)
 
 
-def with_pick(policy: Any, pick: Any) -> Any:
-    """A copy, so that a rule which keeps count of its calls starts afresh."""
+def with_pick(policy: sg.Policy, pick: object) -> sg.Policy:
+    """Returns a copy with this pick. A rule that keeps count of its calls thus starts afresh."""
     policy = copy.deepcopy(policy)
     object.__setattr__(policy, "pick", pick)  # it may be frozen
     return policy
@@ -74,9 +77,9 @@ class Backward(NamedTuple):
 
 
 def backward_under(
-    policy: Any, trained: Trained, batch: Any, loss_fn: Any, dense_head: bool = False
+    policy: sg.Policy, trained: Trained, batch: Batch, loss_fn: LossFn, dense_head: bool = False
 ) -> dict[str, Backward]:
-    """By layer, from the input to the output."""
+    """Returns what each layer did under the policy, from the input to the output."""
     model, (inputs, targets) = copy.deepcopy(trained.untrained), first(batch)
     model.load_state_dict(trained.state)
     with sg.record(model) as records:
@@ -97,11 +100,13 @@ def backward_under(
 
 
 def cosine(ours: Backward, dense: Backward) -> float:
-    a, b = (each.weight_grad.split(2**20) for each in (ours, dense))  # longer sums lose digits
-    ab, aa, bb = (
-        sum(map(torch.dot, *pair), torch.tensor(0.0)) for pair in ((a, b), (a, a), (b, b))
-    )
-    return float(ab / (aa.sqrt() * bb.sqrt()))
+    """Returns the cosine between two weight gradients."""
+
+    def dot(a: Tensor, b: Tensor) -> Tensor:  # in pieces, since longer sums lose digits
+        return sum(map(torch.dot, a.split(2**20), b.split(2**20)), torch.tensor(0.0))
+
+    a, b = ours.weight_grad, dense.weight_grad
+    return float(dot(a, b) / (dot(a, a).sqrt() * dot(b, b).sqrt()))
 
 
 def describe(records: dict[str, Backward], dense: dict[str, Backward]) -> str:

@@ -1,16 +1,23 @@
 """What one backward pass kept, layer by layer, as arrays, as text and as a table."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from sparsegrad_lab.labs._shared.rules import name_of
-from sparsegrad_lab.sparse.policies import Policy, TinyProp
+from sparsegrad_lab.batches import count, tensors
+from sparsegrad_lab.labs._shared.calls import Call, call
+from sparsegrad_lab.labs._shared.results import Result, Table
+from sparsegrad_lab.labs.masks import recipe
+from sparsegrad_lab.labs.masks.experiment import Pass, Training, strides
+from sparsegrad_lab.sparse.paths import force_path
+from sparsegrad_lab.sparse.policies import Fixed, Pick, Policy, TinyProp
 
-MOST_LINES = 12
+MOST_LINES = 12  # of the summary
+
+
+def name_of(pick: Pick) -> str:
+    return pick if isinstance(pick, str) else getattr(pick, "__name__", type(pick).__name__)
 
 
 @dataclass(frozen=True)
@@ -20,67 +27,85 @@ class MaskSettings:
     step: int
     sample: int
     dense_head: bool
-    source: Any  # the call that gave the policy
 
     @property
     def line(self) -> TinyProp | None:
-        """The policy, if the three sliders set it."""
+        """Returns the policy if the three sliders set it, and else None."""
         return self.policy if type(self.policy) is TinyProp else None
 
     @property
     def pick(self) -> str:
-        return self.policy.pick if isinstance(self.policy.pick, str) else name_of(self.policy.pick)
+        return name_of(self.policy.pick)
 
 
-@dataclass(frozen=True, eq=False)
 class LayerResult:
-    name: str
-    depth: int
-    dense: bool
-    N: int
-    K: np.ndarray  # (rows,), like the other arrays; a sequence has a row for each position
-    Y: np.ndarray
-    sample: np.ndarray
-    position: np.ndarray
-    Y_max: float
-    ratio: np.ndarray
-    line: tuple[float, ...]  # TinyProp's share at Y = 0 and at Y = Y_max; empty for another rule
-    cosine: float  # between this weight gradient and the dense one
+    """What one layer kept. The arrays have an entry for each row of its gradient.
 
-    @property
-    def error(self) -> np.ndarray:
-        return self.Y / (self.Y_max or 1)
+    A row belongs to a `sample`, and in a sequence to a `position`. `cosine` compares the weight
+    gradient with the dense one. `line` is TinyProp's share at Y = 0 and at Y = Y_max. It is empty
+    for a user's rule, which may depend on more than Y / Y_max.
+    """
 
-    @property
-    def work(self) -> float:
-        return float(self.K.mean() / self.N)
+    def __init__(self, name: str, masked: Pass, dense: Pass, samples: int, stride: int) -> None:
+        seen, policy, depth, _ = masked[name]
+        self.name, self.depth, self.dense = name, depth, policy is recipe.DENSE
+        self.N, self.K, self.ratio = seen.mask[0].numel(), seen.K.numpy(), seen.ratio.numpy()
+        self.Y, self.Y_max = seen.Y.numpy(), seen.Y_max
+        self.error, self.work = self.Y / (self.Y_max or 1), float(self.K.mean() / self.N)
+        self.cosine = recipe.cosine(masked[name], dense[name])
+        is_line = type(policy) in (TinyProp, Fixed)
+        self.line = tuple(policy.share(np.array([0.0, 1.0]), 1.0, depth)) if is_line else ()
+
+        stride = stride or max(len(self.K) // samples, 1)
+        stretch, offset = np.divmod(np.arange(len(self.K)), stride)
+        self.sample, self.position = stretch % samples, stretch // samples * stride + offset
+        self.is_sequence = bool(self.position.any())
 
     def whose(self, row: int) -> str:
         return f"sample {self.sample[row]}" + f", position {self.position[row]}" * self.is_sequence
 
-    @cached_property
-    def is_sequence(self) -> bool:
-        return bool(self.position.any())
+
+def _layers(masked: Pass, dense: Pass, samples: int, strides: dict[str, int]) -> list[LayerResult]:
+    return [LayerResult(name, masked, dense, samples, strides.get(name, 0)) for name in masked]
 
 
-@dataclass(frozen=True, eq=False)
-class MaskResult:
-    settings: MaskSettings
-    layers: tuple[LayerResult, ...]  # from the input to the output
-    image: np.ndarray  # the chosen sample's input
-    row: int  # in the arrays below, the chosen sample's first row that has a gradient
-    signed: np.ndarray  # the gradient at the chosen layer, before masking
-    mask: np.ndarray
-    dense_gradient: np.ndarray  # what `gradient` would be if no later layer masked
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.float().nan_to_num().cpu().numpy()
 
-    @cached_property
-    def gradient(self) -> np.ndarray:
-        """The magnitudes of `signed`."""
-        return np.abs(np.nan_to_num(self.signed))
+
+class MaskResult(Result):
+    """All `layers`, from the input to the output, and the gradient at the `chosen` one.
+
+    `signed` is that gradient before masking, and `gradient` holds its magnitudes.
+    `dense_gradient` is what they would be if no later layer masked. `image` is the chosen sample's
+    input, and `row` is the first of its rows that has a gradient.
+    """
+
+    @force_path("masked")  # a slider must not wait for the kernels to compile
+    def __init__(self, training: Training, policy: Call[Policy], settings: MaskSettings) -> None:
+        training.train_to(settings.step)
+        masked = training.backward(policy, settings.step).having(dense_head=settings.dense_head)
+        dense = training.backward(recipe.DENSE, settings.step)
+        self.settings = settings
+        self.calls = [call(recipe.describe, masked.named("records"), dense.named("dense"))]
+
+        ours, exact = (each.run()[settings.layer].seen for each in (masked, dense))
+        self.signed, self.mask = ours.gradient.float().cpu().numpy(), ours.mask.cpu().numpy()
+        self.gradient = np.abs(np.nan_to_num(self.signed))
+        self.dense_gradient = _array(exact.gradient.abs())
+
+        inputs = training.batch.run()[0]
+        apart = call(strides, training.model, training.batch).kept()
+        self.layers = tuple(call(_layers, masked, dense, count(inputs), apart).kept(1).run())
+        self.chosen = next(layer for layer in self.layers if layer.name == settings.layer)
+        rows = np.flatnonzero(self.chosen.sample == settings.sample).tolist() or [0]
+        self.row = next((row for row in rows if exact.Y[row]), rows[0])
+        image = next(x for x in tensors(inputs) if count(x) == count(inputs))[settings.sample]
+        self.image = _array(image) if image.is_floating_point() else image.cpu().numpy()
 
     @property
     def formula(self) -> str:
-        """The rule for K, and then again with the chosen sample's numbers."""
+        """Returns the rule for K, and then again with the chosen sample's numbers."""
         layer, policy = self.chosen, self.settings.line
         whose, K = f"{layer.whose(self.row).capitalize()} at {layer.name}", layer.K[self.row]
         if layer.dense:
@@ -103,16 +128,12 @@ class MaskResult:
             + (f"; `{self.settings.pick}` kept {K:,} here" if rounded != K else "")
         )
 
-    @property
-    def chosen(self) -> LayerResult:
-        return next(layer for layer in self.layers if layer.name == self.settings.layer)
-
     def near(self, count: int) -> tuple[LayerResult, ...]:
-        """The chosen layer among its neighbours."""
+        """Returns this many layers, with the chosen one among its neighbours."""
         first = min(self.layers.index(self.chosen) - count // 2, len(self.layers) - count)
         return self.layers[max(first, 0) :][:count]
 
-    def table(self) -> Iterator[tuple[Any, ...]]:
+    def table(self) -> Table:
         of_layer = "Y_max", "N", "layer's work", "layer's cosine"
         yield "layer", "depth", "sample", "position", "Y", "K", *of_layer
         for x in self.layers:

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.batches import forward
-from sparsegrad_lab.labs._shared.recipe import OPTIMIZERS, first, seed
+from sparsegrad_lab.batches import LossFn, forward
+from sparsegrad_lab.labs._shared.recipe import OPTIMIZERS, Batch, first, seed
 
 
 def mlp(depth: int, width: int) -> nn.Module:
@@ -19,14 +19,14 @@ def mlp(depth: int, width: int) -> nn.Module:
 
 def measure_step(
     model: Any,
-    batch: Any,
-    loss_fn: Any,
+    batch: Batch,
+    loss_fn: LossFn,
     samples: int,
     optimizer: str,
     segments: int = 1,  # of an nn.Sequential
     blocks: tuple[str, ...] = (),  # to checkpoint in any other model
 ) -> Any:
-    """The meter's report on forward, backward and the update of a copy of the model."""
+    """Returns the meter's report on forward, backward and the update of a copy of the model."""
     seed()
     model, (inputs, targets) = copy.deepcopy(model), first(batch, samples)
     if segments > 1:
@@ -48,6 +48,7 @@ def measure_step(
 
 
 def extra_flops(report: Any, plain: Any) -> float:
+    """Returns the FLOPs that checkpoints add, as a share of the plain step's."""
     return report.flops / plain.flops - 1 if plain.flops else 0.0
 
 

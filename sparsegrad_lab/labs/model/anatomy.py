@@ -3,50 +3,51 @@
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
 
-from sparsegrad_lab._internal.state import replaced, untouched
-from sparsegrad_lab._internal.torch_private import FORWARD_HOOKS, members
-from sparsegrad_lab.batches import forward
+from sparsegrad_lab._internal.state import dry_run
+from sparsegrad_lab.batches import LossFn, forward
 from sparsegrad_lab.checkpointing.budget.blocks import find_blocks
 from sparsegrad_lab.checkpointing.budget.executor import is_chain
 from sparsegrad_lab.checkpointing.grid import GridMLP
-from sparsegrad_lab.labs._shared.recipe import first
+from sparsegrad_lab.labs._shared.recipe import Batch, first
 
 
 class Anatomy:
-    def __init__(self, model: nn.Module, batch: Any, loss_fn: Any) -> None:
+    """Facts about a model's modules, which go by their names.
+
+    `calls` counts how often each runs in a forward pass. `blocks` are worth a checkpoint, unless
+    the model `is_a_row` of bare layers. `replaceable` are those that another layer can stand in
+    for, and `wide_mlps` are those of them that a GridMLP can.
+    """
+
+    def __init__(self, model: nn.Module, batch: Batch, loss_fn: LossFn) -> None:
         self.model, self.modules, self.calls = model, dict(model.named_modules()), Counter[str]()
         inputs, targets = batch
-        with ExitStack() as stack, torch.no_grad():
-            stack.enter_context(untouched(model))
+        with dry_run(model), ExitStack() as hooks:
             for name, module in self.modules.items():
-                stack.enter_context(
-                    replaced(getattr(module, FORWARD_HOOKS), id(self), partial(self._count, name))
-                )
+                if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+                    hooks.enter_context(module.register_forward_hook(partial(self._count, name)))
             forward(model, first(inputs))
         self.blocks = find_blocks(model, inputs, lambda output: loss_fn(output, targets))
         # In a row of bare layers, those that pass for blocks (a pooling, a dropout) save little.
-        self.is_a_row = (
-            is_chain(model) and sum(bool(members(self.modules[name])) for name in self.blocks) < 2
-        )
+        nested = [name for name in self.blocks if list(self.modules[name].children())]
+        self.is_a_row = is_chain(model) and len(nested) < 2
         # A copy would untie a shared weight, and torch's encoder layer reads its layers' weights.
         uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
         self.replaceable = {
-            name
-            for name in self.calls
+            name: module
+            for name, module in self.modules.items()
             if name
-            and all(uses[p] == 1 for p in self.modules[name].parameters())
+            and self.calls[name]
+            and all(uses[p] == 1 for p in module.parameters())
             and not isinstance(self.modules[name.rpartition(".")[0]], nn.TransformerEncoderLayer)
         }
-        self.wide_mlps = [
-            n for n, m in self.modules.items() if n in self.replaceable and _is_wide_mlp(m)
-        ]
+        self.wide_mlps = [name for name, module in self.replaceable.items() if _is_wide_mlp(module)]
 
-    def _count(self, name: str, *_: Any) -> None:
+    def _count(self, name: str, *_: object) -> None:
         self.calls[name] += 1
 
 

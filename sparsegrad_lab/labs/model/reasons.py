@@ -12,10 +12,11 @@ from sparsegrad_lab.meters.memory import Memory
 from sparsegrad_lab.meters.tracing import trace
 
 WORTH_IT = 0.9  # of the plain step's memory or time
+FATES = {"activations": "stays stored", "recomputed": "is replayed at once"}
 
 
 def for_memory(report: Memory) -> str:
-    """What the peak is made of, with the technique applied."""
+    """Returns the reason why memory was not saved: what the technique's peak is made of."""
     kinds, ops = Counter[str](), Counter[tuple[str, str]]()
     for tensor in report.live():
         if tensor.op:  # the others were there before the step
@@ -28,9 +29,7 @@ def for_memory(report: Memory) -> str:
     if kind == "gradients":
         what = "gradients and the optimizer's state" if state else "gradients"
         return f"{what} are {'most' if share > 0.5 else f'{share:.0%}'} of the peak, and stay"
-    what = {"activations": "stays stored", "recomputed": "is replayed at once"}.get(
-        kind, "is scratch"
-    )
+    what = FATES.get(kind, "is scratch")
     makers = [op for (each, op), part in ops.most_common() if each == kind and part >= size / 5]
     return f"{share:.0%} of the peak {what}" + f", from {' and '.join(makers[:2])}" * bool(makers)
 
@@ -55,7 +54,10 @@ def for_time(
     forward_too: bool,
     seconds: tuple[float, float],
 ) -> str:
-    """`seconds` are the plain step's and the changed one's. They differ only in those layers."""
+    """Returns the reason why time was not saved: what share of the step the layers take.
+
+    `seconds` are the plain step's and the changed one's, which differ only in those layers.
+    """
     clock = _Clock()
     clock.read(trace(plain_step)[0])
     times, (plain, changed) = clock.times, seconds

@@ -14,15 +14,15 @@ from torch import Tensor, nn
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.averaging import LossAverage
-from sparsegrad_lab.batches import count, forward, take
-from sparsegrad_lab.labs._shared.recipe import OPTIMIZERS, first, seed
+from sparsegrad_lab.batches import LossFn, count, forward, take
+from sparsegrad_lab.labs._shared.recipe import OPTIMIZERS, Batch, first, seed
 
 
-def backward(model: nn.Module, inputs: Any, targets: Tensor, loss_fn: Any) -> None:
+def backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: LossFn) -> None:
     loss_fn(forward(model, inputs), targets).backward()
 
 
-def micro_backward(model: nn.Module, inputs: Any, targets: Any, loss_fn: Any) -> None:
+def micro_backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: LossFn) -> None:
     """Adds the batch's gradients to .grad, from four parts of it.
 
     Each part is weighted by what its mean loss divides by, such as its tokens without padding.
@@ -42,10 +42,10 @@ def micro_backward(model: nn.Module, inputs: Any, targets: Any, loss_fn: Any) ->
             parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
 
 
-def clipped_backward(model: nn.Module, inputs: Any, targets: Any, loss_fn: Any) -> None:
+def clipped_backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: Any) -> None:
     """Leaves in .grad the mean of the samples' gradients, each clipped to a norm of 1."""
 
-    def losses(outputs: Any, targets: Tensor) -> Tensor:
+    def losses(outputs: object, targets: Tensor) -> Tensor:
         if hasattr(loss_fn, "reduction"):
             unreduced = copy.copy(loss_fn)
             unreduced.reduction = "none"
@@ -60,15 +60,15 @@ def clipped_backward(model: nn.Module, inputs: Any, targets: Any, loss_fn: Any) 
 
 def step_of(
     model: nn.Module,
-    batch: Any,
-    loss_fn: Any,
+    batch: Batch,
+    loss_fn: LossFn,
     optimizer: str = "none",
-    how: Any = backward,
+    how: Callable[..., None] = backward,
     fresh_inputs: bool = False,  # for a model that overwrites them
 ) -> Callable[[], None]:
-    """Forward, backward and an update. Its rate is 0, so the weights stay as they are."""
+    """Returns a function that runs forward, backward and an update, at a rate of 0."""
     (inputs, targets), make = batch, OPTIMIZERS.get(optimizer)
-    updater = make and make(model.parameters(), lr=0.0)
+    updater = make(model.parameters(), lr=0.0) if make else None
 
     def step() -> None:
         model.zero_grad()
@@ -89,7 +89,7 @@ def cost_of(step: Callable[[], None]) -> Any:
 
 
 def optimizer_bytes(report: Any) -> int:
-    """Its state was there before the step, so `peak_bytes` leaves it out."""
+    """Returns the size of the optimizer's state, which `peak_bytes` leaves out."""
     return sum(event.bytes for event in report.timeline if event.kind == "optimizer state")
 
 
@@ -106,7 +106,7 @@ def unchanged(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model)
 
 
-def with_checkpoints(model: Any, blocks: Sequence[str]) -> nn.Module:
+def with_checkpoints(model: nn.Module, blocks: Sequence[str]) -> nn.Module:
     model = copy.deepcopy(model)
     for block in map(model.get_submodule, blocks):
         block.forward = partial(sg.checkpoint, block.forward)
@@ -125,19 +125,19 @@ def with_segments(model: Any, size: int) -> nn.Module:
     return model
 
 
-def recomputed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def recomputed(function: Callable[..., object], *args: object, **kwargs: object) -> object:
     with sg.recompute():
         return function(*args, **kwargs)
 
 
-def with_recompute(model: Any) -> nn.Module:
+def with_recompute(model: nn.Module) -> nn.Module:
     model = copy.deepcopy(model)
     model.forward = partial(recomputed, model.forward)
     return model
 
 
-def with_budget(model: Any, batch: Any, loss_fn: Any, plain: Any, percent: int) -> nn.Module:
-    """Within this percentage of the plain peak, for batches no larger than this one."""
+def with_budget(model: Any, batch: Batch, loss_fn: LossFn, plain: Any, percent: int) -> nn.Module:
+    """Returns a copy within this percentage of the plain peak, for batches up to this size."""
     model, (inputs, targets) = copy.deepcopy(model), batch
     fit = partial(sg.fit_budget, model, inputs, loss_fn=lambda y: loss_fn(y, targets))
     try:
@@ -157,12 +157,12 @@ def with_grid_mlps(model: Any, names: Sequence[str]) -> nn.Module:
     return model
 
 
-def with_sparse_gradients(model: nn.Module, batch: Any, policy: Any) -> nn.Module:
+def with_sparse_gradients(model: nn.Module, batch: Batch, policy: sg.Policy) -> nn.Module:
     return sg.sparsify(copy.deepcopy(model), policy, example=first(batch[0]))
 
 
 def with_blocks(model: Any, names: Sequence[str], block_size: int, density: float) -> nn.Module:
-    """This prunes the model, which then needs training again."""
+    """Returns a pruned copy, which then needs training again."""
     model = copy.deepcopy(model)
     for name in names:
         pruned = sg.BlockSparseLinear.from_linear(model.get_submodule(name), block_size, density)
@@ -170,12 +170,12 @@ def with_blocks(model: Any, names: Sequence[str], block_size: int, density: floa
     return model
 
 
-def grouped(model: nn.Module, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def grouped(model: nn.Module, function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     with sg.group_param_grads(model, group_size=8):
         return function(*args, **kwargs)
 
 
-def with_groups(model: Any) -> nn.Module:
+def with_groups(model: nn.Module) -> nn.Module:
     model = copy.deepcopy(model)
     model.forward = partial(grouped, model, model.forward)
     return model

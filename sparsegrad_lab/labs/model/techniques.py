@@ -2,18 +2,18 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 import sparsegrad_lab as sg
-from sparsegrad_lab._internal.torch_private import members
 from sparsegrad_lab.blocksparse.grouping import can_group
-from sparsegrad_lab.labs._shared.calls import Call, Source, call
-from sparsegrad_lab.labs._shared.recipe import models_own_loss
-from sparsegrad_lab.labs._shared.script import script
+from sparsegrad_lab.labs._shared.calls import Call, call, value_of
+from sparsegrad_lab.labs._shared.recipe import models_own_loss, resized
+from sparsegrad_lab.labs._shared.results import Settings
+from sparsegrad_lab.labs._shared.workload import Workload
 from sparsegrad_lab.labs.model import recipe
 from sparsegrad_lab.labs.model.anatomy import Anatomy
 from sparsegrad_lab.per_sample.refusals import refuse_batch_norm
@@ -22,148 +22,150 @@ from sparsegrad_lab.sparse.convert import convertible
 BLOCK_SIZE = 32
 
 
-@dataclass(frozen=True)
-class Setting:
-    """What is measured, and the controls that techniques read."""
-
-    model: Source
-    batch: Source
-    loss_fn: Any
-    overwrites_inputs: bool
-    samples: int
-    optimizer: str
-    share: float
-    pick: str
-    budget: int  # percent of the plain peak
-
-    def step(self, model: Call[nn.Module]) -> Call[Callable[[], None]]:
-        step = call(recipe.step_of, model=model, batch=self.batch, loss_fn=self.loss_fn)
-        step = step.having(optimizer=self.optimizer)
-        return step.having(fresh_inputs=True) if self.overwrites_inputs else step
-
-    @property
-    def before(self) -> Call[Any]:
-        """The meter's report on the plain step."""
-        step = self.step(call(recipe.unchanged, self.model)).named("plain_step")
-        return call(recipe.cost_of, step=step).named("before").kept(32)
+class DoesNotApply(Exception):
+    """Says why a technique cannot be used on this model."""
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """One technique as it is applied to one model."""
+
     about: str
-    step: Call[Callable[[], None]]
-    saves: str = ""  # "memory" or "time"
-    layers: tuple[str, ...] = ()  # in which it is to save time
+    changed: Call[nn.Module]  # makes the changed copy of the model
+    step: Call[Callable[[], None]]  # makes the training step of that copy
+    saves: str  # "memory", "time" or nothing
+    layers: Sequence[str]  # in which it is to save time
 
     @property
-    def changed(self) -> Call[nn.Module]:
-        return dict(self.step.keywords)["model"]
-
-    @property
-    def code(self) -> str:
-        """The lines that make the changed model, or the step if that is what changes."""
-        return script(self.step if "how" in dict(self.step.keywords) else self.changed)
+    def how(self) -> object:
+        """Returns the function that replaces the backward pass, or None if there is none."""
+        return dict(self.step.keywords).get("how")
 
 
-def _recipe(
-    at: Setting, about: str, change: Call[nn.Module], saves: str = "", layers: Iterable[str] = ()
-) -> Recipe:
-    return Recipe(about, at.step(change.named("changed")).named("step"), saves, tuple(layers))
+class Techniques:
+    """Makes each technique's `Recipe` for one setting of the controls.
+
+    `before` is the call that measures the plain step, with which every technique is compared.
+    """
+
+    def __init__(self, work: Workload, settings: Settings) -> None:
+        self.model, batch, self.loss_fn = work[settings.model]
+        self.anatomy = call(Anatomy, self.model, batch, self.loss_fn).kept(8).run()
+        self.batch = call(resized, batch, settings.batch_size).named("part")
+        self.settings, self.unchanged = settings, call(recipe.unchanged, self.model)
+        step = call(recipe.step_of, model=self.unchanged, batch=self.batch, loss_fn=self.loss_fn)
+        self.step = step.having(optimizer=settings.optimizer)
+        if work.checked(settings.model).overwrites_inputs:
+            self.step = self.step.having(fresh_inputs=True)
+        before = call(recipe.cost_of, step=self.step.named("plain_step"))
+        self.before = before.named("before").kept(32)
+
+    def _recipe(
+        self, about: str, change: Call[nn.Module], saves: str, *layers: str, **of_step: object
+    ) -> Recipe:
+        changed = change.named("changed")
+        step = self.step.having(model=changed, **of_step).named("step")
+        return Recipe(about, changed, step, saves, layers)
+
+    def plain(self) -> Recipe:
+        update = "no update" if self.settings.optimizer == "none" else self.settings.optimizer
+        return self._recipe(f"Forward, backward and {update}", self.unchanged, "")
+
+    def checkpoint(self) -> Recipe:
+        model, blocks = self.anatomy.model, tuple(self.anatomy.blocks)
+        if self.anatomy.is_a_row and isinstance(model, nn.Sequential):
+            size = math.isqrt(len(model)) + 1
+            change = call(recipe.with_segments, self.model, size=size)
+            return self._recipe(f"Around every {size} modules", change, "memory")
+        if len(blocks) < 2:
+            advice = "Call sg.checkpoint on parts of your forward yourself"
+            raise DoesNotApply(f"no repeated blocks were found. {advice}")
+        change = call(recipe.with_checkpoints, self.model, blocks)
+        return self._recipe(f"Around each of {len(blocks)} blocks", change, "memory")
+
+    def recompute(self) -> Recipe:
+        return self._recipe("Replays cheap ops", call(recipe.with_recompute, self.model), "memory")
+
+    def fit_budget(self) -> Recipe:
+        change = call(recipe.with_budget, self.model, self.batch, self.loss_fn, self.before)
+        about = f"Within {self.settings.budget}% of the peak, or as near as can be"
+        return self._recipe(about, change.having(percent=self.settings.budget), "memory")
+
+    def micro_batches(self) -> Recipe:
+        if self.settings.batch_size == 1:
+            raise DoesNotApply("one sample cannot be split")
+        about = f"In parts of {math.ceil(self.settings.batch_size / 4)}, whose gradients add up"
+        return self._recipe(about, self.unchanged, "memory", how=recipe.micro_backward)
+
+    def grid_mlp(self) -> Recipe:
+        if not (names := tuple(self.anatomy.wide_mlps)):
+            raise DoesNotApply("there is no wide Sequential(Linear, activation, Linear) inside")
+        change = call(recipe.with_grid_mlps, self.model, names)
+        return self._recipe(f"{_count(names, 'block')}, in 4 slices", change, "memory")
+
+    def sparsify(self) -> Recipe:
+        if not (layers := convertible(self.anatomy.model)):
+            raise DoesNotApply("there is no plain Linear, Conv1d or Conv2d layer before the head")
+        share, pick = self.settings.share, self.settings.pick
+        policy = sg.Fixed(share, pick=pick)
+        change = call(recipe.with_sparse_gradients, self.model, self.batch, policy)
+        about = f"{pick.capitalize()} {share:.0%} in {_count(layers, 'layer')}"
+        names = (name for name, module in self.anatomy.modules.items() if module in layers)
+        return self._recipe(about, change, "time", *names)
+
+    def block_sparse(self) -> Recipe:
+        names = tuple(
+            name
+            for name, layer in self.anatomy.replaceable.items()
+            if type(layer) is nn.Linear and not any(n % BLOCK_SIZE for n in layer.weight.shape)
+        )
+        if not names:
+            raise DoesNotApply(
+                f"no free-standing Linear has sizes that are multiples of {BLOCK_SIZE}"
+            )
+        share = self.settings.share
+        change = call(recipe.with_blocks, self.model, names, BLOCK_SIZE, density=share)
+        about = f"Prunes {_count(names, 'layer')} to {share:.0%}: another model"
+        return self._recipe(about, change, "time", *names)
+
+    def group_param_grads(self) -> Recipe:
+        modules, calls = self.anatomy.modules, self.anatomy.calls
+        names = [name for name, module in modules.items() if calls[name] > 1 and can_group(module)]
+        if not names:
+            raise DoesNotApply("no linear layer is called more than once in a step")
+        about = f"{_count(names, 'reused layer')}, in groups of 8"
+        return self._recipe(about, call(recipe.with_groups, self.model), "time", *names)
+
+    def clipped_grads(self) -> Recipe:
+        try:
+            refuse_batch_norm(self.anatomy.model)
+        except ValueError:
+            raise DoesNotApply(
+                "under batch norm a sample has no gradient of its own. Use GroupNorm"
+            ) from None
+        loss_fn = None if self.loss_fn is models_own_loss else self.loss_fn
+        if loss_fn is not None and not _has_a_reduction(value_of(loss_fn)):
+            raise DoesNotApply("it needs a loss for each sample, and loss_fn has no `reduction`")
+        about = "Not a saving: the price of clipping each sample's gradient"
+        return self._recipe(about, self.unchanged, "", how=recipe.clipped_backward, loss_fn=loss_fn)
 
 
-class DoesNotApply(Exception):
-    pass
+TECHNIQUES: dict[str, Callable[[Techniques], Recipe]] = {
+    "plain": Techniques.plain,
+    "checkpoint": Techniques.checkpoint,
+    "recompute": Techniques.recompute,
+    "fit_budget": Techniques.fit_budget,
+    "micro-batches": Techniques.micro_batches,
+    "GridMLP": Techniques.grid_mlp,
+    "sparsify": Techniques.sparsify,
+    "BlockSparseLinear": Techniques.block_sparse,
+    "group_param_grads": Techniques.group_param_grads,
+    "clipped_grads": Techniques.clipped_grads,
+}
 
 
 def _count(items: Sequence[object], noun: str) -> str:
     return f"{len(items)} {noun}{'s' * (len(items) != 1)}"
-
-
-def plain(found: Anatomy, at: Setting) -> Recipe:
-    about = "Forward, backward and " + (
-        "no update" if at.optimizer == "none" else f"{at.optimizer}"
-    )
-    return _recipe(at, about, call(recipe.unchanged, at.model))
-
-
-def checkpoint(found: Anatomy, at: Setting) -> Recipe:
-    if found.is_a_row:
-        size = math.isqrt(len(members(found.model))) + 1
-        about, change = (
-            f"Around every {size} modules",
-            call(recipe.with_segments, at.model, size=size),
-        )
-    elif len(found.blocks) > 1:
-        about = f"Around each of {len(found.blocks)} blocks"
-        change = call(recipe.with_checkpoints, at.model, tuple(found.blocks))
-    else:
-        raise DoesNotApply(
-            "no repeated blocks were found. Call sg.checkpoint on parts of your forward yourself"
-        )
-    return _recipe(at, about, change, "memory")
-
-
-def recompute(found: Anatomy, at: Setting) -> Recipe:
-    change = call(recipe.with_recompute, at.model)
-    return _recipe(at, "Replays cheap ops", change, "memory")
-
-
-def fit_budget(found: Anatomy, at: Setting) -> Recipe:
-    change = call(recipe.with_budget, at.model, at.batch, at.loss_fn, at.before)
-    change = change.having(percent=at.budget)
-    about = f"Within {at.budget}% of the peak, or as near as can be"
-    return _recipe(at, about, change, "memory")
-
-
-def micro_batches(found: Anatomy, at: Setting) -> Recipe:
-    if at.samples == 1:
-        raise DoesNotApply("one sample cannot be split")
-    step = plain(found, at).step.having(how=recipe.micro_backward)
-    return Recipe(
-        f"In parts of {math.ceil(at.samples / 4)}, whose gradients add up", step, "memory"
-    )
-
-
-def grid_mlp(found: Anatomy, at: Setting) -> Recipe:
-    if not found.wide_mlps:
-        raise DoesNotApply("there is no wide Sequential(Linear, activation, Linear) inside")
-    change = call(recipe.with_grid_mlps, at.model, tuple(found.wide_mlps))
-    about = f"{_count(found.wide_mlps, 'block')}, in 4 slices"
-    return _recipe(at, about, change, "memory")
-
-
-def sparsify(found: Anatomy, at: Setting) -> Recipe:
-    layers = convertible(found.model)
-    if not layers:
-        raise DoesNotApply("there is no plain Linear, Conv1d or Conv2d layer before the head")
-    policy = sg.Fixed(at.share, pick=at.pick)
-    change = call(recipe.with_sparse_gradients, at.model, at.batch, policy)
-    about = f"{at.pick.capitalize()} {at.share:.0%} in {_count(layers, 'layer')}"
-    names = (name for name, module in found.modules.items() if module in layers)
-    return _recipe(at, about, change, "time", names)
-
-
-def block_sparse(found: Anatomy, at: Setting) -> Recipe:
-    names = [
-        name
-        for name, layer in found.modules.items()
-        if type(layer) is nn.Linear
-        and not any(size % BLOCK_SIZE for size in layer.weight.shape)
-        and name in found.replaceable
-    ]
-    if not names:
-        raise DoesNotApply(f"no free-standing Linear has sizes that are multiples of {BLOCK_SIZE}")
-    change = call(recipe.with_blocks, at.model, tuple(names), BLOCK_SIZE, density=at.share)
-    about = f"Prunes {_count(names, 'layer')} to {at.share:.0%}: another model"
-    return _recipe(at, about, change, "time", names)
-
-
-def group_param_grads(found: Anatomy, at: Setting) -> Recipe:
-    names = [name for name, m in found.modules.items() if found.calls[name] > 1 and can_group(m)]
-    if not names:
-        raise DoesNotApply("no linear layer is called more than once in a step")
-    about = f"{_count(names, 'reused layer')}, in groups of 8"
-    return _recipe(at, about, call(recipe.with_groups, at.model), "time", names)
 
 
 def _has_a_reduction(loss_fn: Any) -> bool:
@@ -171,32 +173,3 @@ def _has_a_reduction(loss_fn: Any) -> bool:
         return hasattr(loss_fn, "reduction") or "reduction" in inspect.signature(loss_fn).parameters
     except ValueError:  # a built-in function does not tell its arguments
         return False
-
-
-def clipped_grads(found: Anatomy, at: Setting) -> Recipe:
-    try:
-        refuse_batch_norm(found.model)
-    except ValueError:
-        raise DoesNotApply(
-            "under batch norm a sample has no gradient of its own. Use GroupNorm"
-        ) from None
-    step = plain(found, at).step.having(how=recipe.clipped_backward)
-    if at.loss_fn is models_own_loss:
-        step = step.having(loss_fn=None)
-    elif not _has_a_reduction(getattr(at.loss_fn, "value", at.loss_fn)):
-        raise DoesNotApply("it needs a loss for each sample, and loss_fn has no `reduction`")
-    return Recipe("Not a saving: the price of clipping each sample's gradient", step)
-
-
-TECHNIQUES: dict[str, Callable[[Anatomy, Setting], Recipe]] = {
-    "plain": plain,
-    "checkpoint": checkpoint,
-    "recompute": recompute,
-    "fit_budget": fit_budget,
-    "micro-batches": micro_batches,
-    "GridMLP": grid_mlp,
-    "sparsify": sparsify,
-    "BlockSparseLinear": block_sparse,
-    "group_param_grads": group_param_grads,
-    "clipped_grads": clipped_grads,
-}

@@ -1,26 +1,22 @@
 """Revolve's problem as a game: reverse a chain with few slots and few forward calls."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.checkpointing.schedule import (
-    Action,
-    Chain,
-    IllegalMove,
-    Machine,
-    Schedule,
-    Stage,
-)
+from sparsegrad_lab.checkpointing import schedule as rules
+from sparsegrad_lab.checkpointing.schedule import Action, Machine, Schedule
 from sparsegrad_lab.labs._shared.calls import Call, call
+from sparsegrad_lab.labs._shared.results import Result, Table
+from sparsegrad_lab.labs.pebbles import recipe
 
 MOVES = ("forward", "store", "free", "backward")
 
 
 @dataclass(frozen=True)
-class Game:
+class Game(Result):
+    """A game as far as it has been played. A move gives a new `Game`."""
+
     steps: int
     slots: int
     moves: tuple[Action, ...] = ()
@@ -29,28 +25,30 @@ class Game:
 
     @property
     def schedule(self) -> Schedule:
-        """A player's backward includes the forward call that records its stage."""
+        """Returns the moves as a schedule. A backward move first records its stage."""
         actions: list[Action] = []
         for move in self.moves:
             actions += [Action("record", move.stage), move] if move.kind == "backward" else [move]
         return Schedule(tuple(actions))
 
-    @property
-    def best(self) -> Call[Schedule]:
-        return call(sg.revolve, self.steps, self.slots).named("schedule")
+    @cached_property
+    def calls(self) -> list[Call[str]]:  # type: ignore[override]
+        return [call(recipe.describe, call(sg.revolve, self.steps, self.slots).named("schedule"))]
 
     @property
     def optimum(self) -> Schedule:
-        return self.best.run()
+        return sg.revolve(self.steps, self.slots)
 
     @cached_property
     def machine(self) -> Machine:
-        machine = Machine(Chain([Stage()] * self.steps), self.slots)
+        """Returns the state after the moves, and raises IllegalMove if one breaks a rule."""
+        machine = Machine(rules.Chain([rules.Stage()] * self.steps), self.slots)
         for action in self.schedule.actions:
             machine.play(*action)
         return machine
 
     def after(self, kind: str, stage: int) -> "Game":
+        """Returns the game after this move, or else the same game with a `refusal`."""
         if self.machine.next_backward < 0:
             return replace(self, refusal="The game is over. Undo, or start again.")
         game = replace(self, moves=(*self.moves, Action(kind, stage)), refusal="")
@@ -58,7 +56,7 @@ class Game:
             if kind == "backward" and stage != self.machine.next_backward:
                 self.machine.play(kind, stage)  # raises: the order is the first thing to explain
             game.machine  # noqa: B018 (plays the moves)
-        except IllegalMove as error:
+        except rules.IllegalMove as error:
             return replace(self, refusal=f"Not allowed: {error}.")
         return game
 
@@ -73,7 +71,7 @@ class Game:
             return "Without x0, stage 0 can never be reversed: undo."
         return f"{calls} call{'s' * (calls != 1)} so far; the optimum is {best}."
 
-    def table(self) -> Iterator[tuple[Any, ...]]:
+    def table(self) -> Table:
         yield "move", "stage"
         yield from (self.optimum if self.show_best else self.schedule).actions
 
@@ -83,7 +81,5 @@ class Game:
             return self.status
         hand = "nothing" if machine.in_hand is None else f"x{machine.in_hand}"
         stored = ", ".join(f"x{i}" for i in sorted(machine.stored)) or "nothing"
-        state = (
-            f"In hand: {hand}. Stored: {stored}. Next to reverse: stage {machine.next_backward}. "
-        )
-        return "\n".join(filter(None, [state + self.status, self.refusal]))
+        state = f"In hand: {hand}. Stored: {stored}. Next to reverse: stage {machine.next_backward}"
+        return f"{state}. {self.status}\n{self.refusal}".rstrip()

@@ -1,90 +1,88 @@
 """One sample's outer product in the last layer, among everybody's norms."""
 
-from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab.batches import count, forward, labels_of, loss_of, take, tensors
+from sparsegrad_lab.batches import count, forward, labels_of, take, tensors
 from sparsegrad_lab.labs._shared.calls import Call, call
 from sparsegrad_lab.labs._shared.recipe import models_own_loss
+from sparsegrad_lab.labs._shared.results import Result, Settings, Table
 from sparsegrad_lab.labs._shared.workload import Workload
 from sparsegrad_lab.labs.per_sample import recipe
 
 CLASSES = "T-shirt trouser pullover dress coat sandal shirt sneaker bag boot"
 
 
-@dataclass(frozen=True, eq=False)
-class PerSampleResult:
-    rank: int  # of the chosen sample: 1 has the largest norm
-    reduction: str
-    activation: np.ndarray  # the last linear layer's input for that sample
-    gradient: np.ndarray  # and its output gradient, under that reduction
-    terms: int  # such pairs in its weight gradient, as in a sequence; these are the largest
-    norms: np.ndarray  # of every sample, largest first, as are the next four
-    order: np.ndarray  # where each was in the batch
-    images: np.ndarray
-    labels: list[str]
-    planted: np.ndarray
-    max_norm: float
-    cosine: float  # between the clipped sum and the plain one
-    figures: str
+class PerSampleResult(Result):
+    """All samples by the norm of their gradient, and the chosen one's two factors.
 
-    @property
-    def found(self) -> int:
-        return int(self.planted[: recipe.GALLERY].sum())
+    `norms`, `images`, `labels`, `planted` and `order` (the place in the batch) have an entry for
+    each sample, the largest norm first. `activation` is the chosen sample's input to the last
+    linear layer, and `gradient` is that layer's output gradient. A sequence has `terms` such
+    pairs, of which this is the largest. `cosine` compares the clipped sum with the plain one.
+    """
 
-    def table(self) -> Iterator[tuple[Any, ...]]:
+    def __init__(self, work: Workload, settings: Settings) -> None:
+        is_ours = hasattr(settings, "planted")  # wrong labels are planted in our data only
+        ranking = (
+            call(recipe.with_wrong_labels, planted=settings.planted) if is_ours else _rank(work)
+        )
+        ranking = ranking.named("ranked").kept()
+        ranked = ranking.run()
+        self.norms, self.order = ranked.norms.cpu().numpy(), ranked.order.cpu().numpy()
+        if spoilt := sorted(self.order[~np.isfinite(self.norms)].tolist()):
+            raise ValueError(
+                f"batch must give finite gradients, got NaN or infinity for samples {spoilt[:10]}; "
+                "leave those out, or mend their inputs"
+            )
+        self.images = call(_images, ranking).kept(4).run()
+        self.labels = _labels(ranked, CLASSES.split() if is_ours else None)
+        self.planted = ranked.planted.cpu().numpy()
+        self.found = int(self.planted[: recipe.GALLERY].sum())
+
+        self.rank, self.reduction = settings.rank, settings.reduction
+        self.activation, gradient, self.terms = call(_factors, ranking, self.rank - 1).kept(8).run()
+        self.gradient = gradient / len(self.norms) if self.reduction == "mean" else gradient
+
+        clipping = call(recipe.clip, ranking, share=settings.clip).kept(128)
+        self.max_norm, self.cosine = clipping.run()
+        figures = call(recipe.describe, ranking, clipping)
+        self.calls, self.figures = [figures, call(recipe.suspects, ranking)], figures.run()
+
+    def table(self) -> Table:
         yield "rank", "sample", "label", "planted", "norm", "clipped"
         columns = self.order, self.labels, self.planted, self.norms, self.norms > self.max_norm
         yield from ((rank, *row) for rank, row in enumerate(zip(*columns, strict=True), 1))
 
-    def __str__(self) -> str:
-        return self.figures
 
-
-def ranked(work: Workload, planted: int | None) -> Call[recipe.Ranked]:
-    """Wrong labels are planted in our data only."""
-    if planted is not None:
-        return call(recipe.with_wrong_labels, planted=planted).named("ranked").kept()
-    model, batch, _ = work[work.name]
+def _rank(work: Workload) -> Call[recipe.Ranked]:
+    """Returns the call that ranks the user's samples, and refuses a model that does not suit."""
+    model, batch, loss_fn = work[work.name]
     layers, labels = _linears(model.run()), batch.run()[1]
-    own_loss = work.loss_fn is models_own_loss
-    if not layers or not (own_loss or _are_classes(labels)):
+    if not layers or not (loss_fn is models_own_loss or _are_classes(labels)):
         shapes = ", ".join(str(tuple(each.shape)) for each in tensors(labels)) or None
         raise ValueError(
             "model and batch must be a classifier with an nn.Linear and one integer label a "
             f"sample, or compute their own loss, got {len(layers)} such layers and targets of "
             f"shape {shapes}"
         )
-    samples = call(recipe.rank, model, batch).named("ranked").kept()
-    samples = samples.having(own_loss=True) if own_loss else samples
-    found = samples.run()
-    if spoilt := sorted(found.order[~found.norms.isfinite()].tolist()):
-        raise ValueError(
-            f"batch must give finite gradients, got NaN or infinity for samples {spoilt[:10]}; "
-            "leave those out, or mend their inputs"
-        )
-    return samples
+    ranking = call(recipe.rank, model, batch)
+    return ranking.having(own_loss=True) if loss_fn is models_own_loss else ranking
 
 
-def figures(samples: Call[recipe.Ranked], share: float) -> Call[str]:
-    return call(recipe.describe, samples, call(recipe.clip, samples, share=share).kept(128))
-
-
-def _are_classes(labels: Any) -> bool:
+def _are_classes(labels: object) -> TypeGuard[Tensor]:
     return isinstance(labels, Tensor) and labels.dim() == 1 and not labels.is_floating_point()
 
 
-def _labels(samples: recipe.Ranked, names: list[str] | None) -> list[str]:
-    """Where a sample has no one label, its place in the batch stands in."""
-    labels = labels_of(samples.inputs, samples.labels)
+def _labels(ranked: recipe.Ranked, names: list[str] | None) -> list[str]:
+    """Returns each sample's label as text. If it has no one label, its place stands in."""
+    labels = labels_of(ranked.inputs, ranked.labels)
     if not _are_classes(labels):
-        return [f"#{place}" for place in samples.order.tolist()]
+        return [f"#{place}" for place in ranked.order.tolist()]
     return [names[label] if names else str(label) for label in labels.tolist()]
 
 
@@ -92,56 +90,36 @@ def _linears(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, nn.Linear)]
 
 
-def _factors(samples: recipe.Ranked, index: int) -> tuple[np.ndarray, np.ndarray, int]:
-    """Of the last linear layer to be called: a sample's input, output gradient, and `terms`."""
+def _factors(ranked: recipe.Ranked, index: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """Returns a sample's input and output gradient at the last linear layer, and its `terms`."""
     calls = list[tuple[nn.Module, Tensor, Tensor]]()
 
-    def tap(layer: nn.Module, x: Any, y: Tensor) -> Tensor:
+    def note(layer: nn.Module, args: tuple[Tensor, ...], y: Tensor) -> Tensor:
         probe = torch.zeros_like(y, requires_grad=True)  # its gradient is y's, whatever edits y
-        calls.append((layer, x[0].detach().clone(), probe))
+        calls.append((layer, args[0].detach().clone(), probe))
         return y + probe
 
     # Copies of the sample fill the batch, whose size a model may count on. One gets a gradient.
     # A model's own loss would be that of all the copies, so it gets the sample alone.
-    model, size = samples.model, 1 if samples.labels is None else len(samples.norms)
-    batch, labels = take((samples.inputs, samples.labels), [index] * size)
-    with ExitStack() as stack:
-        for layer in _linears(model):
-            stack.callback(layer.register_forward_hook(tap).remove)
-        output = forward(model, batch)
-        loss = loss_of(output, None, None) if labels is None else recipe.losses(output, labels)[0]
+    size = 1 if ranked.labels is None else len(ranked.norms)
+    batch, labels = take((ranked.inputs, ranked.labels), [index] * size)
+    with ExitStack() as hooks:
+        for layer in _linears(ranked.model):
+            hooks.enter_context(layer.register_forward_hook(note))
+        output = forward(ranked.model, batch)
+    loss = models_own_loss(output, None) if labels is None else recipe.losses(output, labels)[0]
     if not calls:
         raise ValueError("model must call an nn.Linear in its forward pass, got no such call")
-    inputs, probes = zip(*(each[1:] for each in calls if each[0] is calls[-1][0]), strict=True)
+    last = calls[-1][0]
+    inputs, probes = zip(*((x, probe) for layer, x, probe in calls if layer is last), strict=True)
     gradients = torch.autograd.grad(loss, probes, materialize_grads=True)
     x, g = (torch.cat([t.flatten(0, -2) for t in ts]).cpu().float() for ts in (inputs, gradients))
     row = (x.norm(dim=1) * g.norm(dim=1)).argmax()
     return x[row].numpy(), g[row].numpy(), max(len(x) // size, 1)
 
 
-def _images(samples: recipe.Ranked) -> np.ndarray:
-    inputs = next(x for x in tensors(samples.inputs) if count(x) == len(samples.norms))
+def _images(ranked: recipe.Ranked) -> np.ndarray:
+    """Returns each sample's input as one grey image, whatever its shape."""
+    inputs = next(x for x in tensors(ranked.inputs) if count(x) == len(ranked.norms))
     inputs = inputs if inputs.dim() > 2 else inputs.view(len(inputs), 1, -1)
     return inputs.float().unsqueeze(1).flatten(1, -3).mean(1).cpu().numpy()
-
-
-def run(samples: Call[recipe.Ranked], rank: int, share: float, reduction: str) -> PerSampleResult:
-    found, summary = samples.run(), figures(samples, share)
-    x, g, terms = call(_factors, samples, rank - 1).kept(8).run()
-    names = CLASSES.split() if samples.function is recipe.with_wrong_labels else None
-    max_norm, cosine = summary.args[1].run()
-    return PerSampleResult(
-        rank,
-        reduction,
-        x,
-        g / len(found.norms) if reduction == "mean" else g,
-        terms,
-        found.norms.cpu().numpy(),
-        found.order.cpu().numpy(),
-        call(_images, samples).kept(4).run(),
-        _labels(found, names),
-        found.planted.cpu().numpy(),
-        max_norm,
-        cosine,
-        summary.run(),
-    )

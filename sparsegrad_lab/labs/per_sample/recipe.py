@@ -12,12 +12,12 @@ from torch.utils.data import TensorDataset
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.batches import scores, take
-from sparsegrad_lab.labs._shared.recipe import fashion, first, seed
+from sparsegrad_lab.labs._shared.recipe import Batch, fashion, first, seed
 
 SAMPLES, GALLERY = 1000, 20
 
 
-def losses(output: Any, labels: Tensor) -> Tensor:
+def losses(output: object, labels: Tensor) -> Tensor:
     logits: Any = scores(output)
     return F.cross_entropy(logits, labels, reduction="none")
 
@@ -26,7 +26,7 @@ class Ranked(NamedTuple):
     """A model in evaluation mode, and its samples from the largest gradient to the smallest."""
 
     model: nn.Module
-    inputs: Any
+    inputs: Batch
     labels: Tensor | None  # None if the model computes its own loss
     norms: Tensor
     order: Tensor  # where each sample was in the batch
@@ -34,12 +34,14 @@ class Ranked(NamedTuple):
     total: Tensor  # the plain sum of the gradients
 
 
-def clipped_sum(model: nn.Module, inputs: Any, labels: Any, max_norm: float) -> Tensor:
+def clipped_sum(model: nn.Module, inputs: Batch, labels: Tensor | None, max_norm: float) -> Tensor:
+    """Returns the sum of the samples' clipped gradients, as one vector."""
     sums = sg.clipped_grads(model, None if labels is None else losses, inputs, labels, max_norm)
     return torch.cat([gradient.flatten() for gradient in sums.values()])
 
 
-def rank(model: nn.Module, batch: Any, planted: int = 0, own_loss: bool = False) -> Ranked:
+def rank(model: nn.Module, batch: Batch, planted: int = 0, own_loss: bool = False) -> Ranked:
+    """Returns the samples by the norm of their gradient. The first `planted` have wrong labels."""
     seed()
     model = copy.deepcopy(model).eval()  # in training, batch norm would tie the samples together
     loss_fn, batch = (None, (batch[0], None)) if own_loss else (losses, batch)
@@ -50,7 +52,7 @@ def rank(model: nn.Module, batch: Any, planted: int = 0, own_loss: bool = False)
 
 
 def with_wrong_labels(planted: int) -> Ranked:
-    """An MLP trained briefly on spoilt labels, in float64 so that every processor agrees."""
+    """Ranks the samples of an MLP trained on spoilt labels. In float64, all processors agree."""
     images, labels = fashion(SAMPLES)
     seed()
     model, images = sg.models.mlp([48]).double(), images.double()
@@ -60,7 +62,7 @@ def with_wrong_labels(planted: int) -> Ranked:
 
 
 def clip(ranked: Ranked, share: float) -> tuple[float, float]:
-    """The max_norm that clips this share of the samples, and the cosine to the plain sum."""
+    """Returns the max_norm that clips this share of samples, and the cosine to the plain sum."""
     max_norm = max(float(np.quantile(ranked.norms.cpu().numpy(), 1 - share)), 1e-12)
     clipped = clipped_sum(ranked.model, ranked.inputs, ranked.labels, max_norm)
     return max_norm, float(F.cosine_similarity(clipped, ranked.total, dim=0, eps=1e-30))

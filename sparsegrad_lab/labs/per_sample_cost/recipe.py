@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,7 @@ losses = partial(F.cross_entropy, reduction="none")
 
 
 def methods(model: nn.Module, x: Tensor, y: Tensor) -> dict[str, Callable[[], object]]:
+    """Returns a function for each of METHODS, which runs it on this batch."""
     parameters = dict(model.named_parameters())
 
     def gradient(rows: slice) -> tuple[Tensor, ...]:
@@ -54,7 +55,7 @@ class Costs(NamedTuple):
         return "\n".join([f"batch {self.samples}", *rows])
 
 
-def measure_costs(model: nn.Module, batch: Any, samples: int) -> Costs:
+def measure_costs(model: nn.Module, batch: tuple[Tensor, Tensor], samples: int) -> Costs:
     works = methods(model, *first(batch, samples))
     seconds = side_by_side(works, 3, min)
     peaks = {name: trace_memory(work).peak_bytes for name, work in works.items()}

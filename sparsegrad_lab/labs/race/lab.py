@@ -1,44 +1,50 @@
 """The controls of `RaceLab`."""
 
+import copy
 from collections.abc import Mapping
-from types import SimpleNamespace
-from typing import Any
 
 from torch import nn
 
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab.labs._shared import controls
-from sparsegrad_lab.labs._shared.calls import Call, call
-from sparsegrad_lab.labs._shared.labelled import labelled
-from sparsegrad_lab.labs._shared.recipe import built_in
-from sparsegrad_lab.labs._shared.rules import source_of
-from sparsegrad_lab.labs._shared.running import Report, RunningLab
+from sparsegrad_lab.labs._shared.calls import call
+from sparsegrad_lab.labs._shared.recipe import Data, built_in
+from sparsegrad_lab.labs._shared.results import Settings
+from sparsegrad_lab.labs._shared.running import RunningLab
 from sparsegrad_lab.labs._shared.style import OWN_COLOURS
 from sparsegrad_lab.labs._shared.workload import CLASSIFIERS, Models
-from sparsegrad_lab.labs.race import recipe
-from sparsegrad_lab.labs.race.experiment import Entrant, Race, RaceResult
+from sparsegrad_lab.labs.race.experiment import RaceResult, entrants
+from sparsegrad_lab.labs.race.recipe import wide_cnn
 from sparsegrad_lab.labs.race.view import RaceView
-from sparsegrad_lab.sparse.policies import PICKS, Fixed, Policy, TinyProp
+from sparsegrad_lab.sparse.policies import PICKS, Fixed, Policy, TinyProp, check_policy
 
-ZETA = 0.9
-MODELS = CLASSIFIERS | {"wide CNN": call(built_in, recipe.wide_cnn)}
-RIVALS = (  # in the order of PICKS
-    "the largest entries of each sample",
-    "entries picked at random",
-    "entries drawn by their size, and rescaled",
-    "the same units for the whole batch",
-)
+MODELS = CLASSIFIERS | {"wide CNN": call(built_in, wide_cnn)}
+RIVALS = {
+    "top": "Race the largest entries of each sample",
+    "random": "Race entries picked at random",
+    "sampled": "Race entries drawn by their size, and rescaled",
+    "shared": "Race the same units for the whole batch",
+}
 
 
-def _check(policies: Any) -> None:
+def _own(policies: Mapping[str, Policy], models: Models) -> dict[str, object]:
+    """Returns the user's policies as arguments for calls, once they are checked."""
     if not isinstance(policies, Mapping) or not all(isinstance(name, str) for name in policies):
         raise TypeError(f"policies must be like {{'mine': policy}}, got {policies!r:.80}")
     if "dense" in policies:
         raise ValueError("policies must not use the name 'dense', which the baseline has")
     checks.at_most("policies", len(policies), len(OWN_COLOURS), "race them in two labs")
+    own: dict[str, object] = {}
+    for name, policy in policies.items():
+        # A script can write one of ours out. It refers to any other, of which the lab keeps a copy.
+        is_ours = type(check_policy(policy)) in (TinyProp, Fixed) and isinstance(policy.pick, str)
+        own[name] = (
+            policy if is_ours else models.yours(f"policies[{name!r}]", copy.deepcopy(policy))
+        )
+    return own
 
 
-class RaceLab(RunningLab):
+class RaceLab(RunningLab[RaceResult]):
     """Trains a classifier densely and under the ticked policies, over several seeds.
 
     The four picks keep a fixed `share`, which is also TinyProp's S_min. `policies` adds your own,
@@ -46,27 +52,21 @@ class RaceLab(RunningLab):
     pair of data sets. With `seconds` above 0, every run gets that much time in place of `epochs`.
     """
 
-    result: RaceResult
-
     def __init__(
         self,
         model: nn.Module | str = "MLP",
-        data: Any = None,
+        data: Data = None,
         *,
         policies: Mapping[str, Policy] | None = None,
-        **settings: Any,
+        **settings: object,
     ) -> None:
         self._models = models = Models(model, MODELS)
-        self._data = labelled(data, models)
-        _check(policies := {} if policies is None else policies)
-        self._own = {
-            name: source_of(policy, f"policies[{name!r}]", models)
-            for name, policy in policies.items()
-        }
+        self._data = models.labelled(data)
+        self._own = _own({} if policies is None else policies, models)
         shares, decays = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5], [0.9, 0.99, 1.0]
         ticked = () if policies else ("top", "sampled")
-        widgets = {
-            "model": controls.menu("model", models.name, list(models.models), "The network"),
+        panel = {
+            "model": controls.menu("model", models.name, models.models, "The network"),
             "epochs": controls.count("epochs", 1, 1, 3, "Passes over the training data"),
             "seconds": controls.count("seconds", 0, 0, 30, "Each run's time; 0 counts epochs"),
             "seeds": controls.count("seeds", 3, 1, 3, "Runs of each policy, from other weights"),
@@ -74,46 +74,17 @@ class RaceLab(RunningLab):
             "S_max": controls.ladder("S_max", 0.8, [*shares, 0.8], "TinyProp's largest share"),
             "decay": controls.ladder("decay", 1.0, decays, "Multiplies TinyProp's Y_max each step"),
             "outlier": controls.tick("outlier", False, "Make one batch's gradient 32 times larger"),
-            **{
-                pick: controls.tick(pick, pick in ticked, f"Race {about}")
-                for pick, about in zip(PICKS, RIVALS, strict=True)
-            },
+            **{pick: controls.tick(pick, pick in ticked, RIVALS[pick]) for pick in PICKS},
             "tinyprop": controls.tick("TinyProp", True, "Race a share that follows the error"),
             "dense_head": controls.tick("dense head", True, controls.DENSE_HEAD),
         }
-        super().__init__(widgets, RaceView, **settings)
+        super().__init__(panel, RaceView, settings)
 
     def _carry(self, moved: str) -> None:
         controls.keep_in_order(self.controls, "share", "S_max", moved)
         if moved == "seconds":
             self.controls["epochs"].disabled = bool(self.controls["seconds"].value)
 
-    def _entrants(self, values: SimpleNamespace) -> dict[str, Entrant]:
-        policies: dict[str, Any] = {"dense": None}
-        for pick in PICKS:
-            if getattr(values, pick):
-                policies[f"{pick} {values.share:.0%}"] = Fixed(values.share, pick=pick)
-        if values.tinyprop:
-            decay = f", decay {values.decay}" if values.decay < 1 else ""
-            label = f"TinyProp {values.share:.0%}–{values.S_max:.0%}{decay}"
-            policies[label] = TinyProp(values.share, values.S_max, ZETA, decay=values.decay)
-        course = values.outlier, 1 if values.seconds else values.epochs, values.seconds
-        return {
-            label: Entrant(
-                values.model, policy, values.dense_head or not policy, *course, label in self._own
-            )
-            for label, policy in (policies | self._own).items()
-        }
-
-    def _race(self, values: SimpleNamespace) -> Race:
-        model = self._models.models[values.model]
-        return Race(model, self._data, self._entrants(values), values.seeds)
-
-    def _job(self, values: SimpleNamespace) -> Call[recipe.Run]:
-        return self._race(values).job
-
-    def _run(self, values: SimpleNamespace) -> RaceResult:
-        return self._race(values).standings(self._found)
-
-    def _work(self, values: SimpleNamespace, report: Report) -> None:
-        self._race(values).go(self._found, report)
+    def _run(self, settings: Settings) -> RaceResult:
+        model, field = self._models.models[settings.model], entrants(settings, self._own)
+        return RaceResult(model, self._data, field, settings.seeds, self._found)

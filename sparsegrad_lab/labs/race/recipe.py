@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.batches import count, forward, scores, split
-from sparsegrad_lab.labs._shared.recipe import first, seed
+from sparsegrad_lab.labs._shared.recipe import Batch, Data, first, seed
 
 BATCH_SIZE, READINGS = 32, 10
 OUTLIER_AT, OUTLIER_SIZE = 0.3, 32  # of the way through the run, and times the usual gradient
@@ -22,7 +22,7 @@ GLANCE = 250  # test samples on the way, in a timed run: all of them would take 
 
 
 def wide_cnn() -> nn.Module:
-    """Large enough for its backward products to be most of a step."""
+    """Returns a model that is large enough for its backward products to be most of a step."""
     return nn.Sequential(
         OrderedDict(
             conv1=nn.Conv2d(1, 64, 3, padding=1),
@@ -40,9 +40,9 @@ def wide_cnn() -> nn.Module:
 
 
 class Run(NamedTuple):
-    """The arrays have one entry per reading, the first from before any training."""
+    """A training run so far. The arrays have an entry for each reading, from before training on."""
 
-    policy: Any
+    policy: sg.Policy | None
     accuracy: np.ndarray
     flops: np.ndarray  # of the backward products that were kept, so far
     seconds: np.ndarray  # of whole steps so far
@@ -62,16 +62,16 @@ class Run(NamedTuple):
         )
 
 
-def any_backward(model: nn.Module, example: Any) -> None:
+def any_backward(model: nn.Module, example: Batch) -> None:
+    """Runs a backward pass that needs no targets."""
     output: Any = scores(forward(model, first(example)))
     output.square().sum().backward()
 
 
-def layer_costs(model: nn.Module, example: Any) -> dict[str, float]:
-    """Each layer's dense backward FLOPs for one sample, from the input to the output."""
-    probe: Any = sg.sparsify(
-        copy.deepcopy(model), sg.Fixed(1.0), dense_head=False, example=first(example)
-    )
+def layer_costs(model: nn.Module, example: Batch) -> dict[str, float]:
+    """Returns each layer's dense backward FLOPs for one sample, from the input to the output."""
+    probe: Any = copy.deepcopy(model)
+    probe = sg.sparsify(probe, sg.Fixed(1.0), dense_head=False, example=first(example))
     with sg.record(probe) as records:
         any_backward(probe, example)
     layers = {name: probe.get_submodule(name) for name, uses in records.items() if uses}
@@ -86,7 +86,7 @@ def layer_costs(model: nn.Module, example: Any) -> dict[str, float]:
 
 def train_once(
     model: nn.Module,
-    data: Any,
+    data: Data,
     sparse: dict[str, Any] | None,  # the arguments for sparsify
     epochs: int,
     outlier: bool,  # one batch's gradient is far too large, as after a spike in the loss
@@ -96,7 +96,10 @@ def train_once(
     rate: float = 3e-3,
     watch: Callable[[Run], object] = lambda run: None,
 ) -> Run:
-    """Adam, with a rate that falls to 0 along a cosine, and a test after each tenth of the run."""
+    """Trains with Adam, at a rate that falls to 0 along a cosine, and returns the run.
+
+    A reading is a test of the model after each tenth of the run. `watch` gets the run at each one.
+    """
     seed(number)
     model, (samples, test) = sg.densify(copy.deepcopy(model)).train(), data
     shuffler, sparse = torch.Generator().manual_seed(number), copy.deepcopy(sparse)
@@ -120,7 +123,8 @@ def train_once(
     weight = max(layer.parameters(), key=Tensor.dim)
     units = int(weight.dim() == 2 and not isinstance(layer, nn.Linear))  # their axis; GPT-2's is 1
     reached, steps, runs = torch.zeros(weight.shape[units]), list[Any](), list[Run]()
-    accuracy, read, clock, before = [sg.evaluate(model, glance).accuracy], [0], 0.0, 0.0
+    accuracy, read_at = [sg.evaluate(model, glance).accuracy], [0]  # `read_at` counts steps
+    clock, done, is_outlier = 0.0, 0.0, False
 
     def work(step: Any) -> float:
         return step.samples * sum(cost * step.kept.get(name, 1) for name, cost in costs.items())
@@ -130,53 +134,39 @@ def train_once(
         shares = [step.kept.get(name, 0) * step.samples for step in stretch]
         return sum(shares) / sum(step.samples for step in stretch)
 
-    def enlarge_gradient(module: nn.Module, inputs: Any, output: Any) -> None:
+    def take_reading() -> Run:
+        accuracy.append(sg.evaluate(model, glance if len(read_at) < READINGS else test).accuracy)
+        read_at.append(len(steps))
+        flops = np.cumsum([0, *map(work, steps)])[read_at]
+        times = np.cumsum([0, *(step.seconds for step in steps)])[read_at]
+        names = (name for name in costs if name in steps[0].kept)
+        kept = {n: np.array([share(n, *ends) for ends in pairwise(read_at)]) for n in names}
+        policy, updated = sparse["policy"] if sparse else None, reached.numpy() / len(steps)
+        return Run(policy, np.array(accuracy), flops, times, kept, updated, np.array(read_at))
+
+    def enlarge_gradient(module: nn.Module, inputs: object, output: object) -> None:
         if is_outlier and (logits := scores(output)) is not None and logits.requires_grad:
             logits.register_hook(lambda g: OUTLIER_SIZE * g)
 
-    is_outlier = False
-    if outlier:
-        model.register_forward_hook(enlarge_gradient)
-
     def after_step(step: Any) -> None:
-        nonlocal clock, before, is_outlier
+        nonlocal clock, done, is_outlier
         steps.append(step)
         clock += step.seconds
-        done = min(clock / seconds, 1) if seconds else len(steps) / len(batches)
+        before, done = done, min(clock / seconds, 1) if seconds else len(steps) / len(batches)
+        is_outlier = before < OUTLIER_AT <= done
         optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * done)) / 2
         if done == 1:
             del batches[len(steps) :]
         elif len(steps) == len(batches):
             batches.extend(an_epoch())
-        is_outlier, before = before < OUTLIER_AT <= done, done
         if weight.grad is not None:
             reached.add_(weight.grad.movedim(units, 0).flatten(1).abs().amax(1).cpu() > 0)
-        while len(read) <= READINGS * done:
-            accuracy.append(sg.evaluate(model, glance if len(read) < READINGS else test).accuracy)
-            read.append(len(steps))
-            run = Run(
-                sparse and sparse["policy"],
-                np.array(accuracy),
-                np.cumsum([0, *map(work, steps)])[read],
-                np.cumsum([0, *(each.seconds for each in steps)])[read],
-                {
-                    n: np.array([share(n, *ends) for ends in pairwise(read)])
-                    for n in costs
-                    if n in steps[0].kept
-                },
-                reached.numpy() / len(steps),
-                np.array(read),
-            )
-            runs.append(run)
-            watch(run)
+        while len(read_at) <= READINGS * done:
+            runs.append(take_reading())
+            watch(runs[-1])
 
-    sg.fit(
-        model,
-        loader,
-        epochs=1,
-        optimizer=optimizer,
-        seed=number,
-        progress=False,
-        callback=after_step,
-    )
+    if outlier:
+        model.register_forward_hook(enlarge_gradient)
+    options: dict[str, Any] = {"optimizer": optimizer, "seed": number, "callback": after_step}
+    sg.fit(model, loader, epochs=1, progress=False, **options)
     return runs[-1]

@@ -1,12 +1,12 @@
 """A function's trace under `recompute`, cut into frames."""
 
 import inspect
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
-from sparsegrad_lab.checkpointing.recompute import COMPUTED, Node, Trace
+from sparsegrad_lab.checkpointing.recompute import CLASSES, COMPUTED, RECOMPUTE, Node
 from sparsegrad_lab.labs._shared.calls import Call, call
+from sparsegrad_lab.labs._shared.results import Result, Settings, Table
 from sparsegrad_lab.labs.recompute import recipe
 
 FUNCTIONS = {
@@ -16,105 +16,106 @@ FUNCTIONS = {
     "untracked operand": recipe.untracked_operand,
     "three parents": recipe.three_parents,
 }
-Overrides = tuple[tuple[int, str], ...]
+SWITCHES = [f"replay_{number}" for number in range(1, 8)]  # the controls, one for each op
+EVENTS = {"replay": "is replayed from its parents", "drop": "is needed no more, and is dropped"}
 
 
-@dataclass(frozen=True)
-class Frame:
+class Frame(NamedTuple):
+    """One moment of the forward or the backward pass."""
+
     nodes: tuple[Node, ...]  # as they are at this moment, if computed yet
     replayed: frozenset[int]
     active: int  # the node that just changed
     text: str
 
     def held(self, replayed: bool) -> int:
-        """Bytes in the store that were kept from forward, or else made again."""
+        """Returns the bytes that are held in replayed nodes, or else in those from forward."""
         nodes = (n for n in self.nodes if n.n_required and n.state == COMPUTED)
         return sum(n.bytes for n in nodes if (n.id in self.replayed) == replayed)
 
 
-@dataclass(frozen=True)
 class Playback:
-    frames: tuple[Frame, ...]  # one before forward, one per op, then one per event of backward
-    nodes: tuple[Node, ...]  # as forward left them, parameters apart
+    """A trace as `frames`: one before forward, one for each op, and one for each backward event.
 
-    @property
-    def ops(self) -> tuple[Node, ...]:
-        return tuple(node for node in self.nodes if node.parents)
+    `nodes` are as forward left them, without the parameters, and `ops` are those that have parents.
+    """
 
-    @property
-    def saved_bytes(self) -> int:
-        return self.frames[len(self.ops)].held(replayed=False)
-
-    @property
-    def peak_bytes(self) -> int:
-        return max(frame.held(False) + frame.held(True) for frame in self.frames)
+    def __init__(self, traced: recipe.Traced) -> None:
+        self.nodes, self.ops = traced.nodes, tuple(node for node in traced.nodes if node.parents)
+        self.frames = _frames(traced, len(self.ops))
+        self.saved_bytes = self.frames[len(self.ops)].held(replayed=False)
+        self.peak_bytes = max(frame.held(False) + frame.held(True) for frame in self.frames)
 
 
-@dataclass(frozen=True)
-class RecomputeResult:
-    function: str
-    playback: Playback
-    plain: Playback
-    step: int
-    figures: str
-    replays: tuple[bool, ...]  # the switch of each op; none where nothing can be replayed
-
-    @property
-    def formula(self) -> str:
-        """The function's body, on one line."""
-        _, *body = inspect.getsource(FUNCTIONS[self.function]).splitlines()
-        return "; ".join(line.strip().replace("return", "y =") for line in body)
-
-    def table(self) -> Iterator[tuple[Any, ...]]:
-        yield "step", "event", "stored bytes", "replayed bytes"
-        for step, frame in enumerate(self.playback.frames):
-            yield step, frame.text, frame.held(replayed=False), frame.held(replayed=True)
-
-    def __str__(self) -> str:
-        return f"{self.function}: {self.figures}"
-
-
-def _traced(function: str, strategy: str, overrides: Overrides = ()) -> Call[recipe.Traced]:
-    traced = call(recipe.run_traced, FUNCTIONS[function], strategy).kept(128)
-    return traced.having(overrides=overrides) if overrides else traced
-
-
-def figures(function: str, strategy: str, overrides: Overrides) -> Call[str]:
-    ours = _traced(function, strategy, overrides).named("traced")
-    return call(recipe.describe, ours, plain=_traced(function, "none"))
-
-
-def play(function: str, strategy: str, overrides: Overrides = ()) -> Playback:
-    traced = _traced(function, strategy, overrides).run()
-    return Playback(_frames(*traced), traced.nodes)
-
-
-def _frames(trace: Trace, nodes: tuple[Node, ...], turn: int) -> tuple[Frame, ...]:
+def _frames(traced: recipe.Traced, ops: int) -> tuple[Frame, ...]:
+    """Returns the frames, by applying the trace's events to copies of the nodes, one by one."""
     now: dict[int, Node] = {}
-    shown, replayed, frames = {node.id: node for node in nodes}, set[int](), []
+    shown, replayed, frames = {node.id: node for node in traced.nodes}, set[int](), list[Frame]()
 
     def add(active: int, text: str) -> None:
         frames.append(Frame(tuple(map(replace, now.values())), frozenset(replayed), active, text))
 
-    events = [(index, event) for index, event in enumerate(trace.events) if event.node in shown]
-    latest = -1
-    for index, (kind, number, n_required) in events:
-        if index >= turn and len(frames) <= sum(bool(node.parents) for node in nodes):
+    latest = -1  # the op that forward ran last
+    for index, (kind, number, n_required) in enumerate(traced.trace.events):
+        if number not in shown:
+            continue
+        is_backward = index >= traced.turn
+        if is_backward and len(frames) <= ops:
             add(latest, "Forward is done. Backward will need the nodes that have a count.")
         if kind == "compute" and shown[number].parents:
-            add(
-                latest, f"Forward has run {shown[latest].op}." if latest >= 0 else "Forward starts."
-            )
+            add(latest, f"Forward has run {shown[latest].op}." if frames else "Forward starts.")
             latest = number
         node = now.setdefault(number, replace(shown[number]))
         node.n_required = n_required
         if kind == "replay":
             node.state = COMPUTED
             replayed.add(number)
-        if index >= turn:
-            what = {
-                "replay": "is replayed from its parents",
-                "drop": "is needed no more, and is dropped",
-            }
-            add(number, f"Backward: {node.op} {what.get(kind, 'has been read: its count falls')}.")
+        if is_backward:
+            what = EVENTS.get(kind, "has been read: its count falls")
+            add(number, f"Backward: {node.op} {what}.")
     return tuple(frames)
+
+
+def _traced(function: str, strategy: str) -> Call[recipe.Traced]:
+    return call(recipe.run_traced, FUNCTIONS[function], strategy).kept(128)
+
+
+def usual_ops(function: str) -> tuple[Node, ...]:
+    """Returns a function's ops, in the states that `recompute` gives them by itself."""
+    return Playback(_traced(function, "balanced").run()).ops
+
+
+class RecomputeResult(Result):
+    """The `playback` under the chosen switches, and the `plain` one that stores everything.
+
+    `replays` has the switch of each op, and is empty where nothing can be replayed.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.function, self.step = settings.function, settings.step
+        switches = tuple(getattr(settings, name) for name in SWITCHES)
+        self.replays = () if settings.strategy == "none" else switches
+        overrides = tuple(
+            (node.id, CLASSES[is_replayed])
+            for node, is_replayed in zip(usual_ops(self.function), switches, strict=False)
+            if is_replayed != (node.state == RECOMPUTE)
+        )
+        ours, plain = _traced(self.function, settings.strategy), _traced(self.function, "none")
+        ours = ours.having(overrides=overrides) if overrides else ours
+        self.playback, self.plain = Playback(ours.run()), Playback(plain.run())
+        figures = call(recipe.describe, ours.named("traced"), plain=plain)
+        self.calls, self.figures = [figures], figures.run()
+
+    @property
+    def formula(self) -> str:
+        """Returns the function's body, on one line."""
+        _, *body = inspect.getsource(FUNCTIONS[self.function]).splitlines()
+        return "; ".join(line.strip().replace("return", "y =") for line in body)
+
+    def table(self) -> Table:
+        yield "step", "event", "stored bytes", "replayed bytes"
+        for step, frame in enumerate(self.playback.frames):
+            yield step, frame.text, frame.held(replayed=False), frame.held(replayed=True)
+
+    def __str__(self) -> str:
+        return f"{self.function}: {self.figures}"

@@ -43,7 +43,7 @@ class Traced(NamedTuple):
 
 
 def run_traced(function: Callable[..., Tensor], strategy: str, overrides: Any = ()) -> Traced:
-    """`overrides` holds pairs of a node's id and its class."""
+    """Runs forward and backward. `overrides` holds pairs of a node's id and its class."""
     weights = [nn.Parameter(torch.randn(SIZE, SIZE) / SIZE**0.5) for _ in "ABC"]
     x = torch.randn(SIZE, SIZE)
     with sg.recompute(strategy, overrides=dict(overrides)) as trace:
@@ -55,7 +55,7 @@ def run_traced(function: Callable[..., Tensor], strategy: str, overrides: Any = 
 
 
 def held(traced: Traced) -> list[float]:
-    """The MiB in the store at the end of forward, and after each event of backward."""
+    """Returns the MiB that are held at the end of forward, and after each event of backward."""
     store = {node.id for node in traced.nodes if node.n_required and node.state == "Computed"}
     sizes = [sum(traced.trace.nodes[number].bytes for number in store)]
     for kind, number, _ in traced.trace.events[traced.turn :]:

@@ -1,40 +1,36 @@
 """The controls of `ScheduleLab`."""
 
 from functools import cached_property
-from types import SimpleNamespace
-from typing import Any
 
 from torch import nn
 
 from sparsegrad_lab.batches import LossFn, tensors
 from sparsegrad_lab.checkpointing.budget.chains import check_chain
 from sparsegrad_lab.labs._shared import controls
-from sparsegrad_lab.labs._shared.script import script
+from sparsegrad_lab.labs._shared.calls import call
+from sparsegrad_lab.labs._shared.recipe import Batch
+from sparsegrad_lab.labs._shared.results import Settings
 from sparsegrad_lab.labs._shared.shell import Lab
 from sparsegrad_lab.labs._shared.workload import Workload, fashion
 from sparsegrad_lab.labs.pebbles.lab import PebbleLab
 from sparsegrad_lab.labs.schedules import experiment, recipe
-from sparsegrad_lab.labs.schedules.experiment import (
-    CHAINS,
-    NOISE,
-    PERCENT_STEP,
-    STRATEGIES,
-    ScheduleResult,
-)
+from sparsegrad_lab.labs.schedules.experiment import PERCENT_STEP, STRATEGIES, ScheduleResult
 from sparsegrad_lab.labs.schedules.view import ScheduleView
 
+UNEVEN = (64, 256, 256, 32, 32, 32, 192, 32, 32, 64, 64, 16, 128, 32, 32, 32, 16)
+CHAINS = {"equal": call(recipe.chain, (64,) * 17), "uneven": call(recipe.chain, UNEVEN)}
+NOISE = call(recipe.noise, 1024, 64).named("batch").kept()
 
-class ScheduleLab(Lab):
-    """Schedules for a built-in chain or your `nn.Sequential`. `budget` is in percent of plain."""
 
-    result: ScheduleResult
+class ScheduleLab(Lab[ScheduleResult]):
+    """Plans a built-in chain or your `nn.Sequential`. `budget` is in percent of the plain peak."""
 
     def __init__(
         self,
         model: nn.Sequential | None = None,
-        batch: Any = None,
+        batch: Batch = None,
         loss_fn: LossFn | None = None,
-        **settings: Any,
+        **settings: object,
     ) -> None:
         if model is not None:
             check_chain("model", model)
@@ -50,26 +46,21 @@ class ScheduleLab(Lab):
                 "batch and loss_fn need a model= to run on; the built-in chains make their own"
             )
         work, percent = self._workload, "Memory to spend, in percent of the plain step's peak"
-        widgets = {
-            "chain": controls.menu("chain", work.name, list(work.models), "The stages to reverse"),
+        panel = {
+            "chain": controls.menu("chain", work.name, work.models, "The stages to reverse"),
             "budget": controls.count("budget, %", 40, 0, 100, percent, PERCENT_STEP),
             "strategy": controls.menu("draw", STRATEGIES[0], STRATEGIES, "Whose schedule to show"),
         }
-        super().__init__(widgets, ScheduleView, **settings)
+        super().__init__(panel, ScheduleView, settings)
 
     @cached_property
     def game(self) -> PebbleLab:
-        """The pebble game: make a schedule's moves yourself."""
+        """Returns the pebble game, in which you make a schedule's moves yourself."""
         return PebbleLab()
 
     def _carry(self, moved: str) -> None:
-        percents = experiment.frontiers(self._workload, self._values.chain).percents
-        self.controls["budget"].min = percents[0]
+        budgets = experiment.frontiers(self._workload, self._values.chain).budgets
+        self.controls["budget"].min = min(budgets)
 
-    def _run(self, values: SimpleNamespace) -> ScheduleResult:
-        return experiment.run(self._workload, values.chain, values.strategy, values.budget)
-
-    def code(self) -> str:
-        return script(
-            experiment.optimal(self._workload, self._values.chain, self.result.budget_bytes)
-        )
+    def _run(self, settings: Settings) -> ScheduleResult:
+        return ScheduleResult(self._workload, settings)

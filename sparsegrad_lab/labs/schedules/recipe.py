@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.batches import tensors
-from sparsegrad_lab.labs._shared.recipe import first, seed
+from sparsegrad_lab.batches import LossFn, tensors
+from sparsegrad_lab.labs._shared.recipe import Batch, first, seed
 from sparsegrad_lab.meters.memory import trace_memory
 
 
@@ -27,8 +27,8 @@ def mean(outputs: Tensor, targets: Tensor) -> Tensor:
     return outputs.mean()
 
 
-def prepared(model: nn.Module, batch: Any, loss_fn: Any) -> tuple[Any, Tensor, Any]:
-    """A copy of the model and of its input, and the loss as a function of the output alone."""
+def prepared(model: nn.Module, batch: Batch, loss_fn: LossFn) -> tuple[Any, Tensor, Any]:
+    """Returns copies of the model and its input, and the loss as a function of the output."""
     inputs, targets = first(batch)
     (x,) = tensors(inputs)
     return copy.deepcopy(model).train(), x, lambda outputs: loss_fn(outputs, targets)
@@ -47,8 +47,9 @@ class Fitted(NamedTuple):
 
 
 def fit_and_measure(
-    model: nn.Module, batch: Any, loss_fn: Any, budget_bytes: int, planner: Any = sg.fit_budget
+    model: nn.Module, batch: Batch, loss_fn: LossFn, budget_bytes: int, planner: Any = sg.fit_budget
 ) -> Fitted:
+    """Returns the schedule for this budget, with its planned and its measured peak."""
     model, inputs, loss_of = prepared(model, batch, loss_fn)
     fitted = planner(model, inputs, budget_bytes, loss_fn=loss_of)
 

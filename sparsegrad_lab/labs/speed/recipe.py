@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +15,8 @@ from sparsegrad_lab.meters.timing import side_by_side
 from sparsegrad_lab.sparse.paths import force_path
 
 
-def sparse_twin(plain: nn.Module, policy: Any) -> nn.Module:
-    """A sparse layer on the very same parameters."""
+def sparse_twin(plain: nn.Module, policy: sg.Policy) -> nn.Module:
+    """Returns a sparse layer on the very same parameters."""
     twin = copy.deepcopy(plain, {id(parameter): parameter for parameter in plain.parameters()})
     return sg.sparsify(twin, policy, dense_head=False)
 
@@ -41,7 +41,7 @@ class SpeedPoint(NamedTuple):
 
 
 def time_backward(shape: tuple[int, ...], pick: str, share: float) -> SpeedPoint:
-    """A linear layer for input of (samples, width), or a convolution for that of images."""
+    """Times a linear layer if `shape` is (samples, width), and else a convolution."""
     seed()
     width = shape[1]
     plain = nn.Linear(width, width) if len(shape) == 2 else nn.Conv2d(width, width, 3, padding=1)

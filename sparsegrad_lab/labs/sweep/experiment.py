@@ -5,25 +5,29 @@ are the points with S_min = S_max and zeta = 1.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import combinations_with_replacement, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from torch import nn
 
-from sparsegrad_lab.labs._shared.calls import Call, Each, Source, call
-from sparsegrad_lab.labs.sweep import recipe
-from sparsegrad_lab.labs.sweep.recipe import Trial
-from sparsegrad_lab.labs.sweep.stored import Trials
+from sparsegrad_lab.labs._shared.calls import Cache, Call, Each, Source, call
+from sparsegrad_lab.labs._shared.recipe import Data
+from sparsegrad_lab.labs._shared.results import Settings, SlowResult, Table
+from sparsegrad_lab.labs._shared.workload import for_each_seed
+from sparsegrad_lab.labs.sweep import stored
+from sparsegrad_lab.labs.sweep.recipe import PolicyRun, try_policy
 from sparsegrad_lab.sparse.policies import Fixed, TinyProp
 
 SHARES, ZETAS, SEEDS = (0.01, 0.02, 0.05, 0.1, 0.3, 0.8), (0.5, 0.7, 0.9, 1.0), 3
 WIDEST_GAP = 3.5  # between two fixed shares, as a factor; across more, a straight line says little
+MAPS = {"S_min × S_max": "zeta", "S_min × zeta": "S_max", "S_max × zeta": "S_min"}  # and the third
 
 
 class Point(NamedTuple):
+    """One setting of TinyProp."""
+
     S_min: float
     S_max: float
     zeta: float
@@ -43,6 +47,8 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
+    """The values that a sweep tries."""
+
     shares: tuple[float, ...] = SHARES
     zetas: tuple[float, ...] = ZETAS  # with 1 among them
 
@@ -51,26 +57,27 @@ class Grid:
 
     @property
     def points(self) -> list[Point]:
-        """In the order of training: the fixed shares, and then one zeta after another."""
+        """Returns the points in the order of training: the fixed shares, and then by zeta."""
         pairs = list(combinations_with_replacement(self.shares, 2))
         points = [Point(*pair, zeta) for zeta in reversed(self.zetas) for pair in pairs]
         return sorted(points, key=lambda point: not point.is_fixed)
 
     @property
-    def policies(self) -> tuple[Any, ...]:
+    def policies(self) -> tuple[Fixed | TinyProp | None, ...]:
         return None, *(point.policy for point in self.points)
 
 
-def job(model: Source, data: Source, grid: Grid, epochs: int, seeds: int) -> Call[Trial]:
-    number = Each("number", tuple(range(seeds)))
-    if isinstance(model, Call):  # a built-in one starts from other weights with each seed
-        model = model.having(number=number).named("")
+def job(
+    model: Source[nn.Module], data: Source[Data], grid: Grid, epochs: int, seeds: int
+) -> Call[PolicyRun]:
+    """Returns the call whose turns are the runs of a sweep."""
+    model, number = for_each_seed(model, seeds)
     policy = Each("policy", grid.policies)
-    return call(recipe.try_policy, model, data, number=number, policy=policy, epochs=epochs)
+    return call(try_policy, model, data, number=number, policy=policy, epochs=epochs)
 
 
 class Score(NamedTuple):
-    """Means over the seeds that have been run."""
+    """A policy's means over the seeds that have been run."""
 
     accuracy: float
     work: float
@@ -78,44 +85,47 @@ class Score(NamedTuple):
     seeds: int
 
 
-@dataclass(frozen=True, eq=False)
-class SweepResult:
-    model: str
-    epochs: int
-    seeds: int
-    is_stored: bool
-    grid: Grid
-    chosen: Point
-    third: str  # the setting that the map leaves to its slider
-    trials: Trials  # as far as they have got
+class SweepResult(SlowResult):
+    """A sweep as far as it has got. `trials` has each policy's runs, with None for dense.
 
-    def _score(self, policy: Any) -> Score | None:
-        if not (trials := self.trials[policy]):
+    `scores` has the points that were run, the least work first. `front` is their Pareto front: no
+    other point is as accurate for less work, or more so for as much. `third` is the setting that
+    the map leaves to its slider.
+    """
+
+    is_timing = False
+
+    def __init__(self, settings: Settings, grid: Grid, job: Call[PolicyRun], found: Cache) -> None:
+        self.model, self.epochs, self.seeds = settings.model, settings.epochs, settings.seeds
+        self.grid, self.job, self.calls, self.third = grid, job, [job], MAPS[settings.map]
+        self.chosen = Point(settings.S_min, settings.S_max, settings.zeta)
+        self.is_stored = getattr(settings, "stored", False)
+        if self.is_stored:
+            whole = call(stored.read, self.model, grid.policies).kept().run()
+            self.trials = {policy: runs[: self.seeds] for policy, runs in whole.items()}
+        else:
+            self.trials = {policy: found.of(job.having(policy=policy)) for policy in grid.policies}
+
+        self.dense = self._score(None)
+        scores = [(point, score) for point in grid.points if (score := self._score(point.policy))]
+        self.scores = dict(sorted(scores, key=lambda item: item[1].work))
+        self.front: list[Point] = []
+        for point, score in sorted(scores, key=lambda item: (item[1].work, -item[1].accuracy)):
+            if not self.front or score.accuracy > self.scores[self.front[-1]].accuracy:
+                self.front.append(point)
+
+    def _score(self, policy: Fixed | TinyProp | None) -> Score | None:
+        if not (runs := self.trials[policy]):
             return None
-        accuracy, work = np.array([(trial.accuracy, trial.work) for trial in trials]).T
-        return Score(accuracy.mean(), work.mean(), np.ptp(accuracy), len(trials))
-
-    @cached_property
-    def dense(self) -> Score | None:
-        return self._score(None)
-
-    @cached_property
-    def scores(self) -> dict[Point, Score]:
-        """By work, the least first."""
-        scores = ((point, self._score(point.policy)) for point in self.grid.points)
-        return dict(sorted(((p, s) for p, s in scores if s), key=lambda item: item[1].work))
-
-    @cached_property
-    def front(self) -> list[Point]:
-        """The Pareto front: no other point is as accurate for less work, or more so for as much."""
-        front: list[Point] = []
-        for point, score in sorted(self.scores.items(), key=lambda x: (x[1].work, -x[1].accuracy)):
-            if not front or score.accuracy > self.scores[front[-1]].accuracy:
-                front.append(point)
-        return front
+        accuracy, work = np.array([(run.accuracy, run.work) for run in runs]).T
+        return Score(accuracy.mean(), work.mean(), np.ptp(accuracy), len(runs))
 
     def gain(self, point: Point) -> float | None:
-        """In accuracy, over the line between the two fixed shares on either side of its work."""
+        """Returns how much more accurate a point is than a fixed share of the same work.
+
+        That accuracy is read off the line between the fixed shares on either side. If there is no
+        such line, this returns None.
+        """
         fixed, score = [s for p, s in self.scores.items() if p.is_fixed], self.scores[point]
         for low, high in pairwise(() if point.is_fixed else fixed):
             if low.work <= score.work < high.work <= WIDEST_GAP * low.work:
@@ -140,13 +150,13 @@ class SweepResult:
         whose = "Stored sweep" if self.is_stored else f"Your sweep, {done} of {runs} runs"
         return f"{whose}: {self.model}, epochs {self.epochs}, seeds {self.seeds}"
 
-    def table(self) -> Iterator[tuple[Any, ...]]:
+    def table(self) -> Table:
         yield "sweep", "policy", *Point._fields, "seed", "test accuracy", "work", "on the front"
         whose = "stored" if self.is_stored else "yours"
         for point in (None, *self.grid.points):
-            for seed, trial in enumerate(self.trials[point.policy if point else None]):
+            for seed, run in enumerate(self.trials[point.policy if point else None]):
                 settings = (str(point), *point) if point else ("dense", "", "", "")
-                yield whose, *settings, seed, trial.accuracy, trial.work, point in self.front
+                yield whose, *settings, seed, run.accuracy, run.work, point in self.front
 
     def __str__(self) -> str:
         # Training differs a little between processors, so only stored figures are given.

@@ -1,7 +1,7 @@
 """Training one model under one policy, for its accuracy, its backward work and its last masks."""
 
 import copy
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.batches import split
-from sparsegrad_lab.labs._shared.recipe import first, seed
+from sparsegrad_lab.labs._shared.recipe import Batch, Data, first, seed
 
 BATCH_SIZE, MOST_LAYERS, MOST_ENTRIES = 32, 3, 128
 
@@ -24,8 +24,10 @@ class Masks(NamedTuple):
     marks: np.ndarray  # for each of them, whether some evenly spaced entries are kept
 
 
-class Trial(NamedTuple):
-    policy: Any
+class PolicyRun(NamedTuple):
+    """One policy's training run with one seed. With no policy, the run is dense."""
+
+    policy: sg.Policy | None
     accuracy: float
     work: float  # the sparse layers' kept products over dense ones, in the whole run
     masks: tuple[Masks, ...]
@@ -35,10 +37,12 @@ class Trial(NamedTuple):
 
 
 def evenly(count: int, most: int) -> np.ndarray:
+    """Returns up to `most` evenly spaced indices below `count`."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
-def last_masks(model: nn.Module, batch: Any) -> tuple[Masks, ...]:
+def last_masks(model: nn.Module, batch: Batch) -> tuple[Masks, ...]:
+    """Returns the masks of a few layers, from a step that changes no weight."""
     with sg.record(model) as records:
         sg.fit(model, [batch], epochs=1, lr=0, progress=False)
     names, found = [name for name, uses in records.items() if uses], []
@@ -51,8 +55,10 @@ def last_masks(model: nn.Module, batch: Any) -> tuple[Masks, ...]:
     return tuple(found)
 
 
-def try_policy(model: nn.Module, data: Any, number: int, policy: Any, epochs: int) -> Trial:
-    """`fit`'s defaults and a dense head. Runs with the same number get the same batches."""
+def try_policy(
+    model: nn.Module, data: Data, number: int, policy: sg.Policy | None, epochs: int
+) -> PolicyRun:
+    """Trains with `fit`'s defaults and a dense head. The same number gives the same batches."""
     seed(number)
     model, (samples, test) = sg.densify(copy.deepcopy(model)).train(), data
     # A short last batch is dropped, as it was in the runs of the stored sweep.
@@ -63,4 +69,4 @@ def try_policy(model: nn.Module, data: Any, number: int, policy: Any, epochs: in
     if policy:
         sg.sparsify(model, policy, example=first(split(batch)[0]))
     history = sg.fit(model, loader, test, epochs=1, seed=number, progress=False)
-    return Trial(policy, history.test[0].accuracy, history.work[0], last_masks(model, batch))
+    return PolicyRun(policy, history.test[0].accuracy, history.work[0], last_masks(model, batch))

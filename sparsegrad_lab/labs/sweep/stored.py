@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from sparsegrad_lab.data import bundled
-from sparsegrad_lab.labs.sweep.recipe import Masks, Trial
+from sparsegrad_lab.labs.sweep.recipe import Masks, PolicyRun
+from sparsegrad_lab.sparse.policies import Policy
 
 FILE = "sweep.npz"
-Trials = Mapping[Any, Sequence[Trial]]  # each policy's, by seed
+Trials = Mapping[Policy | None, Sequence[PolicyRun]]  # each policy's runs, by seed
 
 
 def write(path: Path, sweeps: Mapping[str, Trials]) -> None:
-    """Masks are kept for the first seed alone, since the lab shows no others."""
+    """Writes each model's runs. Masks are kept for the first seed, which is the one on show."""
     arrays: dict[str, Any] = {}
     for model, trials in sweeps.items():
         masks = [by_seed[0].masks for by_seed in trials.values() if by_seed[0].masks]
@@ -30,8 +31,8 @@ def write(path: Path, sweeps: Mapping[str, Trials]) -> None:
     np.savez_compressed(path, **arrays)
 
 
-def read(model: str, policies: Sequence[Any]) -> Trials:
-    """`policies` are those of the default grid, dense first."""
+def read(model: str, policies: Sequence[Policy | None]) -> Trials:
+    """Returns a model's stored runs. `policies` are those of the default grid, dense first."""
     with np.load(bundled("data") / FILE) as arrays:
         names, scores, layers, N, shares, marks = (
             arrays[f"{model}: {name}"]
@@ -42,7 +43,7 @@ def read(model: str, policies: Sequence[Any]) -> Trials:
         i = names.tolist().index(repr(policy))
         masks = tuple(map(Masks, layers.tolist(), N.tolist(), shares[i - 1], marks[i - 1]))
         trials[policy] = [
-            Trial(policy, accuracy, work, masks if i else ())
+            PolicyRun(policy, accuracy, work, masks if i else ())
             for accuracy, work in scores[i].tolist()
         ]
     return trials
