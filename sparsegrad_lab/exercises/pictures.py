@@ -1,25 +1,30 @@
-"""A learner's answer beside the right one."""
+"""These pictures show a learner's answer beside the right one.
+
+An exercise describes its picture as `Grids`, `Bars` or `Budgets`. Each of the three has a view.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.patches import Rectangle
+from matplotlib.colors import to_hex
 
-from sparsegrad_lab.labs._shared.style import DENSE, DROPPED, KEPT, PALE, SKY, STORED, WRONG, shades
+from sparsegrad_lab.labs._shared import style
+from sparsegrad_lab.labs._shared.panel import Panel
 from sparsegrad_lab.labs._shared.view import View
 
 MOST_ROWS, MOST_COLUMNS, MOST_BARS, ROW_PIXELS = 8, 12, 10, 30
+RIGHT_EDGE = {"edgecolor": style.DROPPED}
+WRONG_EDGE = {"edgecolor": style.WRONG, "linewidth": 2.5, "zorder": 2}
 
 
 def _scale(values: np.ndarray) -> float:
+    """Returns the largest finite magnitude."""
     return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
 def agree(yours: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Entry by entry: exactly for counts, and to float32's rounding for the rest."""
+    """Returns which entries agree: exactly for counts, and to float32's rounding for the rest."""
     if yours.shape != right.shape and (right.ndim or yours.size != 1):
         return np.array(False)
     if right.dtype.kind in "ib":
@@ -30,6 +35,8 @@ def agree(yours: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Grids:
+    """Holds two arrays, which are drawn side by side, entry by entry."""
+
     name: str
     yours: np.ndarray | None
     right: np.ndarray
@@ -37,6 +44,8 @@ class Grids:
 
 @dataclass(frozen=True)
 class Bars:
+    """Holds two numbers for each of several arguments, which are drawn as pairs of bars."""
+
     arguments: str
     labels: list[str]
     yours: list[float]  # NaN where there is none
@@ -45,6 +54,8 @@ class Bars:
 
 @dataclass(frozen=True)
 class Goal:
+    """Holds a figure of a challenge, with the plain step's figure and the limit to meet."""
+
     name: str
     unit: str
     yours: float
@@ -59,11 +70,13 @@ class Goal:
 
 @dataclass(frozen=True)
 class Budgets:
+    """Holds the goals of a challenge, each of which gets a panel."""
+
     goals: tuple[Goal, ...]
 
 
 def _as_grid(values: np.ndarray) -> np.ndarray:
-    """Matrices of a stack go side by side, and a long row is wrapped."""
+    """Returns a matrix. The matrices of a stack go side by side, and a long row is wrapped."""
     if values.ndim > 2:
         gaps = np.pad(values.reshape(-1, *values.shape[-2:]), ((0, 0), (0, 0), (0, 1)), "empty")
         gaps[..., -1] = np.nan
@@ -82,12 +95,11 @@ class GridsView(View[Grids]):
         super().__init__()
 
     def background(self, result: Grids) -> None:
-        self.panels = [self.axes((left, 30, 420, self.height - 40)) for left in (15, 465)]
+        self.panels = [self.blank((left, 30, 420, self.height - 40)) for left in (15, 465)]
         sides = ("Yours", result.yours), ("Right", result.right)
-        for axes, (title, values) in zip(self.panels, sides, strict=True):
+        for panel, (title, values) in zip(self.panels, sides, strict=True):
             shape = "" if values is None or not values.ndim else f", of shape {values.shape}"
-            axes.set_title(f"{title}: {result.name}{shape}")
-            axes.set_axis_off()
+            panel.set_title(f"{title}: {result.name}{shape}", pad=6)
 
     def foreground(self, result: Grids) -> None:
         scale = _scale(result.right) or 1
@@ -96,29 +108,26 @@ class GridsView(View[Grids]):
         if result.yours is not None and result.yours.size:
             self._draw(self.panels[0], result.yours, agree(result.yours, result.right), scale)
         else:
-            self.panels[0].add_artist(Rectangle((0, 0), 1, 1, color=PALE))
-            self.panels[0].text(0.5, 0.5, "nothing to draw yet", ha="center", va="center")
+            self.panels[0].box((0, 0, 1, 1), style.PALE, edgecolor=style.PALE)
+            self.panels[0].centred(0.5, 0.5, "nothing to draw yet")
 
-    def _draw(self, axes: Axes, values: np.ndarray, same: np.ndarray, scale: float) -> None:
+    def _draw(self, panel: Panel, values: np.ndarray, same: np.ndarray, scale: float) -> None:
         grid, good = (_as_grid(np.broadcast_to(a, values.shape) * 1.0) for a in (values, same))
-        # Of a large result, show the part around the first wrong entry.
-        top, left = next(iter(np.argwhere(good == 0)), (0, 0)) // np.array(
-            [MOST_ROWS, MOST_COLUMNS]
-        )
-        window = np.s_[top * MOST_ROWS :, left * MOST_COLUMNS :]
-        grid, good = (a[window][:MOST_ROWS, :MOST_COLUMNS] for a in (grid, good))
-        axes.set(xlim=(-0.03, max(grid.shape[1], 6) + 0.03), ylim=(self.rows + 0.04, -0.04))
-        signed = shades(STORED, "white", SKY)
+        # A large result shows only the part around its first wrong entry.
+        row, column = next(iter(np.argwhere(good == 0)), (0, 0))
+        top, left = row - row % MOST_ROWS, column - column % MOST_COLUMNS
+        grid, good = (a[top : top + MOST_ROWS, left : left + MOST_COLUMNS] for a in (grid, good))
+        panel.set(xlim=(-0.03, max(grid.shape[1], 6) + 0.03), ylim=(self.rows + 0.04, -0.04))
+        signed = style.shades(style.STORED, "white", style.SKY)
         for (row, column), value in np.ndenumerate(grid):
             if not np.isnan(good[row, column]):
                 fill = signed(0.5 + 0.4 * np.clip(np.nan_to_num(value / scale), -1, 1))
-                edge: Any = {"ec": DROPPED} if good[row, column] else {"ec": WRONG, "lw": 2.5}
-                box = Rectangle((column, row), 1, 1, fc=fill, zorder=2 - good[row, column], **edge)
-                axes.add_artist(box)
+                edge = RIGHT_EDGE if good[row, column] else WRONG_EDGE
+                panel.box((column, row, 1, 1), to_hex(fill), **edge)
                 value = 0 if abs(value) < 1e-6 * scale else value
                 text = f"{value:.{3 if grid.shape[1] <= 8 or abs(value) >= 100 else 2}g}"
                 size = 9.5 if grid.shape[1] <= 8 else 7.5
-                axes.text(column + 0.5, row + 0.54, text, ha="center", va="center", size=size)
+                panel.centred(column + 0.5, row + 0.54, text, size=size)
 
 
 class BarsView(View[Bars]):
@@ -126,22 +135,23 @@ class BarsView(View[Bars]):
 
     def background(self, result: Bars) -> None:
         self.top = 1.25 * max(result.right)
-        self.plot = self.axes((15, 30, 870, 145), xlim=(-0.6, len(result.labels) - 0.4), yticks=[])
-        self.plot.set(ylim=(0, 1.12 * self.top), xlabel=result.arguments)
+        self.plot = self.panel((15, 30, 870, 145), ylim=(0, 1.12 * self.top), yticks=[])
+        self.plot.set(xlim=(-0.6, len(result.labels) - 0.4), xlabel=result.arguments)
         self.plot.set_xticks(range(len(result.labels)), result.labels)
         self.plot.spines["left"].set_visible(False)
-        keys = {"yours": KEPT, "yours, wrong": WRONG, "right": DROPPED}
-        boxes = [Rectangle((0, 0), 1, 1, color=colour) for colour in keys.values()]
-        self.plot.legend(boxes, keys, loc=(0, 1.02), ncols=3)
+        key = {"yours": style.KEPT, "yours, wrong": style.WRONG, "right": style.DROPPED}
+        self.plot.key(key, loc=(0, 1.02))
 
     def foreground(self, result: Bars) -> None:
         for i, (yours, right) in enumerate(zip(result.yours, result.right, strict=True)):
-            bars = (i - 0.2, yours, KEPT if yours == right else WRONG), (i + 0.2, right, DROPPED)
-            for place, value, colour in bars:
-                height = 0 if math.isnan(value) else float(np.clip(value, 0, self.top))
-                self.plot.bar(place, height, 0.38, color=colour)
-                text = "?" if math.isnan(value) else f"{value:,.7g}"
-                self.plot.text(place, height + 0.02 * self.top, text, ha="center")
+            self._draw_bar(i - 0.2, yours, style.KEPT if yours == right else style.WRONG)
+            self._draw_bar(i + 0.2, right, style.DROPPED)
+
+    def _draw_bar(self, x: float, value: float, colour: str) -> None:
+        height = 0 if math.isnan(value) else float(np.clip(value, 0, self.top))
+        self.plot.bar(x, height, 0.38, color=colour)
+        text = "?" if math.isnan(value) else f"{value:,.7g}"
+        self.plot.text(x, height + 0.02 * self.top, text, ha="center")
 
 
 class BudgetsView(View[Budgets]):
@@ -150,29 +160,32 @@ class BudgetsView(View[Budgets]):
     def background(self, result: Budgets) -> None:
         self.panels = []
         for i, goal in enumerate(result.goals):
-            axes = self.axes(
-                (55 + 290 * i, 32, 225, 70), xlim=(0, 1.5 * goal.plain), ylim=(1.6, -0.6)
-            )
+            panel = self.panel((55 + 290 * i, 32, 225, 70), xlabel=goal.unit)
             bound = "at least" if goal.at_least else "at most"
-            axes.set(title=f"{goal.name}: {bound} {goal.limit:g}", xlabel=goal.unit)
-            axes.set_yticks([0, 1], ["plain", "yours"])
+            panel.set_title(f"{goal.name}: {bound} {goal.limit:g}", pad=6)
+            panel.set(xlim=(0, 1.5 * goal.plain), ylim=(1.6, -0.6))
+            panel.set_yticks([0, 1], ["plain", "yours"])
             if goal.at_least:
-                axes.set(xlim=(0, 125), xticks=range(0, 101, 25))
-            self.panels.append(axes)
+                panel.set(xlim=(0, 125), xticks=range(0, 101, 25))
+            self.panels.append(panel)
 
     def foreground(self, result: Budgets) -> None:
-        for axes, goal in zip(self.panels, result.goals, strict=True):
-            bars = (goal.plain, DROPPED), (goal.yours, KEPT if goal.met else WRONG)
+        for panel, goal in zip(self.panels, result.goals, strict=True):
+            bars = (
+                (goal.plain, style.DROPPED),
+                (goal.yours, style.KEPT if goal.met else style.WRONG),
+            )
             for row, (value, colour) in enumerate(bars):
-                length = min(value, 0.82 * axes.get_xlim()[1])
-                axes.barh(row, length, 0.7, color=colour)
-                axes.text(max(length, goal.limit), row, f" {value:.3g}", va="center")
-            axes.axvline(goal.limit, color=DENSE, linestyle="--", linewidth=1)
+                length = min(value, 0.82 * panel.get_xlim()[1])
+                panel.barh(row, length, 0.7, color=colour)
+                panel.text(max(length, goal.limit), row, f" {value:.3g}", va="center")
+            panel.axvline(goal.limit, **style.DASHED)
 
 
 def draw(picture: Grids | Bars | Budgets) -> bytes:
+    """Returns the picture as a PNG."""
     if isinstance(picture, Grids):
         return GridsView(picture).render(picture)
-    return (
-        BarsView().render(picture) if isinstance(picture, Bars) else BudgetsView().render(picture)
-    )
+    if isinstance(picture, Bars):
+        return BarsView().render(picture)
+    return BudgetsView().render(picture)

@@ -1,4 +1,4 @@
-"""What lies where in a picture: the text under the pointer, and what a click there chooses.
+"""A region says what lies where: the text under the pointer, and what a click there chooses.
 
 Regions travel with their frame, so the browser shows a value without asking a kernel that may be
 busy. A region's texts are one template and the fields that fill it, since a mask has thousands of
@@ -11,16 +11,19 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.transforms import Transform
 
 Choice = Mapping[str, Any]  # settings of the lab, by name
-# Numbers, one text, a text for each place, or numbers that index the texts beside them. Numbers
-# broadcast to (rows, columns).
+Click = Callable[[int], Choice] | None  # takes the number of the place that was clicked
+Numbers = Sequence[float] | np.ndarray
+# A field is numbers, one text, a text for each place, or numbers that index the texts beside them.
+# Numbers broadcast to (rows, columns).
 Field = np.ndarray | str | list[str] | tuple[np.ndarray, Sequence[str]]
 
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """A grid of cells between the edges `x` and `y`, or with `dots` a row of points at (x, y).
+    """A region is a grid of cells between the edges `x` and `y`, or with `dots` points at (x, y).
 
     Places are in the axes' data coordinates, and are numbered row by row. `text` is a template
     such as "unit {0}" for the `fields`, or else a text for each place. A place with no text, or
@@ -29,29 +32,30 @@ class Region:
 
     name: str
     axes: Axes
-    x: Any
-    y: Any
+    x: Numbers
+    y: Numbers
     text: str | list[str]
     fields: Sequence[Field] = ()
     _: KW_ONLY
     dots: bool = False
-    click: Callable[[int], Choice] | None = None  # from the number of the place
-    drag: Callable[[float, float], Choice] | None = None  # from the pointer's data coordinates
+    click: Click = None
+    drag: Callable[[float, float], Choice] | None = None  # takes the pointer's data coordinates
 
     @property
     def shape(self) -> tuple[int, int]:
         return (1, len(self.x)) if self.dots else (len(self.y) - 1, len(self.x) - 1)
 
     @property
-    def _to_picture(self) -> Any:
+    def _to_picture(self) -> Transform:
         return self.axes.transData - self.axes.figure.transFigure
 
     def at(self, left: float, top: float) -> tuple[float, float]:
-        """The data coordinates of a point that is given in shares of the picture's size."""
+        """Returns the data coordinates of a point that is given in shares of the picture's size."""
         x, y = self._to_picture.inverted().transform((left, 1 - top))
         return float(x), float(y)
 
-    def packed(self) -> dict[str, Any]:
+    def packed(self) -> dict[str, object]:
+        """Returns the region as the browser gets it, in shares of the picture's size."""
         x, y = (np.nan_to_num(np.asarray(values, float)) for values in (self.x, self.y))
         left = self._to_picture.transform(np.column_stack([x, np.ones_like(x)]))[:, 0]
         top = 1 - self._to_picture.transform(np.column_stack([np.ones_like(y), y]))[:, 1]
@@ -67,7 +71,7 @@ class Region:
             "action": "drag" if self.drag else "click" if self.click else "",
         }
 
-    def _packed(self, field: Field) -> dict[str, Any]:
+    def _packed(self, field: Field) -> dict[str, object]:
         if isinstance(field, str):
             field = np.zeros(1), [field]
         elif isinstance(field, list):
@@ -78,13 +82,23 @@ class Region:
 
 
 def around(places: int, first: int = 0) -> np.ndarray:
-    """The edges of cells that are centred on whole numbers."""
+    """Returns the edges of cells that are centred on whole numbers."""
     return np.arange(first, first + places + 1) - 0.5
 
 
-def columns(name: str, axes: Axes, x: Sequence[float], texts: list[str], **action: Any) -> Region:
-    """Strips of the axes' full height, each around one x. The last ones may have no text yet."""
+def rows(name: str, axes: Axes, texts: list[str], click: Click = None) -> Region:
+    """Returns a region with a row of the axes' full width around each of y = 0, 1, 2 and so on."""
+    return Region(name, axes, axes.get_xlim(), around(len(texts)), texts, click=click)
+
+
+def strips(name: str, axes: Axes, x: Numbers, texts: list[str], click: Click = None) -> Region:
+    """Returns a region of strips of the axes' full height, which lie between the edges `x`."""
+    return Region(name, axes, x, axes.get_ylim(), texts, click=click)
+
+
+def columns(name: str, axes: Axes, x: Numbers, texts: list[str], click: Click = None) -> Region:
+    """Returns a region with a strip around each x. The last ones may have no text yet."""
     scale = axes.xaxis.get_transform()
     middles = np.convolve(scale.transform(np.array(x, float)), [0.5, 0.5])[1:-1]
     edges = [axes.get_xlim()[0], *scale.inverted().transform(middles), axes.get_xlim()[1]]
-    return Region(name, axes, edges[: len(texts) + 1], axes.get_ylim(), texts, **action)
+    return strips(name, axes, edges[: len(texts) + 1], texts, click)

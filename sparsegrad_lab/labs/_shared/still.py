@@ -1,4 +1,4 @@
-"""A lab's picture as plain HTML, for when its kernel is gone or the picture widget cannot load.
+"""A lab's picture is also plain HTML, for when its kernel is gone or its widget cannot load.
 
 A saved notebook keeps a widget's id but not the widget, and JupyterLab then prints an error in
 place of the whole output, picture and all. So a second output holds the picture as HTML, with
@@ -35,14 +35,15 @@ def in_notebook() -> bool:
     return hasattr(get_ipython(), "kernel")
 
 
-def bundle_of(widget: widgets.Widget) -> dict[str, Any]:
+def bundle_of(widget: widgets.Widget) -> dict[str, object]:
+    """Returns the output that makes Jupyter show this widget."""
     view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
     return {"application/vnd.jupyter.widget-view+json": view}
 
 
 @contextmanager
 def meanwhile(widget: widgets.Widget) -> Iterator[None]:
-    """Show the widget in the running cell, for as long as the block takes."""
+    """Shows the widget in the running cell, for as long as the block takes."""
     handle, nothing = DisplayHandle(), {"text/plain": ""}
     handle.display(bundle_of(widget) | nothing, raw=True)
     try:
@@ -62,7 +63,7 @@ class Still:
         self._handle.display(self._bundle(), raw=True)
         self.is_shown = True
 
-    def _update(self, _: Any) -> None:
+    def _update(self, _: object) -> None:
         if self.is_shown and not self._picture.frame["draft"]:
             self._handle.update(self._bundle(), raw=True)
 
@@ -75,11 +76,11 @@ class Still:
 
 
 def with_stand_in(picture: Picture) -> widgets.VBox:
-    """A widget of ipywidgets' own shows the frames, until a browser reports the picture loaded."""
+    """Returns the picture with a plain image, which shows until the picture's script has loaded."""
     widget = widgets.HTML(layout={"margin": "0"})
     widget.add_class("sg-stand-in")
 
-    def update(_: Any) -> None:
+    def update(_: object) -> None:
         if picture.screen:
             widget.value = ""
         else:  # with its size given, the page does not jump while the next frame is decoded
@@ -99,6 +100,7 @@ def with_stand_in(picture: Picture) -> widgets.VBox:
 
 
 def _html(frame: dict[str, Any], width: int, height: int) -> str:
+    """Returns a frame's image and its notes as HTML."""
     return (
         f'<img width="{width}" height="{height}" alt="{html.escape(frame["alt"])}" '
         f'src="data:image/png;base64,{base64.b64encode(frame["png"]).decode()}">{frame["notes"]}'

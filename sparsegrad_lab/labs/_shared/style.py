@@ -1,4 +1,4 @@
-"""One look for every lab, in Okabe and Ito's colour-blind-safe palette, on light or dark paper."""
+"""Every lab has one look, in Okabe and Ito's colour-blind-safe palette, on light or dark paper."""
 
 import html
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 from cycler import cycler
 from matplotlib.colors import Colormap, LinearSegmentedColormap
 
+Look = dict[str, Any]  # keywords for one of matplotlib's artists
 _PALETTE: list[tuple[str, str]] = []
 
 
 def _colour(light: str, dark: str = "") -> str:
-    """Matplotlib looks "C0", "C1", ... up as it draws, so one name serves both themes."""
+    """Returns a name such as "C3". Matplotlib looks it up as it draws, so it serves both themes."""
     _PALETTE.append((light, dark or light))
     return f"C{len(_PALETTE) - 1}"
 
@@ -25,7 +26,7 @@ SKY, PINK, YELLOW = _colour("#56B4E9", "#9AD4F5"), _colour("#CC79A7"), _colour("
 PAPER, PALE = _colour("#FFFFFF", "#111111"), _colour("#F2F2F2", "#252525")
 MUTED = _colour("#707070", "#A0A0A0")  # text that matters less
 ON_BRIGHT = "#222222"  # text on yellow or orange
-TAPE = _colour("#F8E3B8", "#54421A")
+RECORDED = _colour("#F8E3B8", "#54421A")  # a stage whose activations wait for backward
 KEPT_SHADES = _colour("#7DBFEA", "#17527A"), KEPT, _colour("#00243A", "#D8F0FF")
 DROPPED_SHADES = _colour("#E2E2E2", "#363636"), _colour("#666666", "#B0B0B0")
 KEPT_ZERO, DROPPED_ZERO = _colour("#D7ECFA", "#142C3D"), _colour("#FAFAFA", "#161616")
@@ -48,11 +49,15 @@ KIND_COLOURS = {
     "scratch": YELLOW,
 }
 
+DASHED: Look = {"color": DENSE, "linestyle": "--", "linewidth": 1}  # a budget or a baseline
+THIN: Look = {"color": DENSE, "linewidth": 0.8}
+
 _RC = {
     "font.size": 9.5,
     "text.parse_math": False,  # a "$" in a user's layer name stays a "$"
     "text.hinting": "no_hinting",  # quicker, and a draft's text then has its sharp frame's shape
     "axes.titlesize": 10,
+    "axes.titlepad": 22,  # leaves room for a caption
     "axes.titleweight": "bold",
     "axes.titlelocation": "left",
     "axes.spines.top": False,
@@ -66,7 +71,8 @@ _RC = {
 }
 
 
-def rc(dark: bool) -> dict[Any, Any]:
+def rc(dark: bool) -> dict[Any, object]:
+    """Returns matplotlib's settings for the light or the dark theme."""
     inked = "text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"
     return {
         **_RC,
@@ -77,25 +83,26 @@ def rc(dark: bool) -> dict[Any, Any]:
 
 
 def in_hex(colour: str, dark: bool = False) -> str:
+    """Returns one of the colours above as text such as "#0072B2"."""
     return _PALETTE[int(colour[1:])][dark]
 
 
 def shades(*colours: str) -> Colormap:
-    """Make it while drawing, when the theme is known."""
+    """Returns a scale through these colours. Call it while drawing, when the theme is known."""
     return LinearSegmentedColormap.from_list("shades", colours)
 
 
 def verbatim(text: str, style: str, attributes: str = "") -> str:
-    """HTML in which the text stays text: neither its tags nor its dollar signs mean anything."""
+    """Returns HTML that shows the text as it is, so its tags and dollar signs mean nothing."""
     start = f'<pre{attributes} class="mathjax_ignore tex2jax_ignore" style="{style}">'
     return f"{start}{html.escape(text)}</pre>"
 
 
 def code_note(text: str) -> str:
-    """HTML for a few lines of code under a picture."""
+    """Returns HTML for a few lines of code under a picture."""
     return verbatim(text, "white-space: pre-wrap; word-break: normal; font-size: 12px; margin: 0")
 
 
 def shorten(name: str, length: int = 14) -> str:
-    """Keep the end of a long layer name, where it differs from its neighbours."""
+    """Returns the end of a long layer name, where it differs from its neighbours."""
     return name if len(name) <= length else "…" + name[1 - length :]

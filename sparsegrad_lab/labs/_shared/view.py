@@ -1,8 +1,8 @@
-"""Drawing fast enough to follow a slider, for the screen at hand.
+"""A view draws a lab's result, fast enough to follow a slider, for the screen at hand.
 
 Axes, ticks and labels take most of matplotlib's time and seldom change. So a view draws them
 once, in `background`, and keeps the pixels. Each frame restores those pixels, draws what
-`foreground` added, and removes it again; nothing of one frame can reach the next.
+`foreground` added, and removes it again. Nothing of one frame can reach the next.
 
 A view is laid out in pixels of a picture that is WIDE or NARROW, and scaled from there. Its
 smallest text is 9 points, or 12.5 of those pixels, and no scale takes that below 11.
@@ -19,15 +19,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
+from sparsegrad_lab.labs._shared.panel import Box, Key, Panel, handles
 from sparsegrad_lab.labs._shared.regions import Region
 from sparsegrad_lab.labs._shared.style import PAPER, in_hex, rc
 
 Result = TypeVar("Result")
-Box = tuple[float, float, float, float]  # left, top, width and height
 WIDE, NARROW = 900, 560
 LEAST_WIDE, LEAST_NARROW, MOST_NARROW = 800, 495, 680
 # Matplotlib's settings are global, and JupyterLab may run widgets in a thread.
@@ -36,11 +35,12 @@ drawing = threading.RLock()
 
 class Screen(NamedTuple):
     width: int = WIDE  # of the picture, in CSS pixels
-    density: float = 1
+    density: float = 1  # the device's pixels for each CSS pixel
     dark: bool = False
 
     @staticmethod
     def fitting(room: int, density: float, dark: bool) -> "Screen":
+        """Returns the screen of the largest picture for a width of `room` CSS pixels."""
         most = WIDE if room >= LEAST_WIDE else MOST_NARROW
         return Screen(max(min(room, most), LEAST_NARROW), min(density, 3), dark)
 
@@ -49,6 +49,8 @@ STANDARD = Screen()
 
 
 class View(ABC, Generic[Result]):
+    """A subclass writes `background` and `foreground`, and may add `layout`, `regions`, `notes`."""
+
     height = 420
     narrow_height = 0  # if it differs
     about = ""  # what the picture shows, for those who cannot see it
@@ -63,38 +65,49 @@ class View(ABC, Generic[Result]):
         # No pyplot: it would hold on to the figure and show it a second time.
         self.figure = Figure(inches, dpi=pixels / inches[0], facecolor=in_hex(PAPER, self.dark))
         self.canvas = FigureCanvasAgg(self.figure)
-        self._kept: tuple[Hashable, Any] | None = None
+        self._kept: tuple[Hashable, object] | None = None  # a layout and its background's pixels
 
     def layout(self, result: Result) -> Hashable:
-        """Everything that `background` reads from the result. A new value redraws it."""
+        """Returns everything that `background` reads from the result. A new value redraws it."""
         return None
 
     @abstractmethod
     def background(self, result: Result) -> None:
-        """Add the axes, with fixed limits, and whatever else stays put."""
+        """Adds the panels, with fixed limits, and whatever else stays in place."""
 
     @abstractmethod
     def foreground(self, result: Result) -> None:
-        """Add the artists of this frame to the axes."""
+        """Adds the artists of this frame to the panels."""
 
     def regions(self, result: Result) -> Iterable[Region]:
-        """What lies where in the frame that was just rendered."""
+        """Returns what lies where in the frame that was just rendered."""
         return ()
 
     def notes(self, result: Result) -> str:
-        """HTML to stand under the picture."""
+        """Returns the HTML that stands under the picture."""
         return ""
 
-    def axes(self, wide: Box, narrow: Box | None = None, **options: Any) -> Axes:
-        """Axes placed in pixels from the top left corner, in each of the two layouts."""
+    def panel(self, wide: Box, narrow: Box | None = None, **options: Any) -> Panel:
+        """Adds a panel. Its box in each of the two layouts is in pixels from the top left corner."""
         left, top, width, height = narrow if self.narrow and narrow else wide
         box = np.array([left, self.height - top - height, width, height], float)
-        axes = self.figure.add_axes(tuple(box / np.tile([self.width, self.height], 2)), **options)
-        axes.set_autoscale_on(False)
-        return axes
+        panel = Panel(self.figure, tuple(box / np.tile([self.width, self.height], 2)), **options)
+        panel.set_autoscale_on(False)
+        self.figure.add_axes(panel)
+        return panel
+
+    def blank(self, wide: Box, narrow: Box | None = None, **options: Any) -> Panel:
+        """Adds a panel that has no ticks and no frame."""
+        return self.panel(wide, narrow, xticks=[], yticks=[], frame_on=False, **options)
+
+    def key(self, key: Key, **place: Any) -> None:
+        """Adds a legend for the whole picture. By default it is one row at the upper right."""
+        self.figure.legend(
+            handles=handles(key), **{"ncols": len(key), "loc": "upper right"} | place
+        )
 
     def render(self, result: Result) -> bytes:
-        """The result as a PNG."""
+        """Returns the result's frame as a PNG."""
         with self._styled():
             self.prepare(result)
             assert self._kept
@@ -111,42 +124,41 @@ class View(ABC, Generic[Result]):
             return _png(np.asarray(self.canvas.buffer_rgba()))
 
     def prepare(self, result: Result) -> None:
-        """Draw the background, unless it is there already."""
+        """Draws the background, unless it is there already."""
         layout = self.layout(result)
         if self._kept is None or self._kept[0] != layout:
             with self._styled():
-                self._clear(result)
+                self._new_background(result)
                 self.canvas.draw()
                 self._kept = layout, self.canvas.copy_from_bbox(self.figure.bbox)
 
     def export(self, result: Result, format: str) -> bytes:
-        """The result as a whole figure, which stays in `figure`, in one of matplotlib's formats."""
+        """Returns the whole picture in one of matplotlib's formats, and leaves it in `figure`."""
         with self._styled():
-            self._clear(result)
+            self._new_background(result)
             self.foreground(result)
             self.figure.savefig(file := io.BytesIO(), format=format)
         return file.getvalue()
 
-    def _clear(self, result: Result) -> None:
+    def _new_background(self, result: Result) -> None:
         self._kept = None
         self.figure.clear()
         self.background(result)
 
     @contextmanager
     def _styled(self) -> Iterator[None]:
+        """Inside the block, matplotlib has the labs' settings and none of the user's."""
         with drawing, matplotlib.rc_context():
             matplotlib.rcdefaults()
             matplotlib.rcParams.update(rc(self.dark))
             yield
 
 
-def caption(axes: Axes, text: str, **options: Any) -> None:
-    """A line above the axes that may change with every frame, as a title may not."""
-    axes.annotate(text, (0, 1), (0, 5), "axes fraction", "offset points", **options)
-
-
 def _png(rgba: np.ndarray) -> bytes:
-    """Pillow tries filters on every row, which triples the time and gains a plot nothing."""
+    """Returns the pixels as a PNG.
+
+    Pillow tries filters on every row, which triples the time and gains nothing on a plot.
+    """
     height, width, _ = rgba.shape
     rows = np.pad(rgba.reshape(height, -1), ((0, 0), (1, 0)))  # a leading 0 means "no filter"
     header = struct.pack(">IIBBBBB", width, height, 8, 6, 0, 0, 0)  # 8-bit RGBA

@@ -1,21 +1,20 @@
-"""A layout with one row's lookup table, beside measured speed against density."""
+"""The picture shows a layout with one row's lookup table, beside speed against density."""
 
 from collections.abc import Hashable, Iterator
 
 import numpy as np
 from matplotlib.colors import ListedColormap
-from matplotlib.lines import Line2D
-from matplotlib.patches import Rectangle
 
-from sparsegrad_lab.labs._shared.charts import SLOWEST, speed_axes
-from sparsegrad_lab.labs._shared.regions import Region, columns
+from sparsegrad_lab._internal.units import KIB
+from sparsegrad_lab.labs._shared import style
+from sparsegrad_lab.labs._shared.charts import LIMIT_LINE, SLOWEST, speed_axes
+from sparsegrad_lab.labs._shared.regions import Choice, Region, columns
 from sparsegrad_lab.labs._shared.results import break_even
-from sparsegrad_lab.labs._shared.style import DENSE, DROPPED, KEPT, PALE, PINK, STORED, WRONG
-from sparsegrad_lab.labs._shared.view import View, caption
+from sparsegrad_lab.labs._shared.view import View
 from sparsegrad_lab.labs.blocks.experiment import DENSITIES, BlocksResult
 from sparsegrad_lab.labs.blocks.recipe import BATCH_SIZE, RIVALS, WIDTH
 
-COLOURS = dict(zip(RIVALS, (KEPT, PINK, DROPPED), strict=True))
+COLOURS = dict(zip(RIVALS, (style.KEPT, style.PINK, style.DROPPED), strict=True))
 MOST_LINES = 14
 
 
@@ -29,90 +28,69 @@ class BlocksView(View[BlocksResult]):
 
     def background(self, result: BlocksResult) -> None:
         side = WIDTH // result.block_size
-        self.grid = self.axes((62, 52, 256, 256), xlim=(0, side), ylim=(side, 0))
-        self.grid.set(xlabel="input block", ylabel="output block")
-        self.grid.set_title(f"A {WIDTH} × {WIDTH} weight", pad=22)
-        ticks = np.linspace(0, side, 5)
-        self.grid.set(xticks=ticks, yticks=ticks)
-        self.table = self.axes((334, 52, 184, 290), (345, 52, 200, 290), ylim=(MOST_LINES + 1, 0))
-        self.table.set_title("One row's lookup table", pad=22)
-        self.table.set_axis_off()
-        self.plot = self.axes((598, 52, 280, 256), (66, 467, 285, 160), xscale="log", yscale="log")
-        limit, _ = speed_axes(self.plot, "density")
-        self.plot.set(xlabel="density", ylabel="speed against dense")
-        self.plot.set_title("A step of this pattern, timed here", pad=22)
-        lines = [Line2D([], [], color=c, marker="o", label=name) for name, c in COLOURS.items()]
-        self.plot.legend(handles=[*lines, limit], loc=(1.04, 0.3) if self.narrow else (0, -0.5))
+        self.grid = self.panel((62, 52, 256, 256), title=f"A {WIDTH} × {WIDTH} weight")
+        self.grid.set(xlim=(0, side), xticks=np.linspace(0, side, 5), xlabel="input block")
+        self.grid.set(ylim=(side, 0), yticks=np.linspace(0, side, 5), ylabel="output block")
+        self.table = self.blank((334, 52, 184, 290), (345, 52, 200, 290))
+        self.table.set(title="One row's lookup table", ylim=(MOST_LINES + 1, 0))
+        self.plot = self.panel((598, 52, 280, 256), (66, 467, 285, 160), xlabel="density")
+        self.plot.set(title="A step of this pattern, timed here", ylabel="speed against dense")
+        speed_axes(self.plot)
+        key = {name: {"color": colour, "marker": "o"} for name, colour in COLOURS.items()}
+        key["the limit, 1 / density"] = LIMIT_LINE
+        self.plot.key(key, ncols=1, loc=(1.04, 0.3) if self.narrow else (0, -0.5))
 
     def foreground(self, result: BlocksResult) -> None:
         layout, b, row = result.blocks.layout, result.block_size, result.row
         cells = layout.astype(int)
         cells[row] *= 2
-        colours, side = ListedColormap([PALE, KEPT, STORED]), len(layout)
-        self.grid.imshow(
-            cells, colours, vmin=0, vmax=2, extent=(0, side, side, 0), interpolation="none"
-        )
-        self.grid.add_artist(
-            Rectangle((0, row), side, 1, fill=False, edgecolor=STORED, clip_on=False)
-        )
+        colours = ListedColormap([style.PALE, style.KEPT, style.STORED])
+        self.grid.image(cells, colours, vmin=0, vmax=2, interpolation="none")
+        self.grid.outline((0, row, len(layout), 1), style.STORED)
         if result.switched:
-            rows, across = np.transpose(result.switched) + 0.5
-            self.grid.plot(across, rows, "x", color=WRONG, markersize=4)
-        caption(self.grid, f"{len(result.blocks):,} of {layout.size:,} blocks of {b} × {b}")
-        ours, dense = (4 * count / 1024 for count in (len(result.blocks) * b * b, WIDTH**2))
+            y, x = np.transpose(result.switched) + 0.5
+            self.grid.plot(x, y, "x", color=style.WRONG, markersize=4)
+        self.grid.caption(f"{len(result.blocks):,} of {layout.size:,} blocks of {b} × {b}")
+        ours, dense = (4 * count / KIB for count in (len(result.blocks) * b * b, WIDTH**2))
         notes = f"Weights: {ours:,.0f} KiB, against {dense:,.0f} dense.\n"
         notes += f"Reused over time, {result.mixing}."
-        self.grid.text(
-            -0.12, -0.22, notes, va="top", transform=self.grid.transAxes, linespacing=1.6
-        )
+        self.grid.remark(notes, -0.12, -0.22, ha="left", va="top", linespacing=1.6)
 
-        entries = result.entries
-        caption(self.table, f"y[{row * b}:{(row + 1) * b}] is the sum of")
-        lines = [f"W[{block}] @ x[{c * b}:{(c + 1) * b}]" for block, c in entries[:MOST_LINES]]
-        if len(entries) > MOST_LINES:
-            lines[-1] = f"and {len(entries) - MOST_LINES + 1} more"
+        self.table.caption(f"y[{row * b}:{(row + 1) * b}] is the sum of")
+        lines = [f"W[{block}] @ x[{c * b}:{(c + 1) * b}]" for block, c in result.entries]
+        if len(lines) > MOST_LINES:
+            lines[MOST_LINES - 1 :] = [f"and {len(lines) - MOST_LINES + 1} more"]
         text = "\n".join(lines) or "nothing: only\nthe bias is left"
         self.table.text(0, 0.2, text, va="top", family="monospace", size=9, linespacing=1.4)
         self._draw_speeds(result)
 
     def _draw_speeds(self, result: BlocksResult) -> None:
-        axes, densities = self.plot, DENSITIES[: len(result.speeds)]
-        axes.axvline(result.blocks.layout.mean(), color=DENSE, linewidth=0.8)
-        note = f"batch {BATCH_SIZE}"
-        for name, colour in reversed(COLOURS.items()):
-            speeds = [point[name] for point in result.speeds]
-            axes.plot(
-                densities, np.clip(speeds, 1.1 * SLOWEST, None), "o-", color=colour, markersize=4
-            )
-            if name == RIVALS[0] and (even := break_even(densities, speeds)):
-                note += f"; blocks break even at {even:.0%}"
-        caption(axes, note)
+        densities = DENSITIES[: len(result.speeds)]
+        speeds = {name: [point[name] for point in result.speeds] for name in RIVALS}
+        self.plot.axvline(result.blocks.layout.mean(), **style.THIN)
+        for name in reversed(RIVALS):
+            visible = np.clip(speeds[name], 1.1 * SLOWEST, None)
+            self.plot.plot(densities, visible, "o-", color=COLOURS[name], markersize=4)
+        even = break_even(densities, speeds[RIVALS[0]])
+        verdict = f"; blocks break even at {even:.0%}" if even else ""
+        self.plot.caption(f"batch {BATCH_SIZE}{verdict}")
         if not result.speeds:
-            axes.text(
-                0.78, 0.25, "Press Run", ha="center", backgroundcolor=PALE, transform=axes.transAxes
-            )
+            self.plot.remark("Press Run", 0.78, 0.25, backgroundcolor=style.PALE)
 
     def regions(self, result: BlocksResult) -> Iterator[Region]:
-        layout, b = result.blocks.layout, result.block_size
-        side = len(layout)
+        layout, b, side = result.blocks.layout, result.block_size, len(result.blocks.layout)
+
+        def switch(place: int) -> Choice:
+            return {"row": place // side, "column": place % side}
+
         slices = [f"{i * b}:{(i + 1) * b}" for i in range(side)]
-        fields = (
-            (np.arange(side), slices),
-            (np.arange(side)[:, None], slices),
-            (layout, ("missing. Click to add it", "present. Click to remove it")),
-        )
-        yield Region(
-            "blocks",
-            self.grid,
-            range(side + 1),
-            range(side + 1),
-            "x[{0}] to y[{1}]\nThis block is {2}",
-            fields,
-            click=lambda i: {"row": i // side, "column": i % side},
-        )
+        state = layout, ("missing. Click to add it", "present. Click to remove it")
+        fields = (np.arange(side), slices), (np.arange(side)[:, None], slices), state
+        edges, text = range(side + 1), "x[{0}] to y[{1}]\nThis block is {2}"
+        yield Region("blocks", self.grid, edges, edges, text, fields, click=switch)
         texts = [
             f"at {density:.0%}, against dense"
-            + "".join(f"\n{k}\t{x:.2f}×" for k, x in speeds.items())
+            + "".join(f"\n{name}\t{speed:.2f}×" for name, speed in speeds.items())
             for density, speeds in zip(DENSITIES, result.speeds, strict=False)
         ]
         yield columns("speeds", self.plot, DENSITIES, texts)

@@ -1,47 +1,45 @@
-"""A gradient and its mask, the share rule, the cut, and what each layer pays."""
+"""The picture shows a gradient and its mask, the share rule, the cut, and what each layer pays.
+
+`map.py` draws the gradient, which is the top panel.
+"""
 
 from collections.abc import Hashable, Iterator
 from functools import partial
 
 import numpy as np
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch, Rectangle, StepPatch
-from matplotlib.ticker import PercentFormatter
+from matplotlib.patches import StepPatch
 
+from sparsegrad_lab.labs._shared import style
 from sparsegrad_lab.labs._shared.regions import Choice, Region, around
-from sparsegrad_lab.labs._shared.style import (
-    DENSE,
-    DROPPED,
-    KEPT,
-    PAPER,
-    PINK,
-    SKY,
-    STORED,
-    WRONG,
-    code_note,
-    shades,
-)
-from sparsegrad_lab.labs._shared.view import View, caption
+from sparsegrad_lab.labs._shared.view import View
 from sparsegrad_lab.labs.masks.map import GradientMap, brief, window
 from sparsegrad_lab.labs.masks.result import LayerResult, MaskResult
 
-LAYER_STYLES = ((KEPT, "o"), (STORED, "s"), (PINK, "^"), (SKY, "D"), (WRONG, "v"))
+COLOURS = style.KEPT, style.STORED, style.PINK, style.SKY, style.WRONG  # one for each layer
+MARKERS = "os^Dv"
+BARS = {"work": style.KEPT, "cosine": style.DENSE}
 MOST_DOTS, MOST_STAIRS, MOST_IDS = 256, 220, 8
-ENDS = "S_min", "S_max"
 
 
 def _layers(result: MaskResult) -> tuple[LayerResult, ...]:
-    return result.near(len(LAYER_STYLES))
+    """Returns the layers that the picture has room for."""
+    return result.near(len(COLOURS))
 
 
 def _draggable(result: MaskResult) -> LayerResult | None:
-    """The chosen layer's line has the handles, unless S_min and S_max do not move it."""
+    """Returns the layer whose line has handles: the chosen one, if S_min and S_max move it."""
     layers, line = (result.chosen, *reversed(_layers(result))), result.settings.line
     return next((x for x in layers if line and not x.dense and line.zeta**x.depth), None)
 
 
+def _dragged_end(name: str, damping: float, x: float, y: float) -> Choice:
+    """Returns the value of S_min or S_max that puts its end of a line at the height y."""
+    return {name: max(0.0, round(y / damping, 2))}
+
+
 def _stairs(result: MaskResult) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Some ranks of the chosen sample's entries, their magnitudes, and whether they are kept."""
+    """Returns some ranks among the sample's entries, their magnitudes, and which are kept."""
     magnitudes, mask = result.gradient[result.row].ravel(), result.mask[result.row].ravel()
     ranks = np.unique(np.linspace(0, len(mask) - 1, MOST_STAIRS).astype(int))
     entries = np.argsort(-magnitudes, kind="stable")[ranks]
@@ -59,148 +57,120 @@ class MaskView(View[MaskResult]):
         return layers, result.settings.layer, result.gradient.shape, corner
 
     def background(self, result: MaskResult) -> None:
-        bare = {"xticks": [], "yticks": [], "frame_on": False}
-        self.image = self.axes((15, 60, 120, 120), (20, 515, 100, 100), **bare)
+        self.input = self.blank((15, 60, 120, 120), (20, 515, 100, 100))
         self.map = GradientMap(self, result)
 
-        percent = {"ylim": (0, 1.04), "xlim": (-0.02, 1.02)}
-        self.rule = self.axes((72, 345, 220, 165), (68, 285, 205, 130), **percent)
-        self.rule.set_title("Share kept of each sample", pad=22)
-        self.rule.set(xlabel="error, Y / Y_max", ylabel="K / N")
-        self.rule.yaxis.set_major_formatter(PercentFormatter(1))
-        self.cut = self.axes((360, 345, 220, 165), (215, 515, 325, 88), **percent)
-        self.cut.set_title("The sample's cut", pad=22)
-        self.cut.set(xlabel="entries, largest first", ylabel="|g| / largest")
-        self.cut.xaxis.set_major_formatter(PercentFormatter(1))
+        limits = {"xlim": (-0.02, 1.02), "ylim": (0, 1.04)}
+        self.rule = self.panel((72, 345, 220, 165), (68, 285, 205, 130), **limits)
+        self.rule.set(title="Share kept of each sample", xlabel="error, Y / Y_max", ylabel="K / N")
+        self.rule.in_percent("y")
+        self.cut = self.panel((360, 345, 220, 165), (215, 515, 325, 88), title="The sample's cut")
+        self.cut.set(xlabel="entries, largest first", ylabel="|g| / largest", **limits)
+        self.cut.in_percent("x")
 
-        layers = _layers(result)
-        self.bars = self.axes((690, 345, 195, 165), (365, 285, 185, 130), xlim=(0, 1.27))
-        self.bars.set_title("Cost and agreement", pad=22)
-        self.bars.set(
-            xticks=[0, 0.5, 1], xlabel="1 = the dense pass", ylim=(len(layers) - 0.5, -0.5)
-        )
-        names = [brief(layer.name, 8 if self.narrow else 11) for layer in layers]
-        self.bars.set_yticks(range(len(layers)), names)
-        self.bars.get_yticklabels()[layers.index(result.chosen)].set_fontweight("bold")
-        handles = [Patch(color=KEPT, label="work"), Patch(color=DENSE, label="cosine")]
-        self.bars.legend(handles=handles, ncols=2, loc=(-0.03, 1.01))
-        self._key(layers)
+        names = [layer.name for layer in _layers(result)]
+        self.bars = self.panel((690, 345, 195, 165), (365, 285, 185, 130), xlim=(0, 1.27))
+        self.bars.set(title="Cost and agreement", xticks=[0, 0.5, 1], xlabel="1 = the dense pass")
+        self.bars.label_rows([brief(name, 8 if self.narrow else 11) for name in names])
+        self.bars.get_yticklabels()[names.index(result.chosen.name)].set_fontweight("bold")
+        self.bars.key(BARS, loc=(-0.03, 1.01))
+        self._name_lines(names)
 
-    def _key(self, layers: tuple[LayerResult, ...]) -> None:
-        """Says which line is whose: in a legend, or beside the bars if names are too long."""
-        names = [layer.name for layer in layers]
-        if max(map(len, names)) <= 18 // len(layers) + 1:
-            lines = [
-                self.rule.plot([], [], color=colour, marker=marker, markersize=4)[0]
-                for colour, marker in LAYER_STYLES[: len(layers)]
-            ]
-            self.rule.legend(
-                lines, names, ncols=5, loc=(-0.03, 1.01), handletextpad=0.3, columnspacing=0.6
-            )
+    def _name_lines(self, names: list[str]) -> None:
+        """Says which line is whose: in a legend, or beside the bars if the names are too long."""
+        if max(map(len, names)) <= 18 // len(names) + 1:
+            key = {
+                name: {"color": COLOURS[i], "marker": MARKERS[i], "markersize": 4}
+                for i, name in enumerate(names)
+            }
+            self.rule.key(key, loc=(-0.03, 1.01), handletextpad=0.3, columnspacing=0.6)
             return
-        caption(self.rule, "Marked as at the bars")
+        self.rule.caption("Marked as at the bars")
         self.bars.tick_params("y", length=0, pad=11)
-        place = self.bars.get_yaxis_transform()
-        for row, (colour, marker) in enumerate(LAYER_STYLES[: len(layers)]):
-            self.bars.plot(
-                -0.04, row, marker, color=colour, markersize=5, transform=place, clip_on=False
-            )
+        beside = self.bars.get_yaxis_transform()
+        for row in range(len(names)):
+            self.bars.mark(-0.04, row, MARKERS[row], 5, color=COLOURS[row], transform=beside)
 
     def foreground(self, result: MaskResult) -> None:
         self._draw_input(result)
         self.map.draw(result)
         self._draw_cut(result)
-        for index, layer in enumerate(_layers(result)):
-            colour, marker = LAYER_STYLES[index]
+        for i, layer in enumerate(_layers(result)):
             if layer.line:
-                self.rule.add_artist(Line2D((0, 1), layer.line, color=colour, linewidth=1.2))
+                self.rule.add_artist(Line2D((0, 1), layer.line, color=COLOURS[i], linewidth=1.2))
             dots = layer.error[:MOST_DOTS], layer.K[:MOST_DOTS] / layer.N
-            self.rule.add_artist(Line2D(*dots, ls="", color=colour, marker=marker, markersize=3.5))
-            for offset, value, text, fill in (
-                (-0.42, layer.work, f"{layer.work:.{int(layer.work < 0.01)}%}", KEPT),
-                (0.04, layer.cosine, f"{layer.cosine:z.2f}", DENSE),
-            ):
-                length = value if value > 0 else 0
-                self.bars.add_artist(
-                    Rectangle((0, index + offset), length, 0.38, color=fill, linewidth=0)
-                )
-                self.bars.text(length + 0.03, index + offset + 0.21, text, va="center", size=9)
+            self.rule.mark(*dots, MARKERS[i], 3.5, color=COLOURS[i], clip_on=True)
+            work = f"{layer.work:.{int(layer.work < 0.01)}%}"
+            self._draw_bar(i - 0.42, layer.work, work, BARS["work"])
+            self._draw_bar(i + 0.04, layer.cosine, f"{layer.cosine:z.2f}", BARS["cosine"])
         chosen = result.chosen
         point = chosen.error[result.row], chosen.K[result.row] / chosen.N
-        self.rule.plot(*point, "o", color=DENSE, markerfacecolor="none", markersize=11)
+        self.rule.mark(*point, "o", 11, markerfacecolor="none", clip_on=True)
         if handled := _draggable(result):
-            look = {"color": DENSE, "markerfacecolor": PAPER, "markeredgewidth": 1.6}
-            self.rule.plot((0, 1), handled.line, "s", markersize=7, clip_on=False, **look)  # type: ignore[arg-type]
+            look = {"markerfacecolor": style.PAPER, "markeredgewidth": 1.6}
+            self.rule.mark((0, 1), handled.line, "s", 7, **look)
+
+    def _draw_bar(self, top: float, value: float, text: str, colour: str) -> None:
+        length = value if value > 0 else 0  # a cosine may be negative, or NaN
+        self.bars.box((0, top, length, 0.38), colour)
+        self.bars.text(length + 0.03, top + 0.21, text, va="center", size=9)
 
     def _draw_input(self, result: MaskResult) -> None:
         image = result.image
-        caption(self.image, f"Sample {result.settings.sample}")
+        self.input.caption(f"Sample {result.settings.sample}")
         if image.ndim == 1 and image.dtype.kind == "i":  # token ids, which make no picture
             ids = [*map(str, image[:MOST_IDS]), "…" * (len(image) > MOST_IDS)]
             lines = [" ".join(ids[i : i + 2]) for i in range(0, len(ids), 2)]
-            self.image.text(
-                0, 0.97, "\n".join(["ids:", *lines]), va="top", transform=self.image.transAxes
-            )
-            return
-        image = (
-            image.reshape(-1, *image.shape[-2:]).mean(0) if image.ndim > 1 else np.atleast_2d(image)
-        )
-        self.image.imshow(
-            image, shades(PAPER, DENSE), extent=(0, 1, 0, 1), aspect="auto", interpolation="nearest"
-        )
+            self.input.text(0, 0.97, "\n".join(["ids:", *lines]), va="top")
+        else:
+            flat = image.reshape(-1, *image.shape[-2:]).mean(0) if image.ndim > 1 else image
+            self.input.image(np.atleast_2d(flat), style.shades(style.PAPER, style.DENSE))
 
     def _draw_cut(self, result: MaskResult) -> None:
         magnitudes, mask = result.gradient[result.row].ravel(), result.mask[result.row].ravel()
         N, K = len(magnitudes), int(mask.sum())
         ranks, heights, kept = _stairs(result)
         edges, heights = np.append(ranks, N) / N, heights / (magnitudes.max() or 1)
-        for values, colour in ((heights, DROPPED), (heights * kept, KEPT)):
+        for values, colour in ((heights, style.DROPPED), (heights * kept, style.KEPT)):
             self.cut.add_artist(StepPatch(values, edges, color=colour, linewidth=0))
         if result.settings.policy.pick == "top":  # the other picks make no clean cut
-            self.cut.axvline(K / N, color=DENSE, linewidth=1, linestyle="--")
+            self.cut.axvline(K / N, **style.DASHED)
         held = magnitudes[mask].sum() / (magnitudes.sum() or 1)
-        caption(self.cut, f"{K:,} of {N:,} hold {held:.0%} of Y")
+        self.cut.caption(f"{K:,} of {N:,} hold {held:.0%} of Y")
         zeros = f"{(magnitudes == 0).mean():.0%} are 0"
-        self.cut.text(0.97, 0.8, zeros, ha="right", backgroundcolor=PAPER)
+        self.cut.text(0.97, 0.8, zeros, ha="right", backgroundcolor=style.PAPER)
 
     def notes(self, result: MaskResult) -> str:
-        return code_note(result.formula)
+        return style.code_note(result.formula)
 
     def regions(self, result: MaskResult) -> Iterator[Region]:
-        yield from self.map.regions(result)
+        yield self.map.region(result)
         if (handled := _draggable(result)) and (policy := result.settings.line):
-            for x, name in enumerate(ENDS):
+            for x, name in enumerate(("S_min", "S_max")):
                 text = f"{name} = {getattr(policy, name):g}\nDrag up or down"
-                drag = partial(_end, name, policy.zeta**handled.depth)
+                drag = partial(_dragged_end, name, policy.zeta**handled.depth)
                 yield Region(name, self.rule, [x], [handled.line[x]], text, dots=True, drag=drag)
 
         layers = _layers(result)
-        rows = [(layer, row) for layer in layers for row in range(min(len(layer.K), MOST_DOTS))]
-        choices = [{"layer": x.name, "sample": int(x.sample[i])} for x, i in rows]
+        dots = [(layer, row) for layer in layers for row in range(min(len(layer.K), MOST_DOTS))]
+        choices = [{"layer": layer.name, "sample": int(layer.sample[row])} for layer, row in dots]
         texts = [
             f"{layer.whose(row)} at {layer.name}\nY / Y_max = {layer.error[row]:.2f}\n"
             f"keeps {layer.K[row]:,} of {layer.N:,}"
-            for layer, row in rows
+            for layer, row in dots
         ]
-        errors, shares = zip(*((x.error[i], x.K[i] / x.N) for x, i in rows), strict=True)
-        yield Region(
-            "samples", self.rule, errors, shares, texts, dots=True, click=choices.__getitem__
-        )
+        xs, ys = np.transpose([(layer.error[row], layer.K[row] / layer.N) for layer, row in dots])
+        yield Region("samples", self.rule, xs, ys, texts, dots=True, click=choices.__getitem__)
 
         texts = [
             f"{layer.name}, at depth {layer.depth}\n{layer.work:.1%} of the dense work\n"
             f"cosine {layer.cosine:.3f} to the dense weight gradient"
             for layer in layers
         ]
-        edges = (-0.35, 1.27), around(len(layers))
+        edges = (-0.35, 1.27), around(len(layers))  # the names can be clicked too
         yield Region("layers", self.bars, *edges, texts, click=lambda i: {"layer": layers[i].name})
 
         (ranks, heights, kept), N = _stairs(result), result.chosen.N
+        text = "rank {0}\n|g| = {1}, {2}"
         fields = ranks + 1, heights, (kept, ("dropped", "kept"))
-        yield Region(
-            "cut", self.cut, np.append(ranks, N) / N, (0, 1), "rank {0}\n|g| = {1}, {2}", fields
-        )
-
-
-def _end(name: str, damping: float, x: float, y: float) -> Choice:
-    return {name: max(0.0, round(y / damping, 2))}
+        yield Region("cut", self.cut, np.append(ranks, N) / N, (0, 1), text, fields)

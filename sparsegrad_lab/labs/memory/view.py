@@ -1,42 +1,25 @@
-"""A step's memory stacked by kind over time, and what one moment is made of."""
+"""The picture shows a step's memory over time, stacked by kind, and the parts of one moment."""
 
 from collections.abc import Hashable, Iterator
 
 import numpy as np
-from matplotlib.axes import Axes
+from matplotlib.markers import CARETDOWN
 
 from sparsegrad_lab._internal.units import bytes_unit
-from sparsegrad_lab.labs._shared.regions import Region
-from sparsegrad_lab.labs._shared.style import DENSE, KIND_COLOURS, PALE, PAPER, shorten
-from sparsegrad_lab.labs._shared.view import View, caption
+from sparsegrad_lab.labs._shared import style
+from sparsegrad_lab.labs._shared.regions import Region, strips
+from sparsegrad_lab.labs._shared.view import View
 from sparsegrad_lab.labs.memory.experiment import PHASES, MemoryResult, Timeline
 from sparsegrad_lab.meters.memory import KINDS
 
+COLOURS = [style.KIND_COLOURS[kind] for kind in KINDS]
 PHASE_EDGES = (0, 0.33, 0.82, 1)  # each phase keeps its part of the axis, whatever the model
 MOST_MOMENTS, TIP_ROWS, TABLE_ROWS = 520, 5, 8
 
 
-def position(timeline: Timeline) -> np.ndarray:
+def _positions(timeline: Timeline) -> np.ndarray:
+    """Returns where each allocation and each release lies on the time axis."""
     return np.interp(timeline.progress, range(len(PHASE_EDGES)), PHASE_EDGES)
-
-
-def phase_axes(axes: Axes, top_bytes: float) -> int:
-    """Lay out a timeline's axes, and return the bytes in one unit of its height."""
-    name, unit = bytes_unit(top_bytes)
-    axes.set(xlim=(0, 1), ylim=(0, 1.17 * top_bytes / unit), ylabel=f"memory in use ({name})")
-    axes.set_xticks(np.convolve(PHASE_EDGES, [0.5, 0.5], "valid"), PHASES)
-    axes.tick_params("x", length=0, labelsize=10)
-    axes.set_xlabel("allocations and releases, in order")
-    axes.axvspan(*PHASE_EDGES[1:3], color=PALE, linewidth=0)
-    return unit
-
-
-def draw_stack(axes: Axes, timeline: Timeline, unit: int) -> None:
-    x = np.append(position(timeline), 1)
-    heights = np.pad(timeline.by_kind / unit, ((0, 0), (0, 1)), "edge")
-    axes.stackplot(
-        x, heights, colors=[KIND_COLOURS[kind] for kind in KINDS], step="post", linewidth=0
-    )
 
 
 class MemoryView(View[MemoryResult]):
@@ -48,73 +31,66 @@ class MemoryView(View[MemoryResult]):
         return result.axis_bytes
 
     def background(self, result: MemoryResult) -> None:
-        left = 67 if result.axis_bytes > 850 * bytes_unit(result.axis_bytes)[1] else 58  # 4 digits
-        self.timeline = self.axes((left + 7, 50, 578 - left, 295), (left, 50, 548 - left, 210))
-        self.timeline.set_title("One training step", pad=22)
-        self.unit = phase_axes(self.timeline, result.axis_bytes)
-        self.unit_name = bytes_unit(result.axis_bytes)[0]
-        limits = {
-            "xlim": (0, 1.25 * result.axis_bytes / self.unit),
-            "ylim": (-0.6, len(KINDS) - 0.4),
-        }
-        self.parts = self.axes(
-            (735, 50, 150, 295), (150, 335, 390, 108), xlabel=self.unit_name, **limits
-        )
+        self.unit_name, self.unit = bytes_unit(result.axis_bytes)
+        top = result.axis_bytes / self.unit
+        left = 67 if top > 850 else 58  # ticks of four digits need more room
+        self.time = self.panel((left + 7, 50, 578 - left, 295), (left, 50, 548 - left, 210))
+        self.time.set(title="One training step", xlabel="allocations and releases, in order")
+        self.time.set(ylim=(0, 1.17 * top), ylabel=f"memory in use ({self.unit_name})")
+        self.time.label_spans(PHASE_EDGES, PHASES)
+        self.time.tick_params("x", labelsize=10)
+        self.time.axvspan(*PHASE_EDGES[1:3], color=style.PALE, linewidth=0)
+
+        self.parts = self.panel((735, 50, 150, 295), (150, 335, 390, 108), xlabel=self.unit_name)
+        self.parts.set(xlim=(0, 1.25 * top), ylim=(-0.6, len(KINDS) - 0.4))
         self.parts.set_yticks(range(len(KINDS)), KINDS)
         self.parts.tick_params("y", length=0, pad=18)
-        for row, kind in enumerate(KINDS):  # the bars' labels double as the legend
-            place = self.parts.get_yaxis_transform()
-            self.parts.plot(
-                -0.03 if self.narrow else -0.08,
-                row,
-                "s",
-                color=KIND_COLOURS[kind],
-                markersize=9,
-                transform=place,
-                clip_on=False,
-            )
+        x, beside = -0.03 if self.narrow else -0.08, self.parts.get_yaxis_transform()
+        for row, colour in enumerate(COLOURS):  # the bars' labels are the legend too
+            self.parts.mark(x, row, "s", 9, color=colour, transform=beside)
 
     def foreground(self, result: MemoryResult) -> None:
-        timeline, axes = result.timeline, self.timeline
-        draw_stack(axes, timeline, self.unit)
-        note = f"{timeline.saved_bytes / self.unit:.1f} {self.unit_name} saved for backward"
+        timeline, plain, panel = result.timeline, result.plain, self.time
+        positions, totals = _positions(timeline), timeline.total / self.unit
+        panel.stack(np.append(positions, 1), timeline.by_kind / self.unit, COLOURS)
+        saved = f"{self._size(timeline.saved_bytes)} saved"
         if result.settings.segments > 1:
-            plain = result.plain
-            axes.step(
-                position(plain), plain.total / self.unit, where="post", color=DENSE, linewidth=0.8
-            )
-            note = note.removesuffix(" for backward")
-            note += f", for {result.extra_flops:.0%} more FLOPs. Line: no checkpoints"
-        caption(axes, note)
-        if result.can_zoom and result.plain.total.max() < 0.1 * result.axis_bytes:
-            axes.text(0.5, 0.5, 'Small: tick "zoom to fit"', ha="center", transform=axes.transAxes)
+            panel.step(_positions(plain), plain.total / self.unit, where="post", **style.THIN)
+            panel.caption(f"{saved}, for {result.extra_flops:.0%} more FLOPs. Line: no checkpoints")
+        else:
+            panel.caption(f"{saved} for backward")
+        if result.can_zoom and plain.total.max() < 0.1 * result.axis_bytes:
+            panel.remark('Small: tick "zoom to fit"')
 
-        x, peak = position(timeline)[timeline.peak], timeline.total[timeline.peak] / self.unit
-        where = f" in {shorten(timeline.peak_layer, 20)}" if timeline.peak_layer else ""
-        axes.plot(x, peak, marker=7, color=DENSE, markersize=8, clip_on=False)
-        axes.annotate(
+        x, peak = positions[timeline.peak], totals[timeline.peak]
+        where = f" in {style.shorten(timeline.peak_layer, 20)}" if timeline.peak_layer else ""
+        panel.mark(x, peak, CARETDOWN, 8)
+        panel.annotate(
             f"peak {peak:.1f} {self.unit_name}{where}",
             (x, peak),
             (0, 12),
             textcoords="offset points",
             ha="right" if x > 0.78 else "left" if x < 0.2 else "center",
             weight="bold",
-            bbox={"facecolor": PAPER, "edgecolor": "none", "alpha": 0.85, "pad": 1.5},
+            bbox={"facecolor": style.PAPER, "edgecolor": "none", "alpha": 0.85, "pad": 1.5},
         )
 
-        pin = position(timeline)[result.pinned], timeline.total[result.pinned] / self.unit
-        axes.plot([pin[0]] * 2, [0, pin[1]], color=DENSE, linewidth=1.5, clip_on=False)
-        axes.plot(pin[0], 0, "o", color=DENSE, markersize=5, clip_on=False)
+        x, height = positions[result.pinned], totals[result.pinned]
+        panel.plot([x, x], [0, height], color=style.DENSE, linewidth=1.5, clip_on=False)
+        panel.mark(x, 0, "o", 5)
         at_peak = result.pinned == timeline.peak
-        caption(self.parts, "At the peak" if at_peak else "At the pin", weight="bold", size=10)
-        sizes = timeline.by_kind[:, result.pinned] / self.unit
-        self.parts.barh(range(len(KINDS)), sizes, 0.7, color=[KIND_COLOURS[kind] for kind in KINDS])
-        for row, size in enumerate(sizes):
+        self.parts.caption("At the peak" if at_peak else "At the pin", weight="bold", size=10)
+        for row, size in enumerate(timeline.by_kind[:, result.pinned] / self.unit):
+            self.parts.box((0, row - 0.35, size, 0.7), COLOURS[row])
             self.parts.text(size, row, f" {size:.1f}", va="center")
+
+    def _size(self, size_bytes: int) -> str:
+        """Returns a size in the unit of the axes."""
+        return f"{size_bytes / self.unit:.1f} {self.unit_name}"
 
     def _heading(self, timeline: Timeline, moment: int) -> str:
         event = timeline.memory.timeline[moment]
-        return f"{event.live_bytes / self.unit:.1f} {self.unit_name} in use, during {event.phase}"
+        return f"{self._size(event.live_bytes)} in use, during {event.phase}"
 
     def notes(self, result: MemoryResult) -> str:
         live = result.timeline.memory.live(result.pinned)
@@ -124,7 +100,7 @@ class MemoryView(View[MemoryResult]):
 
     def regions(self, result: MemoryResult) -> Iterator[Region]:
         timeline = result.timeline
-        x = position(timeline)[timeline.moments]
+        x = _positions(timeline)[timeline.moments]
         # Where several moments share a pixel, the fullest stands for them.
         fullest = np.argsort(-timeline.total[timeline.moments], kind="stable")
         shown = fullest[np.unique((x[fullest] * MOST_MOMENTS).astype(int), return_index=True)[1]]
@@ -136,8 +112,6 @@ class MemoryView(View[MemoryResult]):
                 for *looks, kind, layer, op, waiting in (live.COLUMNS, *live.rows())
             )
             texts.append("\n".join([self._heading(timeline, moment), *rows]))
-        edges = np.append(x[shown] - 0.5 / MOST_MOMENTS, 1), self.timeline.get_ylim()
+        edges = np.append(x[shown] - 0.5 / MOST_MOMENTS, 1)
         offsets = timeline.offsets[shown].tolist()
-        yield Region(
-            "moments", self.timeline, *edges, texts, click=lambda i: {"moment": offsets[i]}
-        )
+        yield strips("moments", self.time, edges, texts, lambda i: {"moment": offsets[i]})

@@ -1,20 +1,19 @@
-"""A row for each technique: its memory, its time, its gradient, and a line on why."""
+"""The picture has a row for each technique: its memory, its time, its gradient, and why."""
 
 import textwrap
 from collections.abc import Iterator
 
 import numpy as np
-from matplotlib.patches import Rectangle
 
 from sparsegrad_lab._internal.units import bytes_unit
+from sparsegrad_lab.labs._shared import style
 from sparsegrad_lab.labs._shared.regions import Region
-from sparsegrad_lab.labs._shared.style import DENSE, DROPPED, KEPT, MUTED, PALE, WRONG
 from sparsegrad_lab.labs._shared.view import View
 from sparsegrad_lab.labs.model.experiment import Cost, SurveyResult
 from sparsegrad_lab.labs.model.reasons import WORTH_IT
 
-ROWS, TOP, BAR = 10, 52, 15  # the last two in pixels
-# The title, where the column starts, how long a bar of 1 is, and the longest bar.
+ROWS, TOP, BAR = 10, 52, 15  # the last two are in pixels
+# A column has a title, a left edge, the length of a bar of 1, and the largest value that it draws.
 WIDE_COLUMNS = (
     ("Peak memory", 172, 110, 1.3),
     ("Time of a step", 455, 55, 2.6),
@@ -24,7 +23,10 @@ NARROW_COLUMNS = (("Peak memory", 165, 60, 1.3), ("Time", 300, 30, 2.4), ("Cosin
 
 
 def _colour(ratio: float) -> str:
-    return KEPT if ratio <= WORTH_IT else DROPPED if ratio <= 1 / WORTH_IT else WRONG
+    """Returns the colour of a cost that is clearly below the plain one, near it, or above it."""
+    if ratio <= WORTH_IT:
+        return style.KEPT
+    return style.DROPPED if ratio <= 1 / WORTH_IT else style.WRONG
 
 
 def _size(cost: Cost) -> str:
@@ -38,11 +40,10 @@ class SurveyView(View[SurveyResult]):
     hint = "Point at a row for its figures, and click it for its code."
 
     def background(self, result: SurveyResult) -> None:
-        self.page = self.axes((0, 0, self.width, self.height))
-        self.page.set(xlim=(0, self.width), ylim=(self.height, 0))
-        self.page.set_axis_off()
+        width, height = self.width, self.height
+        self.page = self.blank((0, 0, width, height), xlim=(0, width), ylim=(height, 0))
         self.columns = NARROW_COLUMNS if self.narrow else WIDE_COLUMNS
-        self.tops = np.linspace(TOP, self.height - 8, ROWS + 1)
+        self.tops = np.linspace(TOP, height - 8, ROWS + 1)
         for title, left, *_ in self.columns:
             self.page.text(left, TOP - 8, title, weight="bold")
 
@@ -51,36 +52,34 @@ class SurveyView(View[SurveyResult]):
         letters, lines = (76, 3) if self.narrow else (126, 2)
         page.text(12, 20, result.title, weight="bold", size=10.5)
         for top, (name, row) in zip(self.tops, result.rows.items(), strict=False):
-            ink = DENSE if row.recipe else MUTED
-            page.plot([6, self.width - 6], [top, top], color=DROPPED, linewidth=0.5)
+            ink = style.DENSE if row.recipe else style.MUTED
+            page.plot([6, self.width - 6], [top, top], color=style.DROPPED, linewidth=0.5)
             if name == result.chosen:
-                page.add_artist(Rectangle((6, top), self.width - 12, height, color=PALE, zorder=0))
-                page.add_artist(Rectangle((6, top), 2, height, color=DENSE))
+                page.box((6, top, self.width - 12, height), style.PALE, edgecolor=style.PALE)
+                page.box((6, top, 2, height), style.DENSE, edgecolor=style.DENSE)
             page.text(14, top + 18, name, weight="bold", color=ink)
             note = textwrap.fill(row.note, letters, max_lines=lines, placeholder=" …")
             page.text(14, top + 27, note, va="top", color=ink, size=9, linespacing=1.25)
             if row.cost:
                 self._draw_bars(top + 6, row.cost, is_plain=name == "plain")
             elif row.recipe:
-                page.text(self.columns[0][1], top + 18, "Press Run", color=MUTED)
+                page.text(self.columns[0][1], top + 18, "Press Run", color=style.MUTED)
 
     def _draw_bars(self, top: int, cost: Cost, is_plain: bool) -> None:
-        memory = f"{cost.memory:.2f}×"
-        memory = (
-            (_size(cost) if is_plain else memory) if self.narrow else f"{memory}, {_size(cost)}"
+        memory = f"{cost.memory:.2f}×, {_size(cost)}"
+        if self.narrow:
+            memory = _size(cost) if is_plain else f"{cost.memory:.2f}×"
+        time = f"{1e3 * cost.seconds:,.1f} ms" if is_plain else f"{cost.time:.2f}×"
+        cosine = "the same" if cost.exact else f"{cost.cosine:.3f}"
+        bars = (
+            (cost.memory, memory, _colour(cost.memory)),
+            (cost.time, time, _colour(cost.time)),
+            (cost.cosine, cosine, style.DROPPED if cost.exact else style.WRONG),
         )
-        cells = (
-            (cost.memory, memory),
-            (cost.time, f"{1e3 * cost.seconds:,.1f} ms" if is_plain else f"{cost.time:.2f}×"),
-            (cost.cosine, "the same" if cost.exact else f"{cost.cosine:.3f}"),
-        )
-        colours = _colour(cost.memory), _colour(cost.time), DROPPED if cost.exact else WRONG
-        for (_, left, one, most), (value, text), fill in zip(
-            self.columns, cells, colours, strict=True
-        ):
+        for (_, left, one, most), (value, text, fill) in zip(self.columns, bars, strict=True):
             length = one * min(max(0, value), most)
-            self.page.add_artist(Rectangle((left, top), length, BAR, color=fill, linewidth=0))
-            self.page.plot([left + one] * 2, [top - 1, top + BAR + 1], color=DENSE, linewidth=0.8)
+            self.page.box((left, top, length, BAR), fill)
+            self.page.plot([left + one] * 2, [top - 1, top + BAR + 1], **style.THIN)
             self.page.text(left + max(length, one) + 5, top + 12, text, size=9)
 
     def regions(self, result: SurveyResult) -> Iterator[Region]:

@@ -1,60 +1,51 @@
-"""Each method's time and memory against the batch size."""
+"""The picture shows each method's time and memory against the batch size."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from matplotlib.ticker import NullLocator
-
+from sparsegrad_lab._internal.units import MIB
+from sparsegrad_lab.labs._shared import style
 from sparsegrad_lab.labs._shared.regions import Region, columns
-from sparsegrad_lab.labs._shared.style import DENSE, PINK, RECOMPUTED, STORED, WRONG
-from sparsegrad_lab.labs._shared.view import View, caption
+from sparsegrad_lab.labs._shared.view import View
 from sparsegrad_lab.labs.per_sample_cost.experiment import BATCH_SIZES, CostResult
 from sparsegrad_lab.labs.per_sample_cost.recipe import METHODS
+
+COLOURS = style.DENSE, style.WRONG, style.PINK, style.STORED, style.RECOMPUTED
+LOOKS: dict[str, style.Look] = {
+    method: {"color": colour, "marker": marker}
+    for method, colour, marker in zip(METHODS, COLOURS, "ovs^D", strict=True)
+}
 
 
 class CostView(View[CostResult]):
     height = 370
     about = "The time and the memory of five ways to gradients, against the batch size."
     hint = "Point at a batch size for every method's figures."
-    looks = ((DENSE, "o"), (WRONG, "v"), (PINK, "s"), (STORED, "^"), (RECOMPUTED, "D"))
 
     def background(self, result: CostResult) -> None:
-        self.panels = []
-        for wide, narrow, title, unit in (
-            (70, 66, "Best time on this machine", "ms"),
-            (525, 345, "Peak memory", "MiB"),
-        ):
-            axes = self.axes((wide, 50, 355, 235), (narrow, 50, 205, 220), xlabel="batch size")
-            axes.set(xscale="log", yscale="log", xlim=(3.3, 155), ylim=(0.1, 1000), ylabel=unit)
-            axes.set_title(title, pad=22)
-            axes.set_xticks(BATCH_SIZES, list(map(str, BATCH_SIZES)))
-            axes.set_yticks([0.1, 1, 10, 100, 1000], ["0.1", "1", "10", "100", "1000"])
-            axes.xaxis.set_minor_locator(NullLocator())
-            self.panels.append(axes)
-        handles = [axes.plot([], [], color=colour, marker=mark)[0] for colour, mark in self.looks]
-        self.figure.legend(handles, METHODS, ncols=3 if self.narrow else 5, loc="lower center")
+        self.time = self.panel((70, 50, 355, 235), (66, 50, 205, 220))
+        self.time.set(title="Best time on this machine", ylabel="ms")
+        self.memory = self.panel((525, 50, 355, 235), (345, 50, 205, 220))
+        self.memory.set(title="Peak memory", ylabel="MiB")
+        for panel in (self.time, self.memory):
+            panel.set(xlim=(3.3, 155), xlabel="batch size", ylim=(0.1, 1000), yscale="log")
+            panel.log_axis("x", {size: str(size) for size in BATCH_SIZES})
+            panel.set_yticks([0.1, 1, 10, 100, 1000], ["0.1", "1", "10", "100", "1000"])
+        self.key(LOOKS, ncols=3 if self.narrow else 5, loc="lower center")
 
     def foreground(self, result: CostResult) -> None:
         sizes = BATCH_SIZES[: len(result.seconds)]
-        rows: Any
-        for axes, rows, unit in zip(
-            self.panels, (result.seconds, result.peak_bytes), (1e-3, 2**20), strict=True
-        ):
-            caption(axes, result.model)
-            for method, (colour, mark) in zip(METHODS, self.looks, strict=True):
-                axes.plot(sizes, [row[method] / unit for row in rows], color=colour, marker=mark)
+        for method, look in LOOKS.items():
+            self.time.plot(sizes, [1e3 * row[method] for row in result.seconds], **look)
+            self.memory.plot(sizes, [row[method] / MIB for row in result.peak_bytes], **look)
+        for panel in (self.time, self.memory):
+            panel.caption(result.model)
             if not sizes:
-                axes.text(0.5, 0.5, "Press Run", ha="center", transform=axes.transAxes)
+                panel.remark("Press Run")
 
     def regions(self, result: CostResult) -> Iterator[Region]:
-        texts = [
-            f"batch {size}"
-            + "".join(
-                f"\n{m}\t{1e3 * times[m]:.2f} ms\t{peaks[m] / 2**20:.1f} MiB" for m in METHODS
-            )
-            for size, times, peaks in zip(
-                BATCH_SIZES, result.seconds, result.peak_bytes, strict=False
-            )
-        ]
-        for name, axes in zip(("time", "memory"), self.panels, strict=True):
-            yield columns(name, axes, BATCH_SIZES, texts)
+        texts = []
+        for size, times, peaks in zip(BATCH_SIZES, result.seconds, result.peak_bytes, strict=False):
+            table = (f"\n{m}\t{1e3 * times[m]:.2f} ms\t{peaks[m] / MIB:.1f} MiB" for m in METHODS)
+            texts.append(f"batch {size}{''.join(table)}")
+        yield columns("time", self.time, BATCH_SIZES, texts)
+        yield columns("memory", self.memory, BATCH_SIZES, texts)

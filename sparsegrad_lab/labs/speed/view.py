@@ -1,17 +1,17 @@
-"""Measured speed against the share kept, between the two lines that bound it."""
+"""The picture shows measured speed against the share kept, between the two lines that bound it."""
 
 from collections.abc import Iterator
 
 import numpy as np
-from matplotlib.lines import Line2D
 
-from sparsegrad_lab.labs._shared.charts import SLOWEST, speed_axes
+from sparsegrad_lab.labs._shared import style
+from sparsegrad_lab.labs._shared.charts import DENSE_LINE, LIMIT_LINE, SLOWEST, speed_axes
 from sparsegrad_lab.labs._shared.regions import Region, columns
-from sparsegrad_lab.labs._shared.style import DROPPED, KEPT, WRONG
-from sparsegrad_lab.labs._shared.view import View, caption
+from sparsegrad_lab.labs._shared.view import View
 from sparsegrad_lab.labs.speed.experiment import SHARES, SpeedResult
 
 MARKERS = {"kernel": "o", "narrow": "D", "masked": "s"}
+MASKING: style.Look = {"color": style.DROPPED, "linewidth": 2.5}
 
 
 class SpeedView(View[SpeedResult]):
@@ -20,50 +20,40 @@ class SpeedView(View[SpeedResult]):
     hint = "Point at a measurement for its figures."
 
     def background(self, result: SpeedResult) -> None:
-        axes = self.plot = self.axes(
-            (75, 50, 590, 295), (68, 50, 470, 265), xscale="log", yscale="log"
-        )
-        handles = speed_axes(axes, "share")
-        axes.set_title("Backward, selection included: best times on this machine", pad=22)
-        axes.set_xlabel("share kept")
-        handles += [
-            *(Line2D([], [], color=KEPT, marker=m, label=f"path: {p}") for p, m in MARKERS.items()),
-            Line2D([], [], color=DROPPED, linewidth=2.5, label="plain torch, masking only"),
-        ]
-        place = {"loc": (-0.08, -0.38), "ncols": 3} if self.narrow else {"loc": (1.03, 0.45)}
-        axes.legend(handles=handles, **place)
+        self.plot = self.panel((75, 50, 590, 295), (68, 50, 470, 265))
+        self.plot.set_title("Backward, selection included: best times on this machine")
+        self.plot.set(xlabel="share kept", ylabel="speed, as a multiple of dense")
+        speed_axes(self.plot)
+        key = {"the limit, 1 / share": LIMIT_LINE, "dense": DENSE_LINE}
+        key |= {f"path: {path}": {"color": style.KEPT, "marker": m} for path, m in MARKERS.items()}
+        key["plain torch, masking only"] = MASKING
+        loc, ncols = ((-0.08, -0.38), 3) if self.narrow else ((1.03, 0.45), 1)
+        self.plot.key(key, loc=loc, ncols=ncols)
 
     def foreground(self, result: SpeedResult) -> None:
-        axes, points = self.plot, result.points
-        title = str(result).splitlines()[0]
+        panel, points = self.plot, result.points
+        panel.caption(str(result).splitlines()[0])
         if not points:
-            caption(axes, title)
-            axes.text(0.5, 0.62, "Press Run", ha="center", transform=axes.transAxes)
+            panel.remark("Press Run", y=0.62)
             return
-        caption(axes, title)
         dense = f"Dense takes {1e3 * min(point.dense_seconds for point in points):.2f} ms at best"
-        axes.text(1, 0.93, dense, ha="right", transform=axes.transAxes)
-        shares = [point.share for point in points]
+        panel.remark(dense, 1, 0.93, ha="right")
+        shares, speeds = [point.share for point in points], [point.speed for point in points]
         masked = np.clip([point.masked_speed for point in points], 1.05 * SLOWEST, None)
-        axes.plot(shares, masked, color=DROPPED, linewidth=2.5)
-        axes.plot(shares, [point.speed for point in points], color=KEPT)
+        panel.plot(shares, masked, **MASKING)
+        panel.plot(shares, speeds, color=style.KEPT)
         for point in points:
-            axes.plot(point.share, point.speed, MARKERS[point.path], color=KEPT)
+            panel.plot(point.share, point.speed, MARKERS[point.path], color=style.KEPT)
             above = point.share, max(point.speed, 1)  # the other curves crowd the space below 1
-            axes.annotate(
-                f"{point.speed:.1f}", above, (3, 7), textcoords="offset points", ha="center"
-            )
+            text = f"{point.speed:.1f}"
+            panel.annotate(text, above, (3, 7), "data", "offset points", ha="center")
+        font: style.Look = {"color": style.WRONG, "weight": "bold"}
         if even := result.break_even:
-            axes.plot([even, even], [SLOWEST, 1], "--", color=WRONG)
-        verdict = "slower than dense throughout" if max(p.speed for p in points) < 1 else ""
-        axes.text(
-            even or 0.05,
-            1.3 * SLOWEST,
-            f" break-even at {even:.0%} " if even else verdict,
-            color=WRONG,
-            weight="bold",
-            ha="right" if even and even > 0.05 else "left",
-        )
+            panel.plot([even, even], [SLOWEST, 1], "--", color=style.WRONG)
+            side = "right" if even > 0.05 else "left"
+            panel.text(even, 1.3 * SLOWEST, f" break-even at {even:.0%} ", ha=side, **font)
+        elif max(speeds) < 1:
+            panel.text(0.05, 1.3 * SLOWEST, "slower than dense throughout", **font)
 
     def regions(self, result: SpeedResult) -> Iterator[Region]:
         texts = [

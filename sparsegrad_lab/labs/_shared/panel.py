@@ -1,0 +1,115 @@
+"""A panel is one of matplotlib's axes, with a method for each thing that several views draw.
+
+Positions are in the panel's data coordinates, unless a method says otherwise. Keywords that a
+method does not name go to the matplotlib artist that it makes.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.colors import Colormap
+from matplotlib.lines import Line2D
+from matplotlib.patches import FancyArrowPatch, Patch, Rectangle
+from matplotlib.ticker import NullLocator
+from numpy.typing import ArrayLike
+
+from sparsegrad_lab.labs._shared.style import DENSE, DROPPED, Look
+
+Box = tuple[float, float, float, float]  # left, top, width and height
+# The entries of a legend, by label. A colour is shown as a patch, and a look as a line.
+Key = Mapping[str, str | Look]
+
+
+def handles(key: Key) -> list[Artist]:
+    """Returns the artists that stand for a legend's entries."""
+    return [
+        Patch(color=look, label=name)
+        if isinstance(look, str)
+        else Line2D([], [], label=name, **look)
+        for name, look in key.items()
+    ]
+
+
+class Panel(Axes):
+    # These methods lay a panel out, in a view's `background`.
+
+    def key(self, key: Key, **place: Any) -> None:
+        """Adds a legend. It has one row, unless `ncols` is given."""
+        self.legend(handles=handles(key), **{"ncols": len(key)} | place)
+
+    def label_rows(self, labels: Sequence[str]) -> None:
+        """Gives the y axis a row for each label. Row 0 is at the top."""
+        self.set(ylim=(len(labels) - 0.5, -0.5), yticks=range(len(labels)), yticklabels=labels)
+
+    def label_spans(self, edges: ArrayLike, labels: Iterable[str]) -> None:
+        """Names the spans of the x axis that lie between these edges."""
+        self.set_xticks(np.convolve(np.asarray(edges), [0.5, 0.5], "valid"), labels)
+        self.tick_params("x", length=0)
+
+    def log_axis(self, axis: Literal["x", "y"], ticks: Mapping[float, str]) -> None:
+        """Makes an axis logarithmic, with only these ticks and labels. Set its limits first."""
+        self.set(**{f"{axis}scale": "log"})
+        scaled = self.xaxis if axis == "x" else self.yaxis
+        scaled.set_ticks(list(ticks), ticks.values())
+        scaled.set_minor_locator(NullLocator())
+
+    def in_percent(self, axes: Literal["x", "y", "xy"]) -> None:
+        """Labels the ticks of these axes so that 1 reads "100%"."""
+        for axis in axes:
+            (self.xaxis if axis == "x" else self.yaxis).set_major_formatter("{x:.0%}")
+
+    def frame(self) -> None:
+        """Puts a grey frame around a blank panel."""
+        self.set_frame_on(True)
+        self.spines[:].set(visible=True, color=DROPPED, position=("outward", 1))
+
+    # These methods write text.
+
+    def caption(self, text: str, rise: float = 5, **font: Any) -> None:
+        """Writes a line `rise` points above the panel. Unlike a title, a frame may change it."""
+        self.annotate(text, (0, 1), (0, rise), "axes fraction", "offset points", **font)
+
+    def remark(self, text: str, x: float = 0.5, y: float = 0.5, **font: Any) -> None:
+        """Writes at a place that is given in shares of the panel's size, from the lower left."""
+        self.text(x, y, text, transform=self.transAxes, **{"ha": "center"} | font)
+
+    def centred(self, x: float, y: float, text: str, **font: Any) -> None:
+        """Writes a text with its centre at (x, y)."""
+        self.text(x, y, text, ha="center", va="center", **font)
+
+    # These methods draw shapes.
+
+    def box(self, box: Box, colour: str, **look: Any) -> None:
+        """Fills a rectangle. It has no edge, unless `edgecolor` is given."""
+        self.add_artist(Rectangle(box[:2], *box[2:], facecolor=colour, **look))
+
+    def outline(self, box: Box, colour: str = DENSE, **look: Any) -> None:
+        """Draws the edge of a rectangle, even where it leaves the panel."""
+        self.box(box, "none", edgecolor=colour, clip_on=False, **look)
+
+    def mark(self, x: ArrayLike, y: ArrayLike, marker: str | int, size: float, **look: Any) -> None:
+        """Draws a marker at each point, even where it leaves the panel."""
+        look = {"color": DENSE, "linestyle": "", "clip_on": False} | look
+        self.add_artist(Line2D(np.ravel(x), np.ravel(y), marker=marker, markersize=size, **look))
+
+    def curved_arrow(self, ends: Sequence[tuple[float, float]], bend: float, **look: Any) -> None:
+        """Draws an arrow from the first end to the second. With a bend of 0 it is straight."""
+        curve = f"arc3,rad={bend}"
+        self.add_artist(FancyArrowPatch(*ends, arrowstyle="-|>", connectionstyle=curve, **look))
+
+    def image(self, values: np.ndarray, colours: Colormap | None = None, **look: Any) -> None:
+        """Draws an array with its first row at the top. It fills the panel, or else `extent`."""
+        look = {"extent": (*self.get_xlim(), *self.get_ylim()), "interpolation": "nearest"} | look
+        self.imshow(values, colours, aspect=self.get_aspect(), **look)
+
+    def stack(self, edges: np.ndarray, heights: ArrayLike, colours: Sequence[str]) -> None:
+        """Stacks a filled staircase for each row of heights. A step lies between two edges."""
+        heights = np.pad(heights, ((0, 0), (0, 1)), "edge")
+        self.stackplot(edges, heights, colors=colours, step="post", linewidth=0)
+
+    def fill_steps(self, x: np.ndarray, y: np.ndarray, colour: str) -> None:
+        """Fills the area under a curve that keeps each value until the next x."""
+        self.fill_between(x, y, step="post", color=colour, linewidth=0)
