@@ -1,11 +1,12 @@
-"""Trading compute for memory: forget activations in forward, and replay them in backward.
+"""Trading compute for memory: activations are forgotten in forward, and replayed in backward.
 
-the mechanism     replay; watcher, snapshot and surroundings make it exact, and checks tests it
-one function      checkpoint; grid and grid_mlp use it
-op by op          the package recompute
-a byte budget     budget runs a rehearsal, makes one of the plans, and returns the model fitted
-  for a chain     chains: stages measures it, planners and rotor make a schedule, executor runs it
-  for any module  search: blocks cuts up a recording, choices says what each does, trial checks it
-  the logits      the package head
-  if it fails     floor says why; assumptions and losses warn of a step that differs from the plan
+To replay an activation is to compute it a second time. Read the package in this order:
+
+    replay/       `checkpoint`, which replays one function exactly as it first ran
+    grid.py       `GridLinear` and `GridMLP`, which have one checkpoint for each tile
+    recompute.py  `recompute`, which replays cheap ops one by one; ops.py lists those ops
+    schedule.py   the order of replays in a chain of stages, and `revolve` for equal stages
+    rotor.py      the cheapest such order for unequal stages
+    head/         the output layer and its cross-entropy, a few rows at a time
+    budget/       `fit_budget`, which measures a model and chooses among the methods above
 """

@@ -1,15 +1,11 @@
-"""A linear layer cut into a grid of tiles, each its own parameter and its own checkpoint.
+"""Layers that are cut into tiles, with a checkpoint around each tile.
 
-The idea is from pytorch/pytorch issue 11944. That attempt defined each tile's function inside
-a loop, so every replay saw the loop's *last* weight. Here the weight is an argument of the
-checkpoint, and arguments are saved with it.
+`GridLinear` is the idea of pytorch/pytorch issue 11944. The code there defined each tile's
+function inside a loop, so every replay saw the loop's *last* weight. Here the weight is an
+argument of the checkpoint, and arguments are saved with it.
 
 Tiling one linear layer saves no activation memory, because the layer only ever kept its input.
-`GridMLP` is the form that does.
-
-Linear, activation, linear, computed one slice of the hidden units at a time.
-
-An elementwise activation lets the hidden units be split:
+`GridMLP` does save some. Its elementwise activation lets the hidden units be split:
 
     down(act(up(x))) = bias + sum over slices s of act(x up[s]ᵀ + up_bias[s]) down[:, s]ᵀ
 
@@ -19,12 +15,14 @@ whole hidden layer back at once. The price is a second pass through the first pr
 """
 
 import copy
-from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from itertools import zip_longest
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.types import Device
 
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal.layers import OwnProducts, check_features, copy_of, init_like_linear
@@ -34,7 +32,7 @@ MOST_SEGMENTS, MOST_TILES = 10_000_000, 100_000
 
 
 def segments(total: int, max_length: int) -> list[int]:
-    """Lengths that add up to `total`, none above `max_length`: segments(5, 2) is [2, 2, 1]."""
+    """Returns lengths that add up to `total`, none above `max_length`: (5, 2) gives [2, 2, 1]."""
     total = checks.integer("total", total, 0)
     max_length = checks.integer("max_length", max_length, 1)
     what = f"the segments of total={total} with max_length={max_length}"
@@ -42,16 +40,8 @@ def segments(total: int, max_length: int) -> list[int]:
     return [min(max_length, total - start) for start in range(0, total, max_length)]
 
 
-def linear_from(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:
-    """An nn.Linear around these parameters. Built on "meta", it draws no random numbers."""
-    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=bias is not None, device="meta")
-    linear.weight = weight
-    linear.register_parameter("bias", bias)
-    return linear
-
-
 class GridLinear(OwnProducts):
-    """y = x Wᵀ + b for x of shape (*, in_features), with W in tiles.
+    """Computes x Wᵀ + b for x of shape (*, in_features), with W cut into a grid of parameters.
 
     No tile is larger than (out_segment, in_segment); None leaves that side whole. The tile for
     input segment i and output segment o is `weight_parameters[i * len(out_lengths) + o]`, and
@@ -65,7 +55,7 @@ class GridLinear(OwnProducts):
         in_segment: int | None = None,
         out_segment: int | None = None,
         bias: bool = True,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
@@ -78,10 +68,7 @@ class GridLinear(OwnProducts):
         checks.at_most(what, tiles, MOST_TILES, "make the segments longer")
         self.in_lengths = segments(in_features, self.in_segment)
         self.out_lengths = segments(out_features, self.out_segment)
-
-        def empty(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-
+        empty = partial(torch.empty, device=device, dtype=dtype)
         self.weight_parameters = nn.ParameterList(
             empty(rows, columns) for columns in self.in_lengths for rows in self.out_lengths
         )
@@ -92,30 +79,26 @@ class GridLinear(OwnProducts):
         # An output sums over all its tiles, so the scale comes from the whole layer's fan-in.
         init_like_linear(self.in_features, *self.parameters())
 
-    def _tile_row(self, o: int) -> Iterator[Tensor]:
-        """The tiles that feed output segment o, by input segment."""
-        stride = len(self.out_lengths)
-        return (self.weight_parameters[i * stride + o] for i in range(len(self.in_lengths)))
+    def _tile_rows(self) -> list[list[Tensor]]:
+        """Returns the tiles of each output segment, in the order of the input segments."""
+        tiles, count = [*self.weight_parameters], len(self.out_lengths)
+        return [tiles[o::count] for o in range(count)]
 
     def forward(self, input: Tensor) -> Tensor:
         check_features(input, "in_features", self.in_features)
-        slices = input.split(self.in_lengths, dim=-1)
-        outputs = []
-        for o in range(len(self.out_lengths)):
-            bias = self.bias_parameters[o] if self.bias_parameters else None
-            total = None
-            for x, tile in zip(slices, self._tile_row(o), strict=True):
-                product = checkpoint(F.linear, x, tile, bias)
-                total = product if total is None else total + product
-                bias = None  # added once, with the first tile
+        slices, outputs = input.split(self.in_lengths, dim=-1), []
+        for tiles, bias in zip_longest(self._tile_rows(), self.bias_parameters):
+            total = checkpoint(F.linear, slices[0], tiles[0], bias)
+            for x, tile in zip(slices[1:], tiles[1:], strict=True):
+                total = total + checkpoint(F.linear, x, tile)
             outputs.append(total)
-        return torch.cat(outputs, dim=-1)  # type: ignore[arg-type]
+        return torch.cat(outputs, dim=-1)
 
     @staticmethod
     def from_linear(
         linear: nn.Linear, in_segment: int | None = None, out_segment: int | None = None
     ) -> "GridLinear":
-        """A grid holding a copy of the layer's weights."""
+        """Returns a grid that holds a copy of the layer's weights."""
         checks.module("linear", linear, nn.Linear)
         weight, bias = linear.weight, linear.bias
         sizes = (linear.in_features, linear.out_features, in_segment, out_segment)
@@ -132,15 +115,15 @@ class GridLinear(OwnProducts):
         return grid.train(linear.training)
 
     def to_linear(self) -> nn.Linear:
-        """A plain layer holding a copy of the tiles."""
+        """Returns a plain layer that holds a copy of the tiles."""
 
         def joined(pieces: list[Tensor], sources: nn.ParameterList) -> nn.Parameter:
             return nn.Parameter(torch.cat(pieces).detach(), any(p.requires_grad for p in sources))
 
-        rows = [torch.cat([*self._tile_row(o)], dim=1) for o in range(len(self.out_lengths))]
+        rows = [torch.cat(tiles, dim=1) for tiles in self._tile_rows()]
         biases = self.bias_parameters
         bias = joined([*biases], biases) if biases else None
-        return linear_from(joined(rows, self.weight_parameters), bias).train(self.training)
+        return _linear(joined(rows, self.weight_parameters), bias).train(self.training)
 
     def extra_repr(self) -> str:
         return (
@@ -155,7 +138,7 @@ def _segment(name: str, length: int | None, whole: int) -> int:
 
 
 class GridMLP(OwnProducts):
-    """(*, features) to (*, features) through `hidden` units, `segment` of them at a time.
+    """Maps (*, features) to (*, features) through `hidden` units, `segment` of them at a time.
 
     `activation` is an elementwise module, GELU by default. The parameters are whole matrices,
     so a state dict loads whatever the segment.
@@ -171,7 +154,7 @@ class GridMLP(OwnProducts):
         segment: int,
         *,
         activation: nn.Module | None = None,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
@@ -188,27 +171,24 @@ class GridMLP(OwnProducts):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        for weight, bias in self._linears():
+        for weight, bias in (self.up_weight, self.up_bias), (self.down_weight, self.down_bias):
             init_like_linear(weight.shape[1], *(p for p in (weight, bias) if p is not None))
-
-    def _linears(self) -> list[tuple[Tensor, Tensor | None]]:
-        return [(self.up_weight, self.up_bias), (self.down_weight, self.down_bias)]
 
     def forward(self, input: Tensor) -> Tensor:
         check_features(input, "features", self.features)
         ups = self.up_weight.split(self.segment)
         downs = self.down_weight.split(self.segment, dim=1)
-        up_bias = self.up_bias  # once, since reading a parametrized one computes it
-        biases = [None] * len(ups) if up_bias is None else up_bias.split(self.segment)
-        total: Any = self.down_bias
-        for up, bias, down in zip(ups, biases, downs, strict=True):
-            term = checkpoint(_slice, self.activation, input, up, bias, down)
+        up_bias = self.up_bias  # It is read once, since reading a parametrized one computes it.
+        biases = () if up_bias is None else up_bias.split(self.segment)
+        total: Tensor | None = self.down_bias
+        for up, bias, down in zip_longest(ups, biases, downs):
+            term = checkpoint(_term, self.activation, input, up, bias, down)
             total = term if total is None else total.to(term.dtype) + term
-        return total
+        return cast(Tensor, total)
 
     @staticmethod
     def from_sequential(mlp: nn.Sequential, segment: int) -> "GridMLP":
-        """A tiled copy of Sequential(Linear(f, h), activation, Linear(h, f))."""
+        """Returns a tiled copy of Sequential(Linear(f, h), activation, Linear(h, f))."""
         checks.module("mlp", mlp, nn.Sequential)
         up, activation, down = mlp if len(mlp) == 3 else (None, None, None)
         if not (
@@ -217,41 +197,49 @@ class GridMLP(OwnProducts):
             and up.weight.shape == down.weight.shape[::-1]
         ):
             raise ValueError(f"mlp must be Linear(f, h), an activation, Linear(h, f), got {mlp}")
-        activation = copy.deepcopy(activation)
-        grid = GridMLP(
-            up.in_features, up.out_features, segment, activation=activation, device="meta"
-        )
+        sizes = up.in_features, up.out_features, segment
+        grid = GridMLP(*sizes, activation=copy.deepcopy(activation), device="meta")
         grid.up_weight, grid.up_bias = _copies(up.weight, up.bias)
         grid.down_weight, grid.down_bias = _copies(down.weight, down.bias)
         return grid.train(mlp.training)
 
     def to_sequential(self) -> nn.Sequential:
-        """The plain block, holding a copy of the weights."""
-        up, down = (linear_from(*_copies(*pair)) for pair in self._linears())
+        """Returns the plain block, which holds a copy of the weights."""
+        up = _linear(*_copies(self.up_weight, self.up_bias))
+        down = _linear(*_copies(self.down_weight, self.down_bias))
         return nn.Sequential(up, copy.deepcopy(self.activation), down).train(self.training)
 
     def extra_repr(self) -> str:
         return f"features={self.features}, hidden={self.hidden}, segment={self.segment}"
 
 
-def _slice(
-    activation: Callable[[Tensor], Tensor], x: Tensor, up: Tensor, bias: Tensor | None, down: Tensor
-) -> Tensor:
-    return F.linear(activation(F.linear(x, up, bias)), down)
+def _term(act: nn.Module, x: Tensor, up: Tensor, bias: Tensor | None, down: Tensor) -> Tensor:
+    """Returns what one slice of the hidden units adds to the output."""
+    return F.linear(act(F.linear(x, up, bias)), down)
 
 
-def _copies(*parameters: Tensor | None) -> list[Any]:
-    return [None if p is None else copy_of(p, p.requires_grad) for p in parameters]
+def _copies(weight: Tensor, bias: Tensor | None) -> tuple[nn.Parameter, nn.Parameter | None]:
+    """Returns new parameters with the same values, which are frozen if these are."""
+    new_bias = None if bias is None else copy_of(bias, bias.requires_grad)
+    return copy_of(weight, weight.requires_grad), new_bias
+
+
+def _linear(weight: nn.Parameter, bias: nn.Parameter | None) -> nn.Linear:
+    """Returns a layer with these parameters. It is built on "meta", to draw no random numbers."""
+    linear = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+    linear.weight = weight
+    linear.register_parameter("bias", bias)
+    return linear
 
 
 def _elementwise(activation: nn.Module) -> nn.Module:
-    """Softmax, GLU or a norm would give a wrong answer on slices, so try it on some first."""
+    """Returns the activation, after a test on slices. Softmax, GLU or a norm would fail it."""
     checks.module("activation", activation)
-    trial = copy.deepcopy(activation).to("cpu", torch.float32).eval()
+    on_cpu = copy.deepcopy(activation).to("cpu", torch.float32).eval()
     x = torch.linspace(-2, 3, 12).view(2, 6)
     try:
-        pieces = [trial(piece.clone()) for piece in x.split([2, 4], dim=1)]
-        whole = trial(x)
+        pieces = [on_cpu(piece.clone()) for piece in x.split([2, 4], dim=1)]
+        whole = on_cpu(x)
         same = whole.shape == x.shape and whole.allclose(torch.cat(pieces, dim=1), atol=1e-5)
     except (RuntimeError, ValueError):
         same = False

@@ -1,4 +1,4 @@
-"""The ops that `recompute` replays, by group: one column of the table in `_ops`, for lessons."""
+"""The names of the ops that `recompute` replays, by group. The lesson on it prints them."""
 
 from sparsegrad_lab._internal.ops import TABLE
 

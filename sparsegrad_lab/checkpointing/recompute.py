@@ -1,27 +1,26 @@
-"""`recompute`: a watcher that gives cheap ops a recipe, and a hook that saves it for backward.
+"""`recompute`: replay the results of cheap ops in backward, and store only the others.
 
-The strategy is that of Burn's autodiff (tracel-ai/burn, pull request 1239). There each op declares
-what it needs. Here a watcher notes where every tensor comes from, and a saved-tensor hook swaps a
-tensor for its recipe. Two departures: a view shares its base's node, and PyTorch saves the
-*output* of relu, exp and tanh where Burn asks for the input, so the counts differ from Burn's.
+A *memory-bound* op, such as GELU, does a few operations for each number, so running it again costs
+little. Its result can be kept as a *recipe*: the op and its inputs. An input may be a recipe too.
 
-The trace that `recompute` yields: the graph's nodes, and what happened to them in order.
+    in forward    `Tracer`, a dispatch mode, gives each result a `Node` and each cheap one a recipe
+    at a save     a saved-tensor hook hands autograd a `Use`, which holds the recipe if there is one
+    in backward   the first `Use` that is read replays its recipe, parents first
 
-It holds no tensors, so keeping it keeps nothing alive.
+Only a `Use` keeps a tensor or a recipe alive, so Python frees each value after its last reader.
+That is why `retain_graph=True` and a forward pass with no backward need no code of their own. The
+`Trace` follows these lifetimes for the user to look at, and has no say in them.
 
-Values that backward needs, each either stored or kept as a *retro forward*.
-
-A retro forward is an op, its constants and its parents. Every holder of a value (a backward step,
-or a needed child's retro forward) counts once in its n_required. The walks use a stack, since
-recursion would overflow on a long chain, and stop at whatever is already there, so a stack of
-diamonds costs no more than a chain.
+The strategy is that of Burn's autodiff (tracel-ai/burn, pull request 1239), which calls a recipe a
+retro forward. Our counts differ from Burn's for two reasons. A view shares the node of its base,
+and PyTorch saves the *output* of relu, exp and tanh where Burn asks for the input.
 """
 
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -30,215 +29,25 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from sparsegrad_lab._internal import checks
-from sparsegrad_lab._internal.ops import facts, storage_of, written
+from sparsegrad_lab._internal import torch_private as private
+from sparsegrad_lab._internal.ops import Facts, facts, storage_of, written
 from sparsegrad_lab._internal.state import WeakIdDict
-from sparsegrad_lab._internal.torch_private import (
-    DispatchMode,
-    alias,
-    tensors_in,
-    version,
-    view_base,
-    without_autocast,
-)
 from sparsegrad_lab.checkpointing.replay.snapshot import unchanged
 
+STRATEGIES = "balanced", "none"
+CLASSES = "compute-bound", "memory-bound"
 COMPUTED, RECOMPUTE = "Computed", "Recompute"
-
-
-@dataclass(eq=False, slots=True)
-class Node:
-    """One block of memory: an op's result, and every view of it."""
-
-    id: int
-    op: str  # "input" or "parameter" for a tensor that was there before
-    parents: tuple[int, ...]
-    bytes: int
-    state: str  # Computed: stored. Recompute: kept as its op and parents, until it is replayed
-    count: int = field(default=0, repr=False)
-    # What its retro forward reads, until it is replayed.
-    reads: list["Hold"] = field(default_factory=list, repr=False)
-    trace: Any = field(default=None, repr=False)
-
-    @property
-    def n_required(self) -> int:
-        """Requests from backward, plus an edge from each needed Recompute child."""
-        self.trace.settle()
-        return self.count
-
-    @n_required.setter
-    def n_required(self, count: int) -> None:
-        self.count = count
-
-    def __copy__(self) -> "Node":
-        """As it is now."""
-        return replace(self, count=self.n_required)
-
-
-Hold = tuple[Node, bool]  # a node, and whether its holder goes by the retro forward
-
-
-class Event(NamedTuple):
-    """Kinds: "compute" and "require" in forward; "replay", "release" and "drop" in backward."""
-
-    kind: str
-    node: int
-    n_required: int  # afterwards
-
-
-class Trace:
-    """A request is released when autograd deletes it. That only joins a queue, which is worked off
-    at the next look: Python would swallow an interrupt that landed in code run by a deletion.
-    """
-
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self._events: list[Event] = []
-        self._requests: dict[weakref.ref[Any], Hold] = {}
-        self._deleted: deque[weakref.ref[Any]] = deque()
-
-    @property
-    def events(self) -> list[Event]:
-        self.settle()
-        return self._events
-
-    @property
-    def needed(self) -> list[Node]:
-        """The nodes that backward still needs, in either state. Empty once it has run."""
-        return [node for node in self.nodes if node.n_required]
-
-    @property
-    def stored_bytes(self) -> int:
-        """Of the needed nodes that are Computed, parameters apart."""
-        return sum(n.bytes for n in self.needed if n.state == COMPUTED and n.op != "parameter")
-
-    @property
-    def replayed(self) -> list[Node]:
-        return [self.nodes[event.node] for event in self.events if event.kind == "replay"]
-
-    def add(self, op: str, parents: tuple[int, ...], size: int, reads: list[Hold] | None) -> Node:
-        state = COMPUTED if reads is None else RECOMPUTE
-        node = Node(len(self.nodes), op, parents, size, state, reads=reads or [], trace=self)
-        self.nodes.append(node)
-        self.events.append(Event("compute", node.id, 0))
-        return node
-
-    def require(self, request: object, hold: Hold) -> None:
-        self.settle()
-        self._requests[weakref.ref(request, self._deleted.append)] = hold
-        self._count([hold], +1)
-
-    def replay(self, node: Node) -> None:
-        self.events.append(Event("replay", node.id, node.count))
-        node.state, parents, node.reads = COMPUTED, node.reads, []
-        self._count(parents[::-1], -1)
-
-    def settle(self) -> None:
-        while self._deleted:
-            self._count([self._requests.pop(self._deleted.popleft())], -1)
-
-    def _count(self, holds: list[Hold], change: int) -> None:
-        """A Recompute node needs its parents for as long as it is needed itself."""
-        while holds:
-            node, by_retro = holds.pop()
-            node.count += change
-            kind = "require" if change > 0 else "release" if node.count else "drop"
-            self._events.append(Event(kind, node.id, node.count))
-            if by_retro and node.count == max(change, 0):
-                holds += reversed(node.reads)
-
-
-class Retro:
-    """A Recompute node. After its one replay it holds the result, and lets its parents go."""
-
-    def __init__(self, op: Any, args: Any, kwargs: Any, parents: list["Use"], like: Tensor) -> None:
-        self.call: Any = op, _replaced(args, Tensor, iter(parents)), kwargs
-        self.parents = parents
-        self.layout = like.shape, like.stride()
-        self.result: Any = None
-
-    def replay(self) -> None:
-        op, args, kwargs = self.call
-        result = op(*_replaced(args, Use, map(Use.fetch, self.parents)), **kwargs)
-        if result.stride() != self.layout[1]:  # views of it count on the original layout
-            result = result.new_empty_strided(*self.layout).copy_(result)
-        self.result, self.call, self.parents = result, None, []
-
-
-class Use:
-    """One holder's view of a node: the tensor itself if Computed, else where to find it."""
-
-    def __init__(self, node: Node, retro: Retro | None, tensor: Tensor) -> None:
-        self.node, self.retro = node, retro
-        self.count = node, retro is not None  # what the trace knows of it
-        if retro is None:
-            self.tensor, self.version = alias(tensor), version(tensor)
-        else:
-            self.view = tensor.shape, tensor.stride(), tensor.storage_offset()
-
-    def fetch(self) -> Tensor:
-        if self.retro is not None:
-            return self.retro.result.as_strided(*self.view)
-        return unchanged(self.tensor, self.version)
-
-    def keep_a_copy(self) -> None:
-        """The tensor is about to be overwritten."""
-        self.tensor = self.fetch().clone()
-        self.version = version(self.tensor)
-
-
-def _replaced(args: Any, kind: type, values: Iterator[Any]) -> list[Any]:
-    """The arguments, with the next of `values` in place of each one of that kind."""
-    return [
-        next(values)
-        if isinstance(a, kind)
-        else _replaced(a, kind, values)
-        if type(a) is list
-        else a
-        for a in args
-    ]
-
-
-class Request:
-    """What autograd saves in place of a tensor.
-
-    Autograd deletes it after the backward step, or with the graph. That is the release, so
-    `retain_graph=True` and a forward pass with no backward need no code of their own.
-    """
-
-    def __init__(self, use: Use, trace: Trace) -> None:
-        self.use, self.trace = use, trace
-        trace.require(self, use.count)
-
-    def retrieve(self) -> Tensor:
-        """Replay whatever is missing, parents first."""
-        if self.use.retro is None or self.use.retro.result is not None:
-            return self.use.fetch()
-        waiting = [self.use]
-        with torch.no_grad(), without_autocast():
-            while waiting:
-                node, retro = waiting[-1].node, waiting[-1].retro
-                if retro is None or retro.result is not None:
-                    waiting.pop()
-                elif missing := [p for p in retro.parents if p.retro and p.retro.result is None]:
-                    waiting += reversed(missing)
-                else:
-                    retro.replay()
-                    self.trace.replay(node)
-            return self.use.fetch()
-
-
-STRATEGIES = ("balanced", "none")
-CLASSES = ("compute-bound", "memory-bound")
 
 
 @contextmanager
 def recompute(
     strategy: str = "balanced", *, overrides: Mapping[Any, str] | None = None
-) -> Iterator[Trace]:
-    """Run a forward pass inside; call backward inside or after. Yields the `Trace`.
+) -> Iterator["Trace"]:
+    """Keeps the results of cheap ops as recipes, and yields the `Trace` of what happens to them.
 
-    strategy: "balanced" replays memory-bound ops, and "none" stores everything.
-    overrides: {an op's name or a node's id: "compute-bound" or "memory-bound"}.
+    Run a forward pass inside, and call backward inside or afterwards. The strategy "balanced"
+    replays memory-bound ops, and "none" stores everything. `overrides` maps an op's name or a
+    node's id to "compute-bound" or "memory-bound".
     """
     checks.one_of("strategy", strategy, STRATEGIES)
     overrides = dict(overrides or {})
@@ -249,112 +58,286 @@ def recompute(
                 f"a key of overrides must be a node's id or an op's name in the trace, such as "
                 f"'gelu' or 'addmm', got {key!r}"
             )
-    tracer = _Tracer(strategy == "balanced", overrides)
-    with ExitStack() as stack:
-        stack.callback(tracer.origins.clear)  # parents that nobody came to need are released here
-        stack.enter_context(saved_tensors_hooks(tracer.pack, Request.retrieve))
-        stack.enter_context(tracer)
-        yield tracer.trace
+    tracer = Tracer(strategy, overrides)
+    try:
+        with saved_tensors_hooks(tracer.pack, Use.unpack), tracer:
+            yield tracer.trace
+    finally:
+        tracer.origins.clear()  # this frees the recipes that backward has no use for
     if unused := set(overrides) - {key for n in tracer.trace.nodes for key in (n.id, n.op)}:
         ran = ", ".join(sorted({node.op for node in tracer.trace.nodes}))
         warnings.warn(f"overrides names {unused}, but the ops that ran are {ran}", stacklevel=3)
 
 
-class _Origin(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Node:
+    """A node of the graph stands for one result of an op, and for every view of that result."""
+
+    id: int
+    op: str  # It is "input" or "parameter" for a tensor that was there before.
+    parents: tuple[int, ...]
+    bytes: int
+    state: str  # A Computed node is stored. A Recompute node is a recipe until it is replayed.
+    trace: "Trace" = field(repr=False)
+    count: int = field(default=0, repr=False)  # This is `n_required` at the last `catch_up`.
+
+    @property
+    def n_required(self) -> int:
+        """The number of its readers: backward steps, and the recipes of needed children."""
+        self.trace.catch_up()
+        return self.count
+
+    @n_required.setter
+    def n_required(self, count: int) -> None:
+        self.count = count
+
+    def __copy__(self) -> "Node":
+        """Returns a node that keeps the state and the count that this one has now."""
+        return replace(self, count=self.n_required)
+
+
+class Event(NamedTuple):
+    """The kind is "compute" or "require" in forward, and "replay", "release" or "drop" after it."""
+
+    kind: str
+    node: int
+    n_required: int  # This is the count after the event.
+
+
+class Trace:
+    """The nodes of a forward pass, and what happens to them in order. It holds no tensors.
+
+    A node is released when autograd deletes what it saved. Python ignores a Ctrl+C that arrives
+    in code run by a deletion, so a deletion only joins a queue, and `catch_up` counts it later.
+    """
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._events: list[Event] = []
+        self._saved: dict[weakref.ref[Use], int] = {}  # Each has the id of its node.
+        self._deleted: deque[weakref.ref[Use]] = deque()
+
+    @property
+    def events(self) -> list[Event]:
+        """Everything that has happened so far."""
+        self.catch_up()
+        return self._events
+
+    @property
+    def needed(self) -> list[Node]:
+        """The nodes that backward still needs, in either state. None is left after it has run."""
+        return [node for node in self.nodes if node.n_required]
+
+    @property
+    def stored_bytes(self) -> int:
+        """The bytes of the needed nodes that are Computed, without the parameters."""
+        return sum(n.bytes for n in self.needed if n.state == COMPUTED and n.op != "parameter")
+
+    @property
+    def replayed(self) -> list[Node]:
+        """The nodes that have been replayed so far, in order."""
+        return [self.nodes[event.node] for event in self.events if event.kind == "replay"]
+
+    def add(self, op: str, parents: tuple[int, ...], size: int, state: str) -> Node:
+        """Returns a new node, which nothing needs yet."""
+        self.nodes.append(node := Node(len(self.nodes), op, parents, size, state, self))
+        self.events.append(Event("compute", node.id, 0))
+        return node
+
+    def note_saved(self, use: "Use") -> None:
+        """Counts a backward step as a reader of the node, for as long as `use` lives."""
+        self.catch_up()
+        self._saved[weakref.ref(use, self._deleted.append)] = use.node.id
+        self._count([use.node.id], +1)
+
+    def note_replayed(self, node: Node) -> None:
+        """Marks the node as Computed, after which it no longer needs its parents."""
+        self.events.append(Event("replay", node.id, node.count))
+        node.state = COMPUTED
+        self._count([*reversed(node.parents)], -1)
+
+    def catch_up(self) -> None:
+        """Releases the nodes of all that autograd has deleted since the last call."""
+        while self._deleted:
+            self._count([self._saved.pop(self._deleted.popleft())], -1)
+
+    def _count(self, waiting: list[int], change: int) -> None:
+        """Changes some counts. A Recompute node needs its parents while it is needed itself."""
+        while waiting:
+            node = self.nodes[waiting.pop()]
+            node.count += change
+            kind = "require" if change > 0 else "release" if node.count else "drop"
+            self._events.append(Event(kind, node.id, node.count))
+            is_first_or_last_reader = node.count == max(change, 0)
+            if node.state == RECOMPUTE and is_first_or_last_reader:
+                waiting += reversed(node.parents)
+
+
+class Origin(NamedTuple):
+    """What the tracer knows about the values that a storage holds at present."""
+
     node: Node
-    retro: Retro | None
-    dtype: torch.dtype
-    pins: list[weakref.ref[Use]]  # retro forwards that read this storage
+    recipe: "Recipe | None"
+    readers: list["weakref.ref[Use]"]  # These are inputs of recipes, and hold this very storage.
+
+    def read_by_recipe(self, tensor: Tensor) -> "Use":
+        """Returns what a recipe is to hold for this input."""
+        if (use := Use(self, tensor)).recipe is None:
+            self.readers.append(weakref.ref(use))
+        return use
 
 
-class _Tracer(DispatchMode):
-    def __init__(self, balanced: bool, overrides: dict[Any, str]) -> None:
+class Use:
+    """What a backward step or a recipe holds in place of a tensor.
+
+    That is the tensor's recipe and its place in the recipe's result, or else the tensor itself.
+    """
+
+    def __init__(self, origin: Origin, tensor: Tensor) -> None:
+        self.node, self.recipe = origin.node, origin.recipe
+        if self.recipe and tensor.dtype == self.recipe.dtype and _is_plain(tensor):
+            self.view = tensor.shape, tensor.stride(), tensor.storage_offset()
+        else:
+            self.recipe = None
+            self.tensor, self.version = private.alias(tensor), private.version(tensor)
+
+    def unpack(self) -> Tensor:
+        """Returns the tensor, after a replay if it needs one."""
+        if self.recipe is None:
+            return unchanged(self.tensor, self.version)
+        if self.recipe.result is None:
+            with torch.no_grad(), private.without_autocast():
+                self.recipe.replay()
+        return self.recipe.result.as_strided(*self.view)
+
+    def keep_a_copy(self) -> None:
+        """Copies the tensor, which is about to be overwritten."""
+        self.tensor = self.unpack().clone()
+        self.version = private.version(self.tensor)
+
+
+class Recipe:
+    """A call of an op that can make its result again. After that it holds only the result."""
+
+    def __init__(self, node: Node, call: tuple, parents: list[Use], result: Tensor) -> None:
+        op, args, kwargs = call
+        self.call = op, _replaced(args, Tensor, iter(parents)), kwargs
+        self.node, self.parents = node, parents
+        self.dtype, self.shape, self.strides = result.dtype, result.shape, result.stride()
+        self.result: Any = None
+
+    def replay(self) -> None:
+        """Runs this recipe after those that it waits for. Recursion would fail on a long chain."""
+        waiting = [self]
+        while waiting:
+            parents = waiting[-1].parents
+            if missing := [p.recipe for p in parents if p.recipe and p.recipe.result is None]:
+                waiting += reversed(missing)
+            elif (recipe := waiting.pop()).result is None:
+                recipe._run()
+
+    def _run(self) -> None:
+        op, args, kwargs = self.call
+        result = op(*_replaced(args, Use, map(Use.unpack, self.parents)), **kwargs)
+        if result.stride() != self.strides:  # Its views count on the first layout.
+            result = result.new_empty_strided(self.shape, self.strides).copy_(result)
+        self.result = result
+        args.clear()
+        self.parents.clear()
+        self.node.trace.note_replayed(self.node)
+
+
+def _replaced(args: Iterable[object], kind: type, values: Iterator[object]) -> list[object]:
+    """Returns the arguments, with the next of `values` in place of each one of that kind."""
+    new = list(args)
+    for i, arg in enumerate(new):
+        if isinstance(arg, kind):
+            new[i] = next(values)
+        elif type(arg) is list:
+            new[i] = _replaced(arg, kind, values)
+    return new
+
+
+class Tracer(private.DispatchMode):
+    """A dispatch mode that builds the graph of a forward pass, and decides what is replayed."""
+
+    makes_recipes = True  # `fit_budget` wants only the graph, to learn what would be stored.
+
+    def __init__(self, strategy: str, overrides: Mapping[int | str, str]) -> None:
         super().__init__()
-        self.balanced, self.overrides = balanced, overrides
+        self.strategy, self.overrides = strategy, overrides
         self.trace = Trace()
-        self.origins: WeakIdDict[_Origin] = WeakIdDict()
+        self.origins: WeakIdDict[Origin] = WeakIdDict()  # The keys are storages.
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: object, args: tuple = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if op.is_view:
             return op(*args, **kwargs)
-        about = facts(op)
-        tracked = torch.is_grad_enabled()  # off in backward, and inside an autograd.Function
-        inputs = tensors_in([*args, *kwargs.values()]) if tracked else []
+        is_tracked = torch.is_grad_enabled()  # It is off in backward and in an autograd.Function.
+        inputs = private.tensors_in([*args, *kwargs.values()]) if is_tracked else []
         origins = [self.origin(tensor) for tensor in inputs]
-        targets = written(op, args, kwargs)
-        for target in targets:
+        for target in (targets := written(op, args, kwargs)):
             self.forget(target)
         result = op(*args, **kwargs)
-        if not tracked:
+        if not is_tracked:
             return result
 
-        chosen = self.overrides.get(len(self.trace.nodes)) or self.overrides.get(about.name)
-        replayable = (
-            self.balanced
-            and (chosen == "memory-bound" if chosen else about.cheap)
-            and can_replay(op, kwargs, inputs, targets, result, insist=bool(chosen))
+        about, parents = facts(op), tuple([origin.node.id for origin in origins])
+        is_replayed = (
+            self._is_cheap(about, inputs)
+            and isinstance(result, Tensor)
+            and not (about.random or targets or (kwargs and private.tensors_in(kwargs.values())))
+            and all(map(_is_plain, inputs))
         )
-        parents = tuple([origin.node.id for origin in origins])
-        for output in tensors_in([result]):
+        for output in private.tensors_in([result]):
             if _is_plain(output) and not self.origins.get(storage := output.untyped_storage()):
-                retro = None
-                if replayable:
-                    retro = Retro(op, args, kwargs, list(map(_pin, inputs, origins)), output)
-                self.origins[storage] = self.add(
-                    about.name, parents, storage.nbytes(), output, retro
-                )
+                state = RECOMPUTE if is_replayed else COMPUTED
+                node, recipe = self.trace.add(about.name, parents, storage.nbytes(), state), None
+                if is_replayed and self.makes_recipes:
+                    uses = [*map(Origin.read_by_recipe, origins, inputs)]
+                    recipe = Recipe(node, (op, args, kwargs), uses, output)
+                self.remember(output, Origin(node, recipe, []))
         return result
 
-    def forget(self, tensor: Tensor) -> None:
-        """It is about to be overwritten, so neither its old value nor its recipe describes it."""
-        if _is_plain(tensor) and (old := self.origins.pop(tensor.untyped_storage())):
-            for pin in old.pins:
-                if (use := pin()) is not None:
-                    use.keep_a_copy()
+    def _is_cheap(self, about: Facts, inputs: list[Tensor]) -> bool:
+        """Returns whether a recipe is better than storing the result of this op."""
+        if self.strategy == "none":
+            return False
+        if chosen := self.overrides.get(len(self.trace.nodes)) or self.overrides.get(about.name):
+            return chosen == "memory-bound"
+        # As in Burn: an input that needs no gradient would be kept for the recipe alone.
+        return bool(about.cheap) and all(tensor.requires_grad for tensor in inputs)
 
-    def add(
-        self, op: str, parents: tuple[int, ...], size: int, like: Tensor, retro: Retro | None
-    ) -> _Origin:
-        reads = [use.count for use in retro.parents] if retro else None
-        return _Origin(self.trace.add(op, parents, size, reads), retro, like.dtype, [])
-
-    def origin(self, tensor: Tensor) -> _Origin:
-        storage = storage_of(tensor)
-        if storage is not tensor and (known := self.origins.get(storage)):
+    def origin(self, tensor: Tensor) -> Origin:
+        """Returns the tensor's origin. One that we have not seen before gets a new node."""
+        if known := self.origins.get(storage_of(tensor)):
             return known
-        kind = "parameter" if isinstance(view_base(tensor), nn.Parameter) else "input"
-        origin = self.add(kind, (), tensor.numel() * tensor.element_size(), tensor, None)
-        if storage is not tensor:
-            self.origins[storage] = origin
+        kind = "parameter" if isinstance(private.view_base(tensor), nn.Parameter) else "input"
+        node = self.trace.add(kind, (), tensor.numel() * tensor.element_size(), COMPUTED)
+        self.remember(tensor, origin := Origin(node, None, []))
         return origin
 
-    def pack(self, tensor: Tensor) -> Request:
-        origin = self.origin(tensor)
-        rebuildable = origin.retro and tensor.dtype == origin.dtype and _is_plain(tensor)
-        return Request(Use(origin.node, origin.retro if rebuildable else None, tensor), self.trace)
+    def remember(self, tensor: Tensor, origin: Origin) -> None:
+        """Notes where the values in the tensor's storage come from."""
+        self.origins[storage_of(tensor)] = origin
+
+    def forget(self, tensor: Tensor) -> None:
+        """Drops the origin of a tensor that is about to be overwritten. Its readers get copies."""
+        if old := self.origins.pop(storage_of(tensor)):
+            for reader in old.readers:
+                if (use := reader()) is not None:
+                    use.keep_a_copy()
+
+    def pack(self, tensor: Tensor) -> Use:
+        """Returns what autograd is to save in place of the tensor."""
+        self.trace.note_saved(use := Use(self.origin(tensor), tensor))
+        return use
 
 
-def can_replay(
-    op: Any, kwargs: Any, inputs: list[Tensor], targets: Any, result: Any, insist: bool = False
-) -> bool:
-    return (
-        not (facts(op).random or targets or (kwargs and tensors_in([*kwargs.values()])))
-        and isinstance(result, Tensor)
-        # As in Burn: replaying on an untracked operand would pin a value nobody else needs.
-        and all(_is_plain(tensor) and (insist or tensor.requires_grad) for tensor in inputs)
-    )
-
-
-def _pin(tensor: Tensor, origin: _Origin) -> Use:
-    use = Use(origin.node, origin.retro if tensor.dtype == origin.dtype else None, tensor)
-    if use.retro is None:
-        origin.pins.append(weakref.ref(use))
-    return use
-
-
-def _is_plain(tensor: Any) -> bool:
-    """A storage, a shape and strides say all there is to say about it."""
+def _is_plain(tensor: Tensor) -> bool:
+    """Returns whether a storage, a shape and strides say all that there is to say about it."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.layout == torch.strided

@@ -23,11 +23,18 @@ from sparsegrad_lab.checkpointing.schedule import (
 
 
 def cheapest(chain, budget=float("inf"), slots=None):
-    """Dijkstra over the machine's states. With `slots`, only one stage is recorded at a time.
+    """A* search over the machine's states. With `slots`, only one stage is recorded at a time.
 
     Otherwise a checkpoint stays until its stage is recorded, and nothing before it is replayed.
     """
+
+    def unavoidable(machine):
+        """Each stage that is left has to be recorded once, so no way is cheaper than this."""
+        left = set(range(machine.next_backward + 1)) - machine.recorded
+        return sum(chain.stages[i].cost for i in left)
+
     n, order, seen = len(chain.stages), itertools.count(), set()
+    moves = [*itertools.product(("forward", "record", "store", "free", "backward"), range(n))]
     queue = [(0, next(order), Machine(chain, slots))]
     while queue:
         cost, _, machine = heapq.heappop(queue)
@@ -43,9 +50,8 @@ def cheapest(chain, budget=float("inf"), slots=None):
             continue
         seen.add(key)
         newest = max([*machine.stored, *(i + 1 for i in machine.recorded)], default=0)
-        for kind, i in itertools.product(
-            ("forward", "record", "store", "free", "backward"), range(n)
-        ):
+        after = None
+        for kind, i in moves:
             if kind in ("forward", "record") and i > machine.next_backward:
                 continue
             if slots and kind == "record" and (machine.recorded or i != machine.next_backward):
@@ -54,14 +60,16 @@ def cheapest(chain, budget=float("inf"), slots=None):
                 continue
             if not slots and kind in ("forward", "record") and i < newest:
                 continue
-            after = copy.copy(machine)
-            after.stored, after.recorded = set(machine.stored), set(machine.recorded)
+            if after is None:  # an illegal move changes nothing, so its copy serves again
+                after = copy.copy(machine)
+                after.stored, after.recorded = set(machine.stored), set(machine.recorded)
             try:
                 after.play(kind, i)
             except IllegalMove:
                 continue
             if after.peak <= budget:
-                heapq.heappush(queue, (after.cost, next(order), after))
+                heapq.heappush(queue, (after.cost + unavoidable(after), next(order), after))
+            after = None
     return None
 
 

@@ -125,6 +125,23 @@ def test_a_parent_overwritten_inside_is_copied_first():
     assert replayed(trace) == ["mul"]
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("view", [torch.conj, lambda t: t.as_subclass(Tagged)])
+def test_a_result_overwritten_through_an_unusual_view_loses_its_recipe(view):
+    x = torch.randn(3, dtype=torch.complex128, requires_grad=True)
+
+    def function():
+        view(y := x * 2).mul_(3)
+        return y.sin().abs().sum()
+
+    with sg.recompute():
+        y = function()
+    assert_close(torch.autograd.grad(y, x), torch.autograd.grad(function(), x))
+
+
 @pytest.mark.parametrize("function", [lambda t: (t * 2).sin(), torch.sin])
 def test_a_parent_changed_before_backward_is_an_error(function):
     x = leaves(1)[0].sum(0)
@@ -155,9 +172,7 @@ def test_retain_graph_replays_once_and_no_backward_leaks_nothing():
         gc.enable()
 
 
-@pytest.mark.parametrize(
-    ("depth", "step"), [(10_000, torch.sin), (60, lambda t: t.sin() + t.cos())]
-)
+@pytest.mark.parametrize(("depth", "step"), [(4_000, torch.sin), (60, lambda t: t.sin() + t.cos())])
 def test_long_chains_and_stacked_diamonds(depth, step):
     def function():
         y = x

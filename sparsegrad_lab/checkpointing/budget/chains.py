@@ -1,6 +1,5 @@
 """Planning for a chain, whose modules we can call ourselves, and so replay in nested runs."""
 
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -96,8 +95,7 @@ def _up_to(head: Head, rehearsal: Rehearsal) -> Profile:
     weight = model.get_parameter(head.weight)
 
     def loss_fn(y: Tensor) -> Tensor:
-        with ExitStack() as stack:
-            head.defer(stack, model)
+        with head.deferred(model):
             return rehearsal.loss_fn(last(y))
 
     measured = profile(rehearsal, modules, loss_fn)

@@ -192,7 +192,7 @@ class Chooser:
 
     def _options(self, block: Call, with_replay: int, without: int) -> list[Option]:
         store = Option(STORE, self.cut.kept(block, block.saves), without, 0)
-        stored, replayed = block.cheap()
+        stored, replayed = self.cut.recording.cheap(block)
         work = FLOPS_PER_BYTE * size_of(replayed)
         cheap = Option(CHEAP, self.cut.kept(block, stored), without, work)
         pays = cheap.kept < store.kept and not overwritten(stored, block.end)
@@ -227,7 +227,7 @@ class Chooser:
     def cheap_throughout(self) -> Iterator[Trial]:
         """For a forward that calls bare layers and functions itself, and so has few blocks."""
         recording = self.cut.recording
-        stored = size_of(recording.root.cheap()[0])
+        stored = size_of(recording.cheap(recording.root)[0])
         if stored < self.cut.activations(recording.now):
             blocks = (Block("", 0, None, CHEAP),)
             yield Trial(self.rehearsal, replace(self.all(REPLAY).plan, blocks=blocks))

@@ -59,7 +59,8 @@ class Plan:
                     )
         with ExitStack() as stack:
             if self.head is not None:
-                self.head.defer(stack, model, partial(warn, MADE_WHOLE) if assumed else tuple)
+                on_read = partial(warn, MADE_WHOLE) if assumed else tuple
+                stack.enter_context(self.head.deferred(model, on_read))
             output = self.forward(stack, model, forward, args, kwargs)
         if assumed is not None and type(found := scores(output)) is Tensor:
             assumed.watch_loss(found)
@@ -191,4 +192,4 @@ class BlockPlan(Plan):
     def schedule(self) -> Schedule:
         """The blocks as a chain's stages. Cheap ops do not show in it."""
         replays = [block.action == REPLAY for block in self.blocks] or [False]
-        return unfold(len(replays), lambda i, j, _: (i + replays[i], None, None))
+        return unfold(len(replays), lambda i, j, _: (i + replays[i], None, None), None)

@@ -1,4 +1,9 @@
-"""One forward pass as data: which modules it calls, and what memory each makes and saves."""
+"""One forward pass as data: which modules it calls, and what memory each makes and saves.
+
+The graph of ops is the one that `recompute` builds, by the same tracer and so by the same rules.
+Its nodes are values, and an in-place op makes a new one. A budget counts memory, which such an op
+uses again, so each storage also has a `Piece` that names the node of its present values.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -11,10 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab._internal.objects import Objects
-from sparsegrad_lab._internal.ops import facts, storage_of, written
+from sparsegrad_lab._internal.ops import storage_of
 from sparsegrad_lab._internal.state import WeakIdDict
 from sparsegrad_lab._internal.torch_private import (
-    DispatchMode,
     has_plain_memory,
     tensors_in,
     without_function_modes,
@@ -24,7 +28,7 @@ from sparsegrad_lab.checkpointing.budget.executor import is_chain
 from sparsegrad_lab.checkpointing.budget.fitted import around_forward
 from sparsegrad_lab.checkpointing.budget.rehearsal import Rehearsal
 from sparsegrad_lab.checkpointing.head.deferred import Head, Logits
-from sparsegrad_lab.checkpointing.recompute import can_replay
+from sparsegrad_lab.checkpointing.recompute import COMPUTED, Node, Origin, Tracer
 from sparsegrad_lab.meters.flops import counting_flops
 
 # Work is counted and not timed, so that the same model always gets the same plan.
@@ -34,21 +38,12 @@ FLOPS_PER_BYTE = 16
 
 @dataclass(eq=False)
 class Piece:
-    """The memory of one op's result. Moments are counted in ops."""
+    """The memory of one storage. A moment is the number of ops that have run before it."""
 
-    bytes: int
-    born: int
-    parents: list["Piece"] | None  # if `recompute` would make it again from these
-    written: int = -1  # the last moment at which it is overwritten
-    readers: list[list["Piece"]] = field(default_factory=list)  # the `parents` that it is among
-
-    def overwrite(self, moment: int) -> None:
-        """What was to be made from it gets a copy of the old values, or their recipe."""
-        old = Piece(self.bytes, self.born, self.parents)
-        for parents in self.readers:
-            parents[:] = [old if parent is self else parent for parent in parents]
-        self.parents, self.readers = None, []
-        self.written = moment
+    bytes: int = 0  # A storage that was there before the step takes none of the step's memory.
+    born: int = -1
+    node: Node | None = None
+    written: int = -1  # This is the last moment at which it is overwritten.
 
 
 def size_of(pieces: Iterable[Piece]) -> int:
@@ -56,6 +51,7 @@ def size_of(pieces: Iterable[Piece]) -> int:
 
 
 def overwritten(pieces: Iterable[Piece], since: int) -> list[Piece]:
+    """Returns the pieces that are overwritten at that moment or later."""
     return [piece for piece in pieces if piece.written >= since]
 
 
@@ -78,31 +74,35 @@ class Call:
 
     @cached_property
     def inner(self) -> int:
+        """The bytes that it saves, apart from its arguments."""
         return size_of(self.saves - self.arguments)
-
-    def cheap(self) -> tuple[set[Piece], set[Piece]]:
-        """What `recompute` around this call would store, and what it would replay."""
-        stored, replayed, waiting = set[Piece](), set[Piece](), [*self.saves]
-        while waiting:
-            if (piece := waiting.pop()).parents is None or piece.born < self.start:
-                stored.add(piece)
-            elif piece not in replayed:
-                replayed.add(piece)
-                waiting += piece.parents
-        return stored, replayed
 
 
 def _length(module: Any) -> int:
     return len(module) if is_chain(module) else 0
 
 
-class Recording(DispatchMode):
-    """Of the rehearsal's forward pass, with these keywords added, and its head in tiles."""
+class Recording(Tracer):
+    """Runs one forward pass with `keywords` added and the head in tiles, and notes what it does."""
 
-    def __init__(self, rehearsal: Rehearsal, **keywords: Any) -> None:
-        super().__init__()
+    makes_recipes = False
+
+    def __init__(self, rehearsal: Rehearsal, **keywords: object) -> None:
+        super().__init__("balanced", {})
         self.keywords = keywords
         self.loss = rehearsal.forward(partial(self._prepare, rehearsal), self._finish, **keywords)
+
+    def cheap(self, call: Call) -> tuple[set[Piece], set[Piece]]:
+        """Returns what `recompute` around this call would store, and what it would replay."""
+        stored, replayed, waiting = set[Piece](), set[Piece](), [*call.saves]
+        while waiting:
+            piece = waiting.pop()
+            if piece.node is None or piece.node.state == COMPUTED or piece.born < call.start:
+                stored.add(piece)
+            elif piece not in replayed:
+                replayed.add(piece)
+                waiting += [self._piece_of_node[parent] for parent in piece.node.parents]
+        return stored, replayed
 
     def _prepare(self, rehearsal: Rehearsal, stack: ExitStack) -> Callable[[Tensor], None]:
         model, self.now, self.made = rehearsal.model, 0, 0
@@ -110,15 +110,17 @@ class Recording(DispatchMode):
         self.saves: list[tuple[int, Piece, list[Call]]] = []  # when, what, and inside which calls
         self.gradients: dict[int, tuple[int, int]] = {}  # by weight: its last use, and its bytes
         self._pieces: WeakIdDict[Piece] = WeakIdDict()
+        self._piece_of_node: dict[int, Piece] = {}
         self._open, self.calls = [(self.root, 0.0)], Counter[str]()
         stack.callback(self._pieces.clear)
+        stack.callback(self.origins.clear)
         for name, module in model.named_modules():
             if name and not isinstance(module, torch.jit.ScriptModule):
                 around_forward(
                     stack, module, partial(self._call, name, type(module), _length(module))
                 )
         if rehearsal.head is not None:
-            rehearsal.head.defer(stack, model).on_product = self._meet_the_head
+            stack.enter_context(rehearsal.head.deferred(model)).on_product = self._note_the_head
         self._counter = stack.enter_context(counting_flops())
         stack.enter_context(self)
         return self._save
@@ -133,7 +135,7 @@ class Recording(DispatchMode):
         self.has_a_cache = bool({*map(id, inside)} - {*map(id, tensors(output))})  # in some object
 
     def untiled_peak(self, head: Head) -> float:
-        """A little under that of the plain step, whose loss needs three copies of the logits."""
+        """Returns a little under the plain step's peak. Its loss needs the logits three times."""
         copies = 3 + self.returns_logits
         return 0.98 * (size_of(self.root.saves) + copies * head.bytes)
 
@@ -141,11 +143,11 @@ class Recording(DispatchMode):
         return self._counter.flops + FLOPS_PER_BYTE * self.made
 
     def _piece(self, tensor: Tensor) -> Piece:
-        """One that was there before the step takes none of its memory."""
+        """Returns the piece of the tensor's storage."""
         with without_function_modes():
             storage = storage_of(tensor)
         if (piece := self._pieces.get(storage)) is None:
-            piece = self._pieces[storage] = Piece(0, -1, None)
+            piece = self._pieces[storage] = Piece()
         return piece
 
     def _call(
@@ -173,29 +175,35 @@ class Recording(DispatchMode):
             call.saves.add(piece)
             call.work = work - before
 
-    def _meet_the_head(self) -> None:
+    def _note_the_head(self) -> None:
         for call, _ in self._open:
             call.holds_the_head = True
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        inputs, targets = tensors_in([args, kwargs]), written(op, args, kwargs)
-        result = op(*args, **kwargs)
+    def remember(self, tensor: Tensor, origin: Origin) -> None:
+        super().remember(tensor, origin)
+        piece = self._piece_of_node[origin.node.id] = self._piece(tensor)
+        piece.node = origin.node
+
+    def forget(self, tensor: Tensor) -> None:
+        super().forget(tensor)
+        piece = self._piece(tensor)
+        if piece.node is not None:  # The recipes that read the old values would need new memory.
+            self._piece_of_node[piece.node.id] = Piece(piece.bytes, piece.born, piece.node)
+        piece.node, piece.written = None, self.now
+
+    def __torch_dispatch__(
+        self, op: Any, types: object, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        inputs = tensors_in([args, kwargs])
+        given = {*map(self._piece, inputs)}
+        with without_function_modes():
+            for output in filter(has_plain_memory, tensors_in([result])):
+                if (piece := self._piece(output)).born < 0 and piece not in given:
+                    piece.bytes, piece.born = output.untyped_storage().nbytes(), self.now
+                    self.made += piece.bytes
         self.now += 1
-        parents = [*map(self._piece, inputs)]
         for tensor in inputs:
             if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
                 self.gradients[id(tensor)] = self.now, tensor.nbytes
-        for piece in map(self._piece, targets):
-            piece.overwrite(self.now - 1)
-        cheap = facts(op).cheap and can_replay(op, kwargs, inputs, targets, result)
-        for parent in parents if cheap else ():
-            parent.readers.append(parents)
-        with without_function_modes():
-            for storage in (
-                t.untyped_storage() for t in tensors_in([result]) if has_plain_memory(t)
-            ):
-                if self._pieces.get(storage) is None:
-                    self.made += (size := storage.nbytes())
-                    self._pieces[storage] = Piece(size, self.now - 1, parents if cheap else None)
         return result

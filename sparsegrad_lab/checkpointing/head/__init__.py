@@ -1,5 +1,5 @@
-"""The output layer and its cross-entropy in tiles, so that the logits never exist whole.
+"""The output layer (the *head*) and its cross-entropy in tiles, so the logits never exist whole.
 
-Read in this order: tiled (the loss, a few rows at a time), deferred (logits that are only made if
-something else reads them), product (how they are made then), deferring (finding the layer).
+Read tiled.py first, which computes the loss a few rows at a time. Then read deferred.py, which
+brings that loss into a model's own forward pass without a change to the model.
 """

@@ -1,19 +1,16 @@
-"""Logits that are only made if something other than their cross-entropy reads them.
+"""Deferred logits, which are computed only if something other than their cross-entropy reads them.
 
 A model that computes its own loss hides the output layer and the loss inside `forward`. So the
-layer's product returns a tensor with a shape and no memory. Reshaping or casting it gives another
-such tensor, which knows which rows of the product it holds. A cross-entropy then runs in tiles.
-Anything else gets the real values, made on the spot, with their place in the graph.
-
-The output layer's product, put off: how it is made later, and how it joins the graph.
-
-Finding the output layer's product in a forward pass, and putting it off.
+function mode `Deferring` catches the layer's product, and returns `Logits`: a tensor with a shape
+and no memory. Reshaping or casting it gives another such tensor, which knows which rows of the
+product it holds. A cross-entropy then runs in tiles. Anything else gets the real values, which are
+computed on the spot and have their place in the graph.
 """
 
 import math
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,354 +21,359 @@ from torch import Tensor, nn
 from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.layers import autocast, autocast_dtype, autocast_to
 from sparsegrad_lab._internal.ops import op_name, storage_of
-from sparsegrad_lab._internal.torch_private import (
-    in_dual_level,
-    tensors_in,
-    transform_is_active,
-    tree_map,
-    version,
-    view_base,
-    without_subclasses,
-)
+from sparsegrad_lab._internal.torch_private import tensors_in, version
 from sparsegrad_lab.batches import each_tensor
 from sparsegrad_lab.checkpointing.head.tiled import Scoring, TiledLoss, backward_of, tile_rows
 from sparsegrad_lab.checkpointing.replay.contexts import Interceptor
 
-Step = Callable[[Tensor], Tensor]
+Callback = Callable[[], object]
+Operation = Callable[[Tensor], Tensor]
 
-
-class Product:
-    """x @ weight.T + bias, put off. `inputs` are those three, as autocast would have them."""
-
-    def __init__(self, name: str, x: Tensor, weight: Tensor, bias: Any, listener: Any) -> None:
-        self.name, self.inputs, self.listener = name, autocast(x, weight, bias), listener
-        self.versions = [*map(version, tensors_in(self.inputs))]
-        self.copies: list[Tensor] = []
-        self.whole: Tensor | None = None
-        self.scored = False
-        self.was_made: list[bool] = []  # for the loss's backward step, which may outlive this
-        self.first_row = self.inputs[1].detach()[0].clone()  # a fused optimizer bumps no version
-
-    def check(self) -> None:
-        now = tensors_in(self.inputs)[: 1 if self.copies else None]
-        is_moved = len(now) > 1 and not torch.allclose(now[1][0], self.first_row, 0, 0, True)
-        if is_moved or any(map(int.__ne__, map(version, now), self.versions)):
-            raise RuntimeError(
-                "The logits were put off to save memory, and the output layer or its input has "
-                "changed since. Read them before that, or call backward first."
-            )
-
-    def compute(self) -> Tensor:
-        self.check()
-        x, *now = tensors_in(self.inputs)
-        if self.copies:  # only the weights themselves lead back into the graph
-            now = [t if torch.equal(t, c) else c for t, c in zip(now, self.copies, strict=True)]
-        return through((lambda x: F.linear(x, *now),), x)
-
-    def make(self) -> Tensor:
-        if self.whole is None:
-            self.whole = self.compute()
-            self.was_made.append(True)
-            self.listener.made_whole(self)
-        return self.whole
-
-    def outlast_the_update(self) -> None:
-        """Backward is over, and an optimizer may come before the logits are read."""
-        x, *weights = tensors_in(self.inputs)
-        changed = [*map(version, weights)] != self.versions[1:]
-        if self.whole is None and not (self.copies or changed):
-            if any(weight.requires_grad for weight in weights) and x.numel() < x.shape[-1] ** 2:
-                self.make()  # with so few rows they are smaller than the weights
-            else:
-                self.copies = [t.detach().clone() if t.requires_grad else t for t in weights]
-
-
-def in_backward(product: weakref.ref[Product], was_made: list[bool], warn: Any) -> None:
-    def if_still_held() -> None:
-        if (alive := product()) is not None:
-            alive.outlast_the_update()
-
-    if was_made:
-        warn()
-    private.after_this_pass(if_still_held)
-
-
-class Link(torch.autograd.Function):
-    """Gives deferred logits their place in the graph, for a reader that Python does not see."""
-
-    @staticmethod
-    def forward(ctx: Any, cls: type, like: Tensor, steps: Any, *inputs: Any) -> Tensor:
-        ctx.steps, ctx.inputs = steps, inputs
-        ctx.set_materialize_grads(False)
-        return private.hollow_subclass(cls, like, inputs[0].device)
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor | None) -> tuple[Tensor | None, ...]:
-        if g is None:
-            return (None,) * len(ctx.needs_input_grad)
-        with torch.enable_grad():
-            x, *weights = (t.view_as(t) for t in tensors_in(ctx.inputs))  # x may come from those
-        values = through((lambda x: F.linear(x, *weights), *ctx.steps), x)
-        return None, None, None, *backward_of(values, [x, *weights], ctx.needs_input_grad[3:], g)
-
-
-def through(steps: tuple[Step, ...], values: Tensor) -> Tensor:
-    """As in the forward pass, whatever modes its reader is in."""
-    with torch.inference_mode(False), torch.enable_grad(), private.without_autocast():
-        for step in steps:
-            values = step(values)
-    return values
-
-
-class Fill(torch.autograd.Function):
-    """`values`, in the place that `hollow` has in the graph."""
-
-    @staticmethod
-    def forward(ctx: Any, hollow: Tensor, values: Tensor) -> Tensor:
-        return values.clone()
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None]:
-        return g, None
-
-
-# Functions by name. The first kind reads no values, and the second may move rows about.
-ABOUT = "size dim ndimension numel nelement stride is_contiguous is_floating_point is_complex "
-ABOUT += "element_size is_inference __len__ __hash__ shape dtype device layout ndim requires_grad "
-ABOUT += "is_leaf is_cpu is_cuda is_sparse is_nested is_meta nbytes grad_fn"
-RESHAPES = "view reshape flatten unflatten squeeze unsqueeze transpose permute movedim narrow "
-RESHAPES += "contiguous __getitem__ mT T"
-ROW_BY_ROW = "float double half bfloat16 to type_as add sub mul div tanh __rmul__ __truediv__"
-
-
-def _step(func: Any, args: Any, kwargs: Any) -> Step:
-    return lambda values: func(values, *args, **kwargs)
-
-
-class Logits(Tensor):
-    product: Product
-    parent: "Logits | None"
-    steps: tuple[Step, ...]  # all that was done to the product
-    per_row: tuple[Step, ...]  # those among them that a tile has to go through
-    rows: Tensor  # with this tensor's shape, but for a size of 1 along `classes`
-    classes: int  # the dimension
-    made: Tensor | None
-    is_linked: bool  # if not, it was cloned inside a custom Function, as DDP does with outputs
-
-    @staticmethod
-    def of(product: Product, like: Tensor, **facts: Any) -> "Logits":
-        """`like` is on the meta device."""
-        new: Any = Link.apply(Logits, like, facts.get("steps", ()), *product.inputs)
-        vars(new).update({"parent": None, "steps": (), "per_row": (), "made": None} | facts)
-        new.product, new.is_linked = product, torch.is_grad_enabled()
-        return new
-
-    def actual(self) -> Tensor:
-        if self.parent is None:
-            return self.product.make()
-        if self.made is None and not self.is_linked:
-            self.made = through((partial(Fill.apply, self),), self.parent.actual().detach())
-        if self.made is None:
-            self.made = through(self.steps[-1:], before := self.parent.actual())
-            if version(before) and storage_of(before) is not storage_of(self.made):  # overwritten
-                self.made = through(self.steps, self.product.compute())
-        return self.made
-
-    def _like(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta")
-
-    def _then(self, step: Step, like: Tensor, **changes: Any) -> "Logits":
-        facts = {"per_row": self.per_row, "rows": self.rows, "classes": self.classes} | changes
-        return Logits.of(self.product, like, parent=self, steps=(*self.steps, step), **facts)
-
-    def reshaped(self, step: Step, only_copies: bool) -> "Logits | None":
-        """The step is tried on the rows' numbers, spread along the classes with a stride of 0."""
-        like, count = step(self._like()), self.shape[self.classes]
-        if count not in like.shape or not like.numel() or like.dtype != self.dtype:
-            return None
-        spread = self.rows.expand(self.shape)
-        spread = spread if only_copies else step(spread)
-        found = [d for d in range(like.dim()) if (spread.shape[d], spread.stride(d)) == (count, 0)]
-        if len(found) != 1:
-            return None
-        rows = spread.narrow(found[0], 0, 1).clone(memory_format=torch.contiguous_format)
-        return self._then(step, like, rows=rows, classes=found[0])
-
-    def changed(self, step: Step, operands: list[Tensor]) -> "Logits | None":
-        """By a cast, or by arithmetic that treats all rows alike."""
-        count, is_last = self.shape[self.classes], self.classes == self.dim() - 1
-        for t in operands:
-            per_class = is_last and t.numel() == count and t.shape[-1] == count
-            if t.requires_grad or t.dim() > min(self.dim(), 2) or not (t.numel() == 1 or per_class):
-                return None
-        tile = step(before := torch.empty(0, count, dtype=self.dtype, device=self.device))
-        if tile is before:
-            return self
-        if tile.device != self.device or not tile.is_floating_point():
-            return None
-        like = torch.empty_like(self._like(), dtype=tile.dtype)
-        return self._then(step, like, per_row=(*self.per_row, step))
-
-    def cross_entropy(
-        self, target: Tensor, weight: Any = None, reduction: str = "mean", **options: Any
-    ) -> Tensor | None:
-        rows, ignored = self.rows.squeeze(self.classes), options.get("ignore_index", -100)
-        legacy = any(options.get(name) is not None for name in ("size_average", "reduce"))
-        plain = target.dtype == torch.long and target.shape == rows.shape and self.classes == 1
-        if legacy or not plain or reduction not in ("mean", "sum", "none"):
-            return None
-        targets, weight = each_tensor(Tensor.clone, (target.flatten(), weight))  # for backward
-        steps, device, cast = self.per_row, self.device.type, autocast_dtype(self.device.type)
-
-        def loss(logits: Tensor, targets: Tensor) -> Tensor:
-            with ExitStack() as stack:
-                if cast != autocast_dtype(device):
-                    stack.enter_context(autocast_to(device, cast))
-                logits = through(steps, logits)
-                return F.cross_entropy(logits, targets, weight, reduction="none", **options)
-
-        divisor: Any = 1 if reduction == "sum" else None
-        if reduction == "mean":
-            counted = targets != ignored
-            divisor = counted.sum() if weight is None else weight[targets[counted]].sum()
-        product = self.product
-        x, *weights = product.inputs
-        after = partial(
-            in_backward, weakref.ref(product), product.was_made, product.listener.on_read
-        )
-        scoring = Scoring(rows.flatten(), targets, loss, divisor, after)
-        product.check()
-        product.scored = True
-        product.listener.scored(product, self)
-        result = TiledLoss.apply(x.flatten(0, -2), *weights, scoring)
-        return result if divisor is not None else result.view(target.shape)
-
-    def _put_off(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
-        name, operands = op_name(func), tensors_in([args, kwargs])
-        if self.product.whole is not None or any(isinstance(t, Logits) for t in operands):
-            return None
-        if name == "clone" and self.is_linked:
-            return self.changed(Tensor.clone, [])
-        if not (self.is_linked and torch.is_grad_enabled()):
-            return None
-        if func is F.cross_entropy:
-            return self.cross_entropy(*args, **kwargs)
-        if name in RESHAPES.split() and not operands and not _picks(name, args):
-            return self.reshaped(_step(func, args, kwargs), name == "contiguous")
-        if name in ROW_BY_ROW.split() and "out" not in kwargs:
-            return self.changed(_step(func, *each_tensor(Tensor.clone, (args, kwargs))), operands)
-        return None
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with without_subclasses():
-            if op_name(func) in ABOUT.split():
-                return func(*args, **kwargs)
-            if args and isinstance(args[0], cls):
-                with suppress(Exception):  # if the call is at fault, the real tensor will say so
-                    if (result := args[0]._put_off(func, args[1:], kwargs)) is not None:
-                        return result
-            args, kwargs = tree_map(
-                lambda t: t.actual() if isinstance(t, cls) else t, (args, kwargs)
-            )
-        return func(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        with without_subclasses():
-            given = args, kwargs or {}
-            args, kwargs = tree_map(
-                lambda t: t.actual().detach() if isinstance(t, cls) else t, given
-            )
-        return op(*args, **kwargs)
-
-
-def _picks(name: str, args: Any) -> bool:
-    """An index that is a list may reorder the classes."""
-    index = args[0] if name == "__getitem__" else ()
-    parts = index if isinstance(index, tuple) else (index,)
-    return not all(part is None or part is ... or isinstance(part, int | slice) for part in parts)
-
-
-Listener = Callable[[], object]
-
-_MATMULS = torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm
+MATMULS = torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm
+REDUCTIONS = "mean", "sum", "none"
+# These functions, given by name, leave the logits deferred.
+METADATA = """size dim ndimension numel nelement stride is_contiguous is_floating_point is_complex
+    element_size is_inference __len__ __hash__ shape dtype device layout ndim requires_grad is_leaf
+    is_cpu is_cuda is_sparse is_nested is_meta nbytes grad_fn"""
+RESHAPES = """view reshape flatten unflatten squeeze unsqueeze transpose permute movedim narrow
+    contiguous __getitem__ mT T"""
+ELEMENTWISE = "float double half bfloat16 to type_as add sub mul div tanh __rmul__ __truediv__"
 
 
 class Head(NamedTuple):
     """An output layer whose product goes to a cross-entropy, and nowhere else."""
 
-    weight: str  # its name in the model
+    weight: str  # This is the name of the parameter in the model.
     rows: int
     classes: int
-    bytes: int  # of the logits, as the loss reads them
+    bytes: int  # This is the size of the logits, as the loss reads them.
 
-    def defer(self, stack: ExitStack, model: nn.Module, on_read: Listener = tuple) -> "Deferring":
-        """Until `stack` ends it. The weight is looked up anew, since it may have been replaced."""
+    def deferred(self, model: nn.Module, on_read: Callback = lambda: None) -> "Deferring":
+        """Returns a mode that defers this layer's product, with the weight that it has now."""
         weights = model.named_parameters(remove_duplicate=False)
-        mode = Deferring({id(p): name for name, p in weights if name == self.weight}, on_read)
-        stack.enter_context(mode)
-        return mode
+        return Deferring({id(p): name for name, p in weights if name == self.weight}, on_read)
 
     def __str__(self) -> str:
         tiles = math.ceil(self.rows / tile_rows(self.rows, self.classes))
         return f"with its cross-entropy, in {tiles} tiles"
 
 
-def _linear(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:
-    return input, weight, bias
-
-
 class Deferring(Interceptor):
-    """Puts off each product with one of `weights`, which maps their ids to their names."""
+    """A function mode that defers each product with one of `weights`, which maps ids to names.
 
-    def __init__(self, weights: dict[int, str], on_read: Listener = tuple) -> None:
+    It calls `on_read` when logits have been computed whole and take up memory during the step.
+    """
+
+    def __init__(self, weights: dict[int, str], on_read: Callback = lambda: None) -> None:
         super().__init__()
         self.weights, self.on_read = weights, on_read
-        self.on_product: Listener = tuple
-        self.heads: dict[str, Head] = {}
-        self.read: set[str] = set()  # those whose logits were made after all
+        self.on_product: Callback = lambda: None  # It is called for each deferred product.
+        self.heads: dict[str, Head] = {}  # The logits of these weights reached a cross-entropy.
+        self.read: set[str] = set()  # The logits of these weights were computed whole after all.
 
-    def scored(self, product: Product, logits: Logits) -> None:
-        name, classes = product.name, logits.shape[logits.classes]
-        self.heads[name] = Head(name, logits.numel() // classes, classes, logits.nbytes)
+    def __torch_function__(
+        self, func: Any, types: object, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, logits = kwargs or {}, None
+        if func is F.linear or (func in MATMULS and len(args) == 2 and not kwargs):
+            logits = self._defer(func, *args, **kwargs)
+        return func(*args, **kwargs) if logits is None else logits
 
-    def made_whole(self, product: Product) -> None:
-        self.read.add(product.name)
-        if not product.scored:  # if it is, no harm is done until backward comes
-            self.on_read()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.linear:
-            x, weight, bias = _linear(*args, **kwargs)
-        elif func in _MATMULS and len(args) == 2 and not kwargs:
-            x, weight, bias = _linear(*args)
-        else:
-            return func(*args, **kwargs)
-        if (name := self._name_of(x, weight, bias)) is not None:
-            matrix = weight if func is F.linear else weight.T
-            if x.shape[-1] == matrix.shape[1] and len(matrix) >= 2 * matrix.shape[1]:
-                product = Product(name, x, matrix, bias, self)
-                if len({t.dtype for t in product.inputs if t is not None}) == 1:
-                    return self._defer(product)
-        return func(*args, **kwargs)
-
-    def _name_of(self, x: Any, weight: Any, bias: Any) -> str | None:
-        given = [t for t in (x, weight, bias) if t is not None]
+    def _defer(
+        self, func: object, input: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> "Logits | None":
+        """Returns the product as deferred logits, or None if it has to run as usual."""
+        given = [t for t in (input, weight, bias) if t is not None]
         if not all(type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided for t in given):
             return None
-        name = self.weights.get(id(view_base(weight)))
-        is_plain = torch.is_grad_enabled() and not (transform_is_active() or in_dual_level())
-        if name is None or not is_plain or x.is_nested or not x.is_floating_point():
+        name = self.weights.get(id(private.view_base(weight)))
+        if name is None or private.transform_is_active() or private.in_dual_level():
             return None
-        fits = x.dim() > 1 and weight.dim() == 2 and x.numel() and (bias is None or bias.dim() == 1)
-        return name if fits and any(t.requires_grad for t in given) else None
-
-    def _defer(self, product: Product) -> Logits:
+        needs_grad = torch.is_grad_enabled() and any(t.requires_grad for t in given)
+        has_rows = input.dim() > 1 and input.numel() > 0 and not input.is_nested
+        is_a_layer = weight.dim() == 2 and (bias is None or bias.dim() == 1)
+        if not (needs_grad and has_rows and is_a_layer and input.is_floating_point()):
+            return None
+        weight = weight if func is F.linear else weight.T
+        classes, features = weight.shape
+        if input.shape[-1] != features or classes < 2 * features:
+            return None
+        product = Product(self, name, *autocast(input, weight, bias))
+        if any(t.dtype != product.x.dtype for t in product.weights):
+            return None
         self.on_product()
-        x, weight, _ = product.inputs
-        like = torch.empty(*x.shape[:-1], len(weight), dtype=x.dtype, device="meta")
-        rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
-        return Logits.of(product, like, rows=rows, classes=x.dim() - 1)
+        shape = input.shape[:-1]
+        like = torch.empty(*shape, classes, dtype=product.x.dtype, device="meta")
+        rows = torch.arange(shape.numel(), device=input.device).view(*shape, 1)
+        return Logits.of(product, like, History(rows, class_dim=len(shape)))
+
+
+class Product:
+    """The product `F.linear(x, weight, bias)`, with all that is needed to compute it later."""
+
+    def __init__(
+        self, mode: Deferring, name: str, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> None:
+        self.mode, self.name, self.x, self.weight, self.bias = mode, name, x, weight, bias
+        self.weights = tensors_in([weight, bias])
+        self.x_version, self.weight_versions = version(x), [*map(version, self.weights)]
+        self.first_row = weight.detach()[0].clone()  # A fused optimizer changes no version.
+        self.copies: list[Tensor] = []  # They hold the weights as they were before an update.
+        self.whole: Tensor | None = None
+        self.scored = False  # It says whether a tiled cross-entropy has used the product.
+        self.reads: list[bool] = []  # The loss's backward step shares it, and may outlive us.
+
+    def _weights_changed(self) -> bool:
+        has_same_row = self.weight[0].allclose(self.first_row, rtol=0, atol=0, equal_nan=True)
+        return not has_same_row or [*map(version, self.weights)] != self.weight_versions
+
+    def check(self) -> None:
+        """Raises an error if the product would no longer give the values of the forward pass."""
+        if version(self.x) != self.x_version or (not self.copies and self._weights_changed()):
+            raise RuntimeError(
+                "The logits were put off to save memory, and the output layer or its input has "
+                "changed since. Read them before that, or call backward first."
+            )
+
+    def compute(self) -> Tensor:
+        """Returns the values in a new tensor."""
+        self.check()
+        weights = self.weights
+        if self.copies:  # Only the weights themselves lead back into the graph, so they come first.
+            weights = [w if w.equal(c) else c for w, c in zip(weights, self.copies, strict=True)]
+        return _apply([lambda x: F.linear(x, *weights)], self.x)
+
+    def actual(self) -> Tensor:
+        """Returns the values, which the first call computes and reports to the mode."""
+        if self.whole is None:
+            self.whole = self.compute()
+            self.reads.append(True)
+            self.mode.read.add(self.name)
+            if not self.scored:  # After the loss, they do harm only if backward is still to come.
+                self.mode.on_read()
+        return self.whole
+
+    def backward_hook(self) -> Callable[[], None]:
+        """Returns what the loss calls in backward. It does not keep this product alive."""
+        product, reads, on_read = weakref.ref(self), self.reads, self.mode.on_read
+
+        def after_backward() -> None:
+            if (still_held := product()) is not None:
+                still_held._prepare_for_update()
+
+        def on_backward() -> None:
+            if reads:
+                on_read()
+            private.after_this_pass(after_backward)
+
+        return on_backward
+
+    def _prepare_for_update(self) -> None:
+        """Keeps the logits readable after an optimizer's step, in the way that takes less room."""
+        if self.whole is None and not (self.copies or self._weights_changed()):
+            logits_are_smaller = self.x.numel() < self.x.shape[-1] ** 2
+            if logits_are_smaller and any(w.requires_grad for w in self.weights):
+                self.actual()
+            else:
+                self.copies = [w.detach().clone() if w.requires_grad else w for w in self.weights]
+
+
+class History(NamedTuple):
+    """Says how some deferred logits come from their product."""
+
+    rows: Tensor  # It numbers the product's rows, in the logits' shape with 1 for the classes.
+    class_dim: int
+    operations: tuple[Operation, ...] = ()
+    elementwise: tuple[Operation, ...] = ()  # Each tile has to go through these of the operations.
+
+
+class Logits(Tensor):
+    """A tensor with no memory, which stands for a product or for something made from it."""
+
+    product: Product
+    history: History
+    parent: "Logits | None"
+    computed: Tensor | None
+    is_linked: bool  # It is False for a clone inside a custom Function, as DDP makes of outputs.
+
+    @staticmethod
+    def of(product: Product, like: Tensor, history: History) -> "Logits":
+        """Returns deferred logits with the shape, strides and dtype of `like`, a meta tensor."""
+        new = _Link.apply(like, history.operations, product.x, *product.weights)
+        new.product, new.history, new.parent, new.computed = product, history, None, None
+        new.is_linked = torch.is_grad_enabled()
+        return new
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: object, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with private.without_subclasses():
+            if op_name(func) in METADATA.split():
+                return func(*args, **kwargs)
+            if args and isinstance(args[0], cls):
+                with suppress(Exception):  # If the call is at fault, the real tensor will say so.
+                    if (result := args[0]._without_values(func, args[1:], kwargs)) is not None:
+                        return result
+            args, kwargs = _each_logits(Logits.actual, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _: object, args: tuple = (), kwargs: Any = None) -> object:  # type: ignore[override]
+        with private.without_subclasses():
+            args, kwargs = _each_logits(lambda t: t.actual().detach(), (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+    def actual(self) -> Tensor:
+        """Returns the real tensor. It is made from the parent's, so that a view stays a view."""
+        if self.parent is None:
+            return self.product.actual()
+        if self.computed is None:
+            before, operations = self.parent.actual(), self.history.operations
+            if not self.is_linked:
+                self.computed = _apply([partial(_Fill.apply, self)], before.detach())
+            else:
+                self.computed = _apply(operations[-1:], before)
+                is_view = storage_of(before) is storage_of(self.computed)
+                if version(before) and not is_view:  # The parent has been overwritten since.
+                    self.computed = _apply(operations, self.product.compute())
+        return self.computed
+
+    def _without_values(self, func: Callable, args: tuple, kwargs: dict) -> Tensor | None:
+        """Returns `func(self, *args, **kwargs)`, or None if that needs the real values."""
+        name, operands = op_name(func), tensors_in([args, kwargs])
+        if self.product.whole is not None or any(isinstance(t, Logits) for t in operands):
+            return None
+        if name == "clone" and self.is_linked:
+            return self._elementwise(Tensor.clone, [])
+        if not (self.is_linked and torch.is_grad_enabled()):
+            return None
+        if func is F.cross_entropy:
+            return self._cross_entropy(*args, **kwargs)
+        if name in RESHAPES.split() and not operands and (name != "__getitem__" or _slices(*args)):
+            return self._reshape(lambda t: func(t, *args, **kwargs), name == "contiguous")
+        if name in ELEMENTWISE.split() and "out" not in kwargs:
+            args, kwargs = each_tensor(Tensor.clone, (args, kwargs))  # They may be overwritten.
+            return self._elementwise(lambda t: func(t, *args, **kwargs), operands)
+        return None
+
+    def _meta(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta")
+
+    def _child(self, operation: Operation, like: Tensor, history: History) -> "Logits":
+        operations = *history.operations, operation
+        child = Logits.of(self.product, like, history._replace(operations=operations))
+        child.parent = self
+        return child
+
+    def _reshape(self, operation: Operation, only_copies: bool) -> "Logits | None":
+        """Returns the reshaped logits, or None unless the classes stay one whole dimension.
+
+        We apply the operation to the rows' numbers, expanded along the classes. The dimension
+        that still has a stride of 0 afterwards holds the classes.
+        """
+        like, classes = operation(self._meta()), self.shape[self.history.class_dim]
+        if classes not in like.shape or not like.numel() or like.dtype != self.dtype:
+            return None
+        rows = self.history.rows.expand(self.shape)
+        rows = rows if only_copies else operation(rows)
+        dims = [d for d in range(like.dim()) if (rows.shape[d], rows.stride(d)) == (classes, 0)]
+        if len(dims) != 1:
+            return None
+        rows = rows.narrow(dims[0], 0, 1).clone(memory_format=torch.contiguous_format)
+        return self._child(operation, like, self.history._replace(rows=rows, class_dim=dims[0]))
+
+    def _elementwise(self, operation: Operation, operands: list[Tensor]) -> "Logits | None":
+        """Returns the logits after a cast or arithmetic, or None unless it treats rows alike."""
+        history, classes = self.history, self.shape[self.history.class_dim]
+        for t in operands:
+            per_class = history.class_dim == self.dim() - 1 and t.shape[-1:] == (classes,)
+            is_one_row = t.numel() == (classes if per_class else 1)
+            if t.requires_grad or t.dim() > min(self.dim(), 2) or not is_one_row:
+                return None
+        empty_tile = torch.empty(0, classes, dtype=self.dtype, device=self.device)
+        if (tile := operation(empty_tile)) is empty_tile:
+            return self
+        if tile.device != self.device or not tile.is_floating_point():
+            return None
+        history = history._replace(elementwise=(*history.elementwise, operation))
+        return self._child(operation, torch.empty_like(self._meta(), dtype=tile.dtype), history)
+
+    def _cross_entropy(
+        self, target: Tensor, weight: Tensor | None = None, reduction: str = "mean", **options: Any
+    ) -> Tensor | None:
+        """Returns `F.cross_entropy`, computed in tiles, or None for a call that we cannot tile."""
+        (rows, class_dim, _, elementwise), product = self.history, self.product
+        has_indices = target.dtype == torch.long and target.shape == rows.squeeze(class_dim).shape
+        is_legacy = any(options.get(name) is not None for name in ("size_average", "reduce"))
+        if is_legacy or not has_indices or class_dim != 1 or reduction not in REDUCTIONS:
+            return None
+        targets, weight = each_tensor(Tensor.clone, (target.flatten(), weight))  # For backward.
+        device, cast = self.device.type, autocast_dtype(self.device.type)
+
+        def loss(logits: Tensor, targets: Tensor) -> Tensor:
+            with nullcontext() if cast == autocast_dtype(device) else autocast_to(device, cast):
+                logits = _apply(elementwise, logits)
+                return F.cross_entropy(logits, targets, weight, reduction="none", **options)
+
+        divisor: Tensor | int | None = 1 if reduction == "sum" else None
+        if reduction == "mean":
+            counted = targets != options.get("ignore_index", -100)
+            divisor = counted.sum() if weight is None else weight[targets[counted]].sum()
+        scoring = Scoring(rows.flatten(), targets, loss, divisor, product.backward_hook())
+        product.check()
+        head = Head(product.name, rows.numel(), self.shape[class_dim], self.nbytes)
+        product.scored, product.mode.heads[product.name] = True, head
+        result = TiledLoss.apply(scoring, product.x.flatten(0, -2), product.weight, product.bias)
+        return result.view(target.shape) if divisor is None else result
+
+
+class _Link(torch.autograd.Function):
+    """Gives deferred logits their place in the graph, for a reader such as a custom Function."""
+
+    @staticmethod
+    def forward(ctx: Any, like: Tensor, operations: object, *inputs: Tensor) -> Tensor:
+        ctx.operations, ctx.inputs = operations, inputs
+        ctx.set_materialize_grads(False)
+        return private.hollow_subclass(Logits, like, inputs[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor | None) -> tuple[Tensor | None, ...]:
+        if g is None:
+            return (None,) * len(ctx.needs_input_grad)
+        with torch.enable_grad():  # The views keep the gradients apart, as in `TiledLoss`.
+            x, *weights = (t.view_as(t) for t in ctx.inputs)
+        values = _apply([lambda x: F.linear(x, *weights), *ctx.operations], x)
+        return None, None, *backward_of(values, [x, *weights], ctx.needs_input_grad[2:], g)
+
+
+class _Fill(torch.autograd.Function):
+    """Returns a copy of `values` that passes its gradient on to `logits`."""
+
+    @staticmethod
+    def forward(ctx: object, logits: Logits, values: Tensor) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: object, g: Tensor) -> tuple[Tensor, None]:
+        return g, None
+
+
+def _apply(operations: Iterable[Operation], values: Tensor) -> Tensor:
+    """Returns the values after these operations, with gradients on and autocast off."""
+    with torch.inference_mode(False), torch.enable_grad(), private.without_autocast():
+        for operation in operations:
+            values = operation(values)
+    return values
+
+
+def _each_logits(change: Callable[[Logits], Tensor], arguments: tuple) -> tuple:
+    """Returns the arguments, with each tensor of deferred logits among them changed."""
+    return private.tree_map(lambda t: change(t) if isinstance(t, Logits) else t, arguments)
+
+
+def _slices(index: object) -> bool:
+    """Returns whether the index only slices. One with a list in it may reorder the classes."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(part is None or part is ... or isinstance(part, int | slice) for part in parts)

@@ -7,8 +7,7 @@ al., arXiv 2410.10989) does the same on GPUs.
 """
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,107 +17,112 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from sparsegrad_lab._internal.torch_private import graph_is_retained, without_autocast
 
-ROWS = 128  # with fewer, reading the weights takes longer than multiplying by them
-NUMBERS = 2**18  # in a tile of narrow rows, so that Python's share stays small
+ROWS = 128  # With fewer, reading the weights takes longer than multiplying by them.
+NUMBERS = 2**18  # A tile of narrow rows has this many, so that Python's share stays small.
+
+Inputs = tuple[Tensor, Tensor, Tensor | None]  # These are x, the weight and the bias.
+Gradients = list[Tensor | None]
 
 
 def tile_rows(rows: int, classes: int) -> int:
+    """Returns the number of rows in a tile, which is at most an eighth of them, rounded up."""
     return max(min(max(ROWS, NUMBERS // classes), math.ceil(rows / 8)), 1)
 
 
-def backward_of(result: Tensor, inputs: Any, needed: Any, g: Tensor) -> list[Tensor | None]:
-    """`autograd.grad` for a custom Function, which must answer for each of its inputs."""
-    wanted = [tensor for tensor, need in zip(inputs, needed, strict=False) if need]
+def backward_of(result: Tensor, inputs: Sequence, needed: Sequence[bool], g: Tensor) -> Gradients:
+    """Returns the gradient of each input that needs one, and None for each of the others."""
+    wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
     found = iter(torch.autograd.grad(result, wanted, g, create_graph=torch.is_grad_enabled()))
     return [next(found) if need else None for need in needed]
 
 
 class Scoring(NamedTuple):
-    """Which rows of the logits are scored, and how."""
+    """Says which rows of the logits are scored, and how."""
 
-    rows: Tensor  # (N,)
-    targets: Tensor  # (N,)
-    loss: Callable[[Tensor, Tensor], Tensor]  # of (n, classes) logits and their targets: (n,)
-    divisor: Tensor | int | None  # of the losses' sum; None if they are not summed
-    in_backward: Callable[[], None]
+    rows: Tensor
+    targets: Tensor  # There is one for each of `rows`.
+    loss: Callable[[Tensor, Tensor], Tensor]  # It maps logits and targets to each row's loss.
+    divisor: Tensor | int | None  # It divides the sum of the losses. With None there is no sum.
+    on_backward: Callable[[], None]
 
     def reduce(self, losses: Tensor) -> Tensor:
+        """Returns the mean or the sum of the losses, or else the losses themselves."""
         if self.divisor is None:
             return losses
-        wide = torch.promote_types(losses.dtype, torch.float32)
-        return (losses.sum(dtype=wide) / self.divisor).to(losses.dtype)
+        return (losses.sum(dtype=_wide(losses)) / self.divisor).to(losses.dtype)
 
 
-def _sweep(
-    inputs: Any, needed: Any, scoring: Scoring, g: Tensor | None
-) -> tuple[Tensor, list[Any]]:
-    """Each row's loss, and the gradients of their sum, weighted by g, for (x, weight, bias)."""
-    wide, losses = torch.promote_types(inputs[0].dtype, torch.float32), []
-    pairs = zip(inputs, needed, strict=True)
-    grads = [t.new_zeros(t.shape, dtype=wide) if need else None for t, need in pairs]
+class TiledLoss(torch.autograd.Function):
+    """The loss of `F.linear(x, weight, bias)`, for x of shape (rows, features)."""
+
+    @staticmethod
+    def forward(ctx: Any, scoring: Scoring, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        ctx.save_for_backward(x, weight, bias)
+        # Unless the losses are summed, each row's weight in the gradient is not known yet.
+        is_summed = scoring.divisor is not None
+        needed = [is_summed and need for need in ctx.needs_input_grad[1:]]
+        losses, ctx.grads = _all_tiles((x, weight, bias), needed, scoring)
+        ctx.scoring = scoring
+        return scoring.reduce(losses)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, scoring, needed = ctx.saved_tensors, ctx.scoring, ctx.needs_input_grad[1:]
+        grads, ctx.grads = ctx.grads, None  # They are scaled in place, and so serve only once.
+        scoring.on_backward()
+        if not graph_is_retained():
+            ctx.scoring = None
+        if torch.is_grad_enabled():  # A gradient of the gradient needs the whole graph.
+            # The views keep the three gradients apart, even if x was computed from the weight.
+            inputs = [t if t is None else t.view_as(t) for t in inputs]
+            losses = scoring.loss(F.linear(inputs[0][scoring.rows], *inputs[1:]), scoring.targets)
+            return None, *backward_of(scoring.reduce(losses), inputs, needed, g)
+        if scoring.divisor is None:
+            return None, *_all_tiles(inputs, needed, scoring, g)[1]
+        grads = grads or _all_tiles(inputs, needed, scoring)[1]
+        # With every row ignored, the loss is 0 / 0 and the gradients are 0.
+        has_rows = torch.as_tensor(scoring.divisor != 0, device=g.device)
+        scale = torch.where(has_rows, g.to(_wide(g)) / scoring.divisor, 0)
+        return None, *(grad if grad is None else grad.mul_(scale) for grad in grads)
+
+
+def _all_tiles(
+    inputs: Inputs, needed: Sequence[bool], scoring: Scoring, g: Tensor | None = None
+) -> tuple[Tensor, Gradients]:
+    """Returns each row's loss, and the needed gradients of their sum, with g as its weights."""
+    wanted = (t if need else None for t, need in zip(inputs, needed, strict=True))
+    grads = [t if t is None else t.new_zeros(t.shape, dtype=_wide(t)) for t in wanted]
     size = tile_rows(len(scoring.rows), len(inputs[1]))
-    with ExitStack() as stack:
-        stack.enter_context(
-            saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-        )  # no checkpoint is to see a tile
-        for start in range(0, len(scoring.rows), size):
-            losses.append(_one_tile(inputs, grads, scoring, slice(start, start + size), g))
+    tiles = (slice(start, start + size) for start in range(0, len(scoring.rows), size))
+    with saved_tensors_hooks(Tensor.detach, lambda t: t):  # This hides the tiles from a checkpoint.
+        losses = [_one_tile(inputs, grads, scoring, tile, g) for tile in tiles]
     return torch.cat(losses), grads
 
 
-def _one_tile(inputs: Any, grads: list[Any], scoring: Scoring, tile: slice, g: Any) -> Tensor:
+def _one_tile(
+    inputs: Inputs, grads: Gradients, scoring: Scoring, tile: slice, g: Tensor | None
+) -> Tensor:
     """Returns the tile's losses, and adds its part to each of `grads`."""
     (x, weight, bias), (grad_x, grad_weight, grad_bias), rows = inputs, grads, scoring.rows[tile]
     x = x[rows]
     with torch.enable_grad():
         with without_autocast():
             logits = F.linear(x.detach().requires_grad_(), weight, bias)
-        place, losses = get_gradient_edge(logits), scoring.loss(logits, scoring.targets[tile])
-    del logits  # their place in the graph is enough
+        edge, losses = get_gradient_edge(logits), scoring.loss(logits, scoring.targets[tile])
+    del logits  # Their place in the graph is enough.
     if any(grad is not None for grad in grads):
-        (g,) = torch.autograd.grad(
-            losses, [place], torch.ones_like(losses) if g is None else g[tile]
-        )
+        grad_losses = torch.ones_like(losses) if g is None else g[tile]
+        (grad_logits,) = torch.autograd.grad(losses, [edge], grad_losses)
         with without_autocast():
             if grad_x is not None:
-                grad_x.index_add_(0, rows, (g @ weight).to(grad_x.dtype))
+                grad_x.index_add_(0, rows, (grad_logits @ weight).to(grad_x.dtype))
             if grad_weight is not None:
-                grad_weight.addmm_(g.T.to(grad_weight.dtype), x.to(grad_weight.dtype))
+                grad_weight.addmm_(grad_logits.T.to(grad_weight.dtype), x.to(grad_weight.dtype))
         if grad_bias is not None:
-            grad_bias += g.sum(0, dtype=grad_bias.dtype)
+            grad_bias += grad_logits.sum(0, dtype=grad_bias.dtype)
     return losses.detach()
 
 
-class TiledLoss(torch.autograd.Function):
-    """x is (rows, features) and weight is (classes, features)."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, scoring: Scoring) -> Tensor:
-        ctx.save_for_backward(x, weight, bias)
-        # Unless the losses are summed, each row's weight in the gradient is not known yet.
-        early = scoring.divisor is not None
-        needed = [early and need for need in ctx.needs_input_grad[:3]]
-        losses, grads = _sweep((x, weight, bias), needed, scoring, None)
-        ctx.scoring, ctx.grads = scoring, grads if early else None
-        return scoring.reduce(losses)
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, scoring, needed = ctx.saved_tensors, ctx.scoring, ctx.needs_input_grad
-        grads, ctx.grads = ctx.grads, None  # they are scaled in place, and so serve only once
-        scoring.in_backward()
-        if not graph_is_retained():
-            ctx.scoring = None
-        if torch.is_grad_enabled():  # a gradient of the gradient needs the whole graph
-            inputs = [t if t is None else t.view_as(t) for t in inputs]  # x may come from weight
-            logits = F.linear(inputs[0][scoring.rows], *inputs[1:])
-            loss = scoring.reduce(scoring.loss(logits, scoring.targets))
-            return tuple(backward_of(loss, inputs, needed, g))
-        if scoring.divisor is None:
-            return *_sweep(inputs, needed[:3], scoring, g)[1], None
-        grads = grads or _sweep(inputs, needed[:3], scoring, None)[1]
-        # With every row ignored, the loss is 0 / 0 and the gradients are 0.
-        scale = (g.to(torch.promote_types(g.dtype, torch.float32)) / scoring.divisor).where(
-            torch.as_tensor(scoring.divisor != 0, device=g.device), 0
-        )
-        return *(grad if grad is None else grad.mul_(scale) for grad in grads), None
+def _wide(tensor: Tensor) -> torch.dtype:
+    """Returns the dtype in which to add up such values: float32, or their own if that is wider."""
+    return torch.promote_types(tensor.dtype, torch.float32)
