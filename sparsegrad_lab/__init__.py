@@ -16,9 +16,9 @@ from sparsegrad_lab.checkpointing.replay.checks import ReplayMismatch
 from sparsegrad_lab.checkpointing.schedule import revolve
 from sparsegrad_lab.data import load_dataset
 from sparsegrad_lab.meters import measure
-from sparsegrad_lab.per_sample.context import expand_weights
 from sparsegrad_lab.per_sample.gradients import clipped_grads, per_sample_grads, per_sample_norms
 from sparsegrad_lab.per_sample.rules import register_rule
+from sparsegrad_lab.per_sample.session import expand_weights
 from sparsegrad_lab.sparse.convert import densify, sparsify
 from sparsegrad_lab.sparse.layers import SparseGradConv1d, SparseGradConv2d, SparseGradLinear
 from sparsegrad_lab.sparse.observers import record

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial, wraps
 from traceback import clear_frames
-from types import FunctionType, TracebackType
+from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
@@ -257,8 +257,8 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     return found
 
 
-def runner(op: Any) -> tuple[Callable[..., Any], bool]:
-    """The op without the Python around it, and whether its schema lets it write to an argument."""
+def unwrap_op(op: Any) -> tuple[Callable[..., Any], bool]:
+    """Returns the op without the Python around it, and whether it may write to an argument."""
     return op._op, op._schema.is_mutable
 
 
@@ -308,7 +308,7 @@ def hollow_subclass(cls: type, like: torch.Tensor, device: torch.device) -> Any:
 
 
 def leaf_subclass(cls: type, values: torch.Tensor) -> Any:
-    """A leaf of this class that shares `values` and requires a gradient, as nn.Parameter does."""
+    """Returns a leaf of this class that shares `values` and requires a gradient."""
     return torch.Tensor._make_subclass(cls, values, True)
 
 
@@ -316,13 +316,17 @@ def ops_are_watched() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-def is_the_only_watcher(mode: Any) -> bool:
+def is_the_only_mode(mode: DispatchMode) -> bool:
+    """Returns whether this dispatch mode is on, and no other is."""
     return torch._C._len_torch_dispatch_stack() == 1 and torch._C._get_dispatch_stack_at(0) is mode
 
 
 @cache
-def opened(function: Any) -> Callable[..., Any]:
-    """A Python function of torch's, without its first step of handing itself to a subclass."""
+def without_override_check(function: FunctionType) -> Callable[..., Any]:
+    """Returns a copy of a Python function of torch's that does not hand itself to a subclass.
+
+    Its body runs instead, and the subclass sees each call that the body makes.
+    """
     checks = [name for name in function.__globals__ if name.startswith("has_torch_function")]
     scope = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
     twin = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
@@ -456,12 +460,15 @@ def roots_of_backward(thread: int) -> list[Any]:
 
 
 def called_from_python() -> bool:
-    """In an `DispatchMode` during backward: does the op come from a hook or a custom Function?"""
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
-        frame = frame.f_back
+    """Returns whether the op that `__torch_dispatch__` sees in backward comes from Python code.
+
+    Such code is a hook or a custom Function. Torch's own formulas are C++, so the only frames
+    between their ops and autograd's engine are those of dispatch modes. A function mode cannot tell
+    this instead: torch takes it off for backward, and it does not see TorchScript or extensions.
+    """
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and (
-        frame.f_code.co_name in ("__torch_dispatch__", "follow")
+        frame.f_code.co_name == "__torch_dispatch__"
         or frame.f_globals.get("__name__") in _OP_WRAPPERS
     ):
         frame = frame.f_back
@@ -472,7 +479,7 @@ _OP_WRAPPERS = "torch._ops", "torch._compile", "torch._dynamo.eval_frame"
 
 
 def hooks_registered() -> int:
-    """Goes up whenever anyone registers a hook on a tensor, a node or a module."""
+    """Returns a count that goes up whenever a hook is registered on a tensor, node or module."""
     return torch.utils.hooks.RemovableHandle.next_id
 
 
@@ -493,8 +500,3 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | No
     return None
 
 
-def remove_hook(tensor: torch.Tensor, hook: Any) -> None:
-    """If it is there. It needs no handle, which an interrupt may have lost."""
-    hooks = gradient_hooks(tensor)[0]
-    for key in [key for key in hooks if hooks[key] is hook]:
-        del hooks[key]

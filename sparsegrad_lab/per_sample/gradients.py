@@ -1,56 +1,68 @@
 """Per-sample gradients, their norms and their clipped sum, for any model.
 
-Each takes `inputs` (a tensor, a tuple of arguments or a mapping of keywords), `targets` (a tensor
-or None) and `loss_fn(outputs, targets)`, which returns one loss per sample. With `loss_fn=None`, a
-sample's loss is the model's own on that sample alone. None touches `.grad` or a buffer.
-The result's `.route` is "rules", "vmap" or "loop", and `.reason` says why it was not "rules".
-The first call on a model compares a few samples with a loop, and a difference means a fallback.
-With `verify=True` every call does that, and a difference is an error.
+Each function takes `inputs` (a tensor, a tuple of arguments or a mapping of keywords), `targets` (a
+tensor or None) and `loss_fn(outputs, targets)`, which returns one loss per sample. With
+`loss_fn=None`, a sample's loss is the model's own on that sample alone. No `.grad` or buffer
+changes.
+
+The result's `.route` is "rules", "vmap" or "loop", and `.reason` says why it was not "rules". The
+first call on a model compares a few samples with a loop, and takes a fallback if they differ. With
+`verify=True` every call does that, and a difference is an error.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab._internal.layers import autocast_to
 from sparsegrad_lab.batches import LossFn
-from sparsegrad_lab.per_sample.norms import Normed, rounded_inwards, wide
-from sparsegrad_lab.per_sample.problem import Problem, pose
-from sparsegrad_lab.per_sample.routes import Gradients, fallback_terms
-from sparsegrad_lab.per_sample.terms import Term
-from sparsegrad_lab.per_sample.verify import checked_rules, compare_with_loop
+from sparsegrad_lab.per_sample.fallback import by_fallback
+from sparsegrad_lab.per_sample.grad_sample import GradSamples, Norms, round_towards_zero, wide
+from sparsegrad_lab.per_sample.objective import Objective, make_objective
+from sparsegrad_lab.per_sample.refusals import Unsupported
+from sparsegrad_lab.per_sample.verify import by_checked_rules, compare_with_loop
+
+
+class Gradients(dict[str, Tensor]):
+    """Maps the names of parameters to tensors, and says by which route they were found."""
+
+    route, reason = "rules", ""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """It is saved as an OrderedDict, which `torch.load` accepts with its defaults."""
+        attributes = {"route": self.route, "reason": self.reason}
+        return OrderedDict, (), attributes, None, iter(self.items())
 
 
 @torch.inference_mode(False)
 def per_sample_grads(
     model: nn.Module,
     loss_fn: LossFn | None,
-    inputs: Any,
-    targets: Any,
+    inputs: object,
+    targets: Tensor | None,
     *,
     batch_dim: int = 0,
     verify: bool = False,
 ) -> Gradients:
-    """{name: (B, *shape)} for every trainable parameter."""
-    with _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify) as (problem, result):
-        size, parameters, found = problem.size, problem.parameters, dict[str, Tensor]()
-        # Any route needs the result's memory, and a fallback may take a third as much again.
-        room = size * sum(p.nbytes for p in parameters.values()) // 3
-        for rows, terms in _terms_of(problem, result, room):
-            for name in [*terms]:
-                count, p = len(range(size)[rows]), parameters[name]
-                values = terms.pop(name).dense().reshape(count, *p.shape)
-                if count == size:
+    """Returns {name: each sample's gradient, as (B, *shape)} for every trainable parameter."""
+    objective = make_objective(model, loss_fn, inputs, targets, batch_dim)
+    B, parameters = objective.batch_size, objective.parameters
+    result, found = Gradients(), dict[str, Tensor]()
+    # Every route needs the result's memory, and vmap may take a third as much again.
+    spare_bytes = B * sum(p.nbytes for p in parameters.values()) // 3
+    with objective.autocast(enabled=False):
+        for samples, grads in _grad_samples(objective, result, verify, spare_bytes):
+            for name in [*grads]:
+                values = grads.pop(name).dense().reshape(len(samples), *parameters[name].shape)
+                if len(samples) == B:
                     found[name] = values
                     continue
                 if name not in found:
-                    found[name] = p.new_zeros(size, *p.shape)
-                found[name][rows] = values
-        for name, p in parameters.items():
-            result[name] = found[name] if name in found else p.new_zeros(size, *p.shape)
+                    found[name] = values.new_zeros(B, *values.shape[1:])
+                found[name][samples.start : samples.stop] = values
+    for name, p in parameters.items():
+        result[name] = found[name] if name in found else p.new_zeros(B, *p.shape)
     return result
 
 
@@ -58,26 +70,28 @@ def per_sample_grads(
 def per_sample_norms(
     model: nn.Module,
     loss_fn: LossFn | None,
-    inputs: Any,
-    targets: Any,
+    inputs: object,
+    targets: Tensor | None,
     *,
     batch_dim: int = 0,
     verify: bool = False,
 ) -> Tensor:
-    """(B,): the norm of each sample's gradient, over all trainable parameters together.
+    """Returns the norm of each sample's gradient over all trainable parameters, as (B,).
 
     For a model in half precision it is float32, in which the norm of any finite gradient fits.
     """
-    with _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify) as (problem, taken):
-        like, parts = next(iter(problem.parameters.values())).real, []
-        for rows, terms in _terms_of(problem, taken):
-            count = len(range(problem.size)[rows])
-            parts.append(
-                Normed(terms).norms if terms else like.new_zeros(count, dtype=wide(like.dtype))
-            )
-            terms.clear()
+    objective = make_objective(model, loss_fn, inputs, targets, batch_dim)
+    result, parts = Gradients(), []
+    like = next(iter(objective.parameters.values())).real
+    with objective.autocast(enabled=False):
+        for samples, grads in _grad_samples(objective, result, verify):
+            if grads:
+                parts.append(Norms(grads).values)
+            else:
+                parts.append(like.new_zeros(len(samples), dtype=wide(like.dtype)))
+            grads.clear()
         norms = torch.cat(parts)
-        vars(norms).update(route=taken.route, reason=taken.reason)
+    vars(norms).update(route=result.route, reason=result.reason)
     return norms
 
 
@@ -85,56 +99,54 @@ def per_sample_norms(
 def clipped_grads(
     model: nn.Module,
     loss_fn: LossFn | None,
-    inputs: Any,
-    targets: Any,
+    inputs: object,
+    targets: Tensor | None,
     max_norm: float,
     *,
     batch_dim: int = 0,
     verify: bool = False,
 ) -> Gradients:
-    """{name: the sum of the samples' gradients, each scaled down to a norm of at most `max_norm`}.
+    """Returns {name: the sum of the samples' gradients, each scaled down to at most `max_norm`}.
 
     Clipping alone is not differential privacy: that also needs noise, and an accountant.
     """
     if isinstance(max_norm, bool) or not hasattr(max_norm, "__float__") or not max_norm > 0:
         raise ValueError(f"max_norm must be a number above 0, got {max_norm!r}")
-    with _posed(model, loss_fn, inputs, targets, batch_dim, verify=verify) as (problem, result):
-        parameters, sums = problem.parameters, dict[str, Tensor]()
-        for _, terms in _terms_of(problem, result):
-            if not terms:
+    objective = make_objective(model, loss_fn, inputs, targets, batch_dim)
+    result, sums = Gradients(), dict[str, Tensor]()
+    with objective.autocast(enabled=False):
+        for _, grads in _grad_samples(objective, result, verify):
+            if not grads:
                 continue
-            normed = Normed(terms)
-            scale = (max_norm / normed.norms).clamp_(max=1)
-            while terms:  # the last layer first, releasing its factors on the way
-                name, part = normed.take_sum(scale)
+            norms = Norms(grads)
+            scale = (max_norm / norms.values).clamp_(max=1)
+            while grads:
+                name, part = norms.pop_weighted_sum(scale)
                 sums[name] = sums[name].add_(part) if name in sums else part
-        for name, p in parameters.items():
-            result[name] = (
-                rounded_inwards(sums[name], p.dtype).view(p.shape)
-                if name in sums
-                else torch.zeros_like(p)
-            )
+    for name, p in objective.parameters.items():
+        total = sums[name] if name in sums else torch.zeros_like(p)
+        result[name] = round_towards_zero(total, p.dtype).view(p.shape)
     return result
 
 
-@contextmanager
-def _posed(*arguments: Any, verify: bool) -> Iterator[tuple[Problem, Gradients]]:
-    """Yields the checked arguments and an empty result. Autocast is off inside."""
-    problem = pose(*arguments)
-    with ExitStack() as stack:
-        for device in problem.casts:
-            stack.enter_context(autocast_to(device, None))
-        if verify:
-            compare_with_loop(problem)
-        yield problem, Gradients()
+def _grad_samples(
+    objective: Objective, result: Gradients, verify: bool, spare_bytes: int = 0
+) -> Iterator[tuple[range, GradSamples]]:
+    """Yields runs of samples with their gradients, and notes the route in `result`.
 
-
-def _terms_of(
-    problem: Problem, taken: Gradients, room: int = 0
-) -> Iterator[tuple[slice, dict[str, Term]]]:
-    """Yields some samples with each used parameter's term. The rules give all samples at once."""
-    terms, taken.reason = checked_rules(problem)
-    if terms is None:
-        yield from fallback_terms(problem, taken, room)
+    The rules give all samples at once, and a fallback a few at a time. The caller empties each
+    dict as it goes, so that a gradient is freed as soon as it has been used.
+    """
+    if verify:
+        compare_with_loop(objective)
+    try:
+        grads = by_checked_rules(objective)
+    except Unsupported as refusal:
+        result.reason = refusal.reason
     else:
-        yield slice(0, problem.size), terms
+        yield range(objective.batch_size), grads
+        return
+    # The fallback starts after the `except` block, whose error holds the failed attempt's tensors.
+    for route, samples, grads in by_fallback(objective, spare_bytes):
+        result.route = route
+        yield samples, grads

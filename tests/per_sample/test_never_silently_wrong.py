@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparsegrad_lab as sg
+from sparsegrad_lab._internal.torch_private import without_function_modes
 
 B = 4
 SCALES = torch.linspace(1, 2, B)
@@ -177,6 +178,27 @@ def test_a_gradient_penalty_beside_the_model_is_refused():
         torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum().backward()
 
 
+def test_a_hook_is_followed_where_it_calls_no_torch_function():
+    """As it does with TorchScript or an extension, whose ops no function mode would see."""
+
+    def hook(g):
+        with without_function_modes():
+            return g / g.norm()
+
+    model = Net(hooked(hook))
+    with pytest.raises(RuntimeError, match="comes through a hook"), sg.expand_weights(model, B):
+        loss_fn(model(torch.randn(B, B)), None).sum().backward()
+
+
+def test_two_models_are_expanded_at_once():
+    models, x = [Net(lambda m, x: m.b(m.a(x).tanh())) for _ in range(2)], torch.randn(B, B)
+    with sg.expand_weights(models[0], B), sg.expand_weights(models[1], B):
+        for model in models:
+            loss_fn(model(x), None).sum().backward()
+    for model in models:
+        assert_close(model.a.weight.grad_sample, loop(model, x)["a.weight"])
+
+
 def test_a_hook_on_a_parameter_sees_each_sample():
     model, x = Net(lambda m, x: m.a(x)), torch.randn(B, B)
     model.a.weight.register_hook(lambda g: g / g.norm())
@@ -302,7 +324,7 @@ def test_gradients_that_vanish_in_a_deep_model_are_not_multiplied_out(monkeypatc
     x = torch.randn(B, 8)
     exact = loop(model, x)
     assert 0 < exact["0.weight"].abs().max() < 1e-20
-    monkeypatch.setattr("sparsegrad_lab.per_sample.norms.one_sample", None)
+    monkeypatch.setattr("sparsegrad_lab.per_sample.grad_sample.one_sample", None)
     norms = torch.cat([g.flatten(1) for g in exact.values()], 1).norm(dim=1)
     assert_close(sg.per_sample_norms(model, loss_fn, x, None), norms)
 

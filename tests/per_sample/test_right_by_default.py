@@ -1,6 +1,7 @@
 """With no `verify=True`, the answer is the loop's or a refusal, under autocast too."""
 
 import io
+from dataclasses import make_dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -160,6 +161,15 @@ def test_a_value_for_each_sample_that_is_no_tensor_is_refused_by_name(wrap):
     inputs = {"x": torch.randn(B, 4), "lengths": wrap([3, 1, 4, 1, 5, 9])}
     with pytest.raises(ValueError, match=r"inputs\['lengths'\].*as a tensor"):
         sg.per_sample_grads(Net(), losses, inputs, None)
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_inputs_that_are_one_dataclass_are_refused(slots):
+    batch = make_dataclass("Batch", ["x"], slots=slots)(torch.randn(B, 4))
+    model = Net()
+    model.forward = lambda batch: Net.forward(model, batch.x).mean()  # its own loss
+    with pytest.raises(ValueError, match=r"inputs must not have a part for each.*as a tensor"):
+        sg.per_sample_grads(model, None, batch, None)
 
 
 def test_a_list_of_another_length_is_shared():
