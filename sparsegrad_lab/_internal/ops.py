@@ -239,5 +239,3 @@ def nodes_under(roots: Iterable[Node | None], enter: Callable[[Node], bool] = bo
 def leaves_among(nodes: Iterable[Any]) -> list[Tensor]:
     """Returns the tensors whose `.grad` these nodes add to."""
     return [node.variable for node in nodes if node.name().endswith("::AccumulateGrad")]
-
-

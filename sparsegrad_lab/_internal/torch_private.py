@@ -498,5 +498,3 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | No
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return tensor.values(), tensor.row_indices()
     return None
-
-

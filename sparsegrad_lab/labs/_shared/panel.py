@@ -14,6 +14,7 @@ from matplotlib.colors import Colormap
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch, Patch, Rectangle
 from matplotlib.ticker import NullLocator
+from matplotlib.typing import MarkerType
 from numpy.typing import ArrayLike
 
 from sparsegrad_lab.labs._shared.style import DENSE, DROPPED, Look
@@ -74,7 +75,8 @@ class Panel(Axes):
 
     def remark(self, text: str, x: float = 0.5, y: float = 0.5, **font: Any) -> None:
         """Writes at a place that is given in shares of the panel's size, from the lower left."""
-        self.text(x, y, text, transform=self.transAxes, **{"ha": "center"} | font)
+        font = {"ha": "center"} | font
+        self.text(x, y, text, transform=self.transAxes, **font)
 
     def centred(self, x: float, y: float, text: str, **font: Any) -> None:
         """Writes a text with its centre at (x, y)."""
@@ -90,9 +92,11 @@ class Panel(Axes):
         """Draws the edge of a rectangle, even where it leaves the panel."""
         self.box(box, "none", edgecolor=colour, clip_on=False, **look)
 
-    def mark(self, x: ArrayLike, y: ArrayLike, marker: str | int, size: float, **look: Any) -> None:
+    def mark(
+        self, x: ArrayLike, y: ArrayLike, marker: MarkerType, size: float, **look: Any
+    ) -> None:
         """Draws a marker at each point, even where it leaves the panel."""
-        look = {"color": DENSE, "linestyle": "", "clip_on": False} | look
+        look = {"color": DENSE, "linestyle": "", "clip_on": False, **look}
         self.add_artist(Line2D(np.ravel(x), np.ravel(y), marker=marker, markersize=size, **look))
 
     def curved_arrow(self, ends: Sequence[tuple[float, float]], bend: float, **look: Any) -> None:

@@ -43,9 +43,9 @@ class Picture(widgets.VBox, Generic[Result]):
     """
 
     frame = traitlets.Dict().tag(sync=True)
-    screen = traitlets.List().tag(sync=True)  # the arguments of Screen.fitting
-    dragged = traitlets.List().tag(sync=True)  # a region's name, and where the pointer is
-    tooltips = traitlets.List().tag(sync=True)  # ipywidgets shows none on menus and ticks
+    screen = traitlets.List[Any]().tag(sync=True)  # the arguments of Screen.fitting
+    dragged = traitlets.List[Any]().tag(sync=True)  # a region's name, and where the pointer is
+    tooltips = traitlets.List[Any]().tag(sync=True)  # ipywidgets shows none on menus and ticks
 
     # A report waits behind running cells. Until its own arrives, a picture goes by the last one.
     _last_screen: ClassVar[Screen] = STANDARD

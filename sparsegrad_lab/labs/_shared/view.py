@@ -88,7 +88,7 @@ class View(ABC, Generic[Result]):
         return ""
 
     def panel(self, wide: Box, narrow: Box | None = None, **options: Any) -> Panel:
-        """Adds a panel. Its box in each of the two layouts is in pixels from the top left corner."""
+        """Adds a panel. Its box in each layout is given in pixels from the top left corner."""
         left, top, width, height = narrow if self.narrow and narrow else wide
         box = np.array([left, self.height - top - height, width, height], float)
         panel = Panel(self.figure, tuple(box / np.tile([self.width, self.height], 2)), **options)
@@ -102,9 +102,8 @@ class View(ABC, Generic[Result]):
 
     def key(self, key: Key, **place: Any) -> None:
         """Adds a legend for the whole picture. By default it is one row at the upper right."""
-        self.figure.legend(
-            handles=handles(key), **{"ncols": len(key), "loc": "upper right"} | place
-        )
+        place = {"ncols": len(key), "loc": "upper right", **place}
+        self.figure.legend(handles=handles(key), **place)
 
     def render(self, result: Result) -> bytes:
         """Returns the result's frame as a PNG."""

@@ -109,7 +109,7 @@ class GridView(View[GridResult]):
         self.grid.centred(left + width / 2, top + height / 2, text, **font)
 
     def _draw_pair(self, result: GridResult) -> None:
-        """Draws both on one scale, so that a sum of many tiles' gradients looks as large as it is."""
+        """Draws both on one scale, so that a sum of many gradients looks as large as it is."""
         pair, colours = _pair(result), style.shades(style.PINK, style.PAPER, style.KEPT)
         largest = max(np.abs(each).max() for each in pair if each is not None)
         names = f"Tile {result.settings.tile}'s gradient", "The true one"
@@ -130,7 +130,7 @@ class GridView(View[GridResult]):
         numbers = np.arange(result.tile_errors.size).reshape(result.tile_errors.shape).T
         texts = [
             f"tile {number}: x[{lefts[i]}:{lefts[i + 1]}] to y[{tops[o]}:{tops[o + 1]}]\n"
-            + _verdict(result.tile_errors[i, o])
+            + _verdict(result.tile_errors.item(i, o))
             for (o, i), number in np.ndenumerate(numbers)
         ]
         tiles = numbers.ravel().tolist()

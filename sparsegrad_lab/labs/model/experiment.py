@@ -19,7 +19,7 @@ from sparsegrad_lab.labs._shared.results import Progress, Settings, SlowResult, 
 from sparsegrad_lab.labs._shared.workload import Workload
 from sparsegrad_lab.labs.model import reasons, recipe
 from sparsegrad_lab.labs.model.techniques import TECHNIQUES, DoesNotApply, Recipe, Techniques
-from sparsegrad_lab.meters.report import Report
+from sparsegrad_lab.meters import Report
 from sparsegrad_lab.meters.timing import seconds
 
 

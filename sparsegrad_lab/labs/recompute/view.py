@@ -87,7 +87,7 @@ class RecomputeView(View[RecomputeResult]):
         self.store.caption(frame.text)
 
     def _draw_edge(self, start: int, end: int) -> None:
-        """Draws a straight arrow between neighbours, and otherwise an arc over the nodes between."""
+        """Draws a straight arrow between neighbours, or an arc over the nodes between."""
         inset, y, bend = (
             (0.1, 0.3, -0.05 - 0.6 / (end - start)) if end - start > 1 else (0.38, 0, 0)
         )

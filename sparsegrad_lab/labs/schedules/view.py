@@ -68,7 +68,7 @@ class ScheduleView(View[ScheduleResult]):
         self.frontier.caption(f"Dashed: the budget, {self._size(result.budget_bytes)}")
         for strategy, chosen in result.chosen.items():
             width = 2.5 if strategy == result.strategy else 1
-            ring = RING | {"color": LOOKS[strategy]["color"], "markeredgewidth": width}
+            ring: style.Look = {**RING, "color": LOOKS[strategy]["color"], "markeredgewidth": width}
             self.frontier.plot(result.measured[strategy] / self.unit, chosen.work, **ring)
 
     def regions(self, result: ScheduleResult) -> Iterator[Region]:
