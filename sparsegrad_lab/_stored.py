@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from sparsegrad_lab._internal.torch_private import members
-from sparsegrad_lab.checkpointing.budget import assumptions, fitted, plans, stages
+from sparsegrad_lab.checkpointing.budget import assumptions, chains, fitted, plans
 from sparsegrad_lab.checkpointing.grid import GridMLP
 from sparsegrad_lab.checkpointing.head.deferred import Head
 from sparsegrad_lab.checkpointing.replay.checkpoint import checkpoint
@@ -24,7 +24,7 @@ class Scheduled(fitted.fitted_class(nn.Sequential)):  # type: ignore[misc]
     def __setstate__(self, state: dict[str, Any]) -> None:
         names = "bounds", "schedule", "example_shape", "predicted_peak_bytes"
         fields = {name: state.pop(name) for name in names}
-        room = stages.LOSS_BYTES if state.pop("_counts_on_a_sum", False) else math.inf
+        room = chains.LOSS_BYTES if state.pop("_counts_on_a_sum", False) else math.inf
         nn.Module.__setstate__(self, state)
         # Only the shape of the example was noted, so no other change can be warned of.
         tensors = assumptions.tensor_facts(self, {})

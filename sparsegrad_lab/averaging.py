@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab._internal import checks
-from sparsegrad_lab._internal.state import WeakIdDict, dry_run, mode
+from sparsegrad_lab._internal.state import WeakIdDict, dry_run, train_mode
 from sparsegrad_lab._internal.torch_private import FunctionMode
 from sparsegrad_lab.batches import DefaultLoss, LossFn, Nested, count, forward, labels_of, take
 
@@ -128,7 +128,7 @@ class LossAverage:
             return dict.fromkeys(unknown, "value")
         rows = [*range(count(batch))][:most]
         try:
-            with dry_run(self.model), mode(self.model, training=False):
+            with dry_run(self.model), train_mode(self.model, training=False):
                 once, twice = (self._run(*take(batch, index))[2] for index in (rows, rows + rows))
         except Exception:  # a model that needs a whole batch has its loss taken for a mean
             return dict.fromkeys(unknown, "neither")

@@ -23,7 +23,7 @@ from tqdm import tqdm
 from sparsegrad_lab import batches
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal.loading import batches_of, device_of, prepared
-from sparsegrad_lab._internal.state import mode, private_rng
+from sparsegrad_lab._internal.state import private_rng, train_mode
 from sparsegrad_lab.averaging import LossAverage
 from sparsegrad_lab.batches import DefaultLoss, LossFn, Nested
 from sparsegrad_lab.sparse.observers import Tally, tally
@@ -128,7 +128,7 @@ def fit(
 
     with (
         nullcontext() if seed is None else private_rng(seed),
-        mode(model, training=True),
+        train_mode(model, training=True),
         nullcontext(dict[str, Tally]()) if callback is None else tally(model) as step_tallies,
         tqdm(total=steps, unit="step", disable=not progress) as bar,
     ):
@@ -171,7 +171,7 @@ def evaluate(
 
 def _test(average: LossAverage, data: Batches) -> Score:
     """Returns the score in evaluation mode, and leaves the modes and the random state alone."""
-    with mode(average.model, training=False), private_rng():
+    with train_mode(average.model, training=False), private_rng():
         return run_epoch(average, data, device_of(average.model))
 
 

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from sparsegrad_lab import batches
 from sparsegrad_lab._internal import checks
-from sparsegrad_lab._internal.state import dry_run, mode
+from sparsegrad_lab._internal.state import dry_run, train_mode
 from sparsegrad_lab.batches import Nested
 
 _SEQUENCE_LAYERS = nn.RNNBase, nn.Conv1d, nn.MultiheadAttention, nn.Flatten
@@ -125,7 +125,7 @@ def _is_sample(item: Nested, model: nn.Module) -> bool:
     # A vector, a sequence or an image looks like a batch too, so the model has to decide.
     def scores(make_inputs: Callable[[], object]) -> Tensor | None:
         """Returns the model's scores, or None if making the inputs or running them fails."""
-        with suppress(Exception), dry_run(model), mode(model, training=False):
+        with suppress(Exception), dry_run(model), train_mode(model, training=False):
             return batches.scores(batches.forward(model, make_inputs()))
         return None
 

@@ -184,11 +184,6 @@ class ObjectSnapshot:
         finally:
             present.restore()
 
-    note_arguments, put_back = record_arguments, restore  # TEMPORARY
-
-
-Objects = ObjectSnapshot  # TEMPORARY
-
 
 def tensors_inside(value: object) -> list[Tensor]:
     """Returns the tensors in containers and objects of any kind, without the parameters."""

@@ -70,7 +70,7 @@ def private_rng(seed: int | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+def train_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     """Sets training or evaluation mode, and afterwards gives each submodule its own mode back."""
     before = [(module, module.training) for module in model.modules()]
     try:
@@ -102,7 +102,7 @@ def scratch_buffers(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def as_it_is_now(model: nn.Module) -> ObjectSnapshot:
+def snapshot_of(model: nn.Module) -> ObjectSnapshot:
     """Returns a snapshot of the attributes of all the model's modules."""
     snapshot = ObjectSnapshot()
     for module in model.modules():
@@ -113,7 +113,7 @@ def as_it_is_now(model: nn.Module) -> ObjectSnapshot:
 @contextmanager
 def untouched(model: nn.Module) -> Iterator[None]:
     """Whatever running the model inside does to its buffers, modes and attributes is undone."""
-    before = as_it_is_now(model)
+    before = snapshot_of(model)
     try:
         with scratch_buffers(model):
             yield
@@ -140,10 +140,10 @@ def gradients_set_aside(leaves: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
-def give_shapes(model: nn.Module, inputs: object) -> None:
+def initialize_lazy_layers(model: nn.Module, inputs: object) -> None:
     """Runs the model once if it has lazy layers, since a dry run would undo their new weights."""
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-        with mode(model, training=False), torch.no_grad():
+        with train_mode(model, training=False), torch.no_grad():
             forward(model, each_tensor(Tensor.clone, inputs))
 
 

@@ -1,9 +1,12 @@
-"""Every private torch name we use, so that a new torch release has one file to break."""
+"""Every private torch name that we use, so that a new torch release has one file to break.
+
+A name is here only if torch's public API cannot do its job, or not within the time of one op.
+"""
 
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial, wraps
 from traceback import clear_frames
@@ -15,50 +18,150 @@ import torch.utils.checkpoint
 from torch import nn
 from torch._C._autograd import _profiler_enabled as profiler_is_running
 from torch._C._profiler import RecordScope, _EventType, _TensorMetadata
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import TorchFunctionMode
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_map
 
-# And those below.
-__all__ = ["function_modes", "profiler_is_running", "tree_flatten", "tree_map"]
+__all__ = ["function_modes", "profiler_is_running", "tree_map"]  # and all that is defined below
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-without_subclasses = torch._C.DisableTorchFunctionSubclass  # inside, subclasses intercept nothing
-without_function_modes = torch._C.DisableTorchFunction  # nor do function modes
-without_dispatch_modes = torch._C._DisableTorchDispatch  # nor does an `DispatchMode`
-without_autocast = torch._C._DisableAutocast
-transform_is_active = torch._C._are_functorch_transforms_active  # vmap, grad and their like
-outside_transforms = torch._C._DisableFuncTorch
-will_run = torch._C._will_engine_execute_node  # does this backward pass need the node?
-graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph  # during backward
-next_node_number = torch._C._autograd._get_sequence_nr  # autograd numbers each thread's nodes
+
+# Tensors and ops
 
 OpOverload = torch._ops.OpOverload  # the type of a primitive op, such as aten.add.Tensor
+_NO_TENSORS = {int, float, bool, type(None)}
+_plain_kinds: dict[int, bool] = {}  # by a tensor's dispatch keys, which decide it
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Returns a count that goes up with every in-place change. Inference tensors have none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns `tensor.detach()`, which shares the version counter even in a dispatch mode."""
+    key = torch._C.DispatchKey.ADInplaceOrView
+    with torch._C._SetExcludeDispatchKeyGuard(key, False):
+        return tensor.detach()
+
+
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    """Returns whether the tensor's values lie in a storage, where its strides say."""
+    if (keys := torch._C._dispatch_keys(tensor).raw_repr()) not in _plain_kinds:
+        _plain_kinds[keys] = (
+            tensor.layout == torch.strided
+            and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+            and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+            and torch._C._has_storage(tensor)
+            and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
+        )
+    return _plain_kinds[keys]
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Returns a sparse tensor's values and indices, and None for any other tensor."""
+    if tensor.is_sparse:
+        return tensor._values(), tensor._indices()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.values(), tensor.col_indices()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.values(), tensor.row_indices()
+    return None
+
+
+def hollow_subclass(cls: type, like: torch.Tensor, device: torch.device) -> Any:
+    """Returns a tensor of this class with the shape, strides and dtype of `like`, and no memory."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    return make(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
+def leaf_subclass(cls: type, values: torch.Tensor) -> Any:
+    """Returns a leaf of this class that shares `values` and requires a gradient."""
+    return torch.Tensor._make_subclass(cls, values, True)
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    """Returns the tensors among an op's arguments or results, in order."""
+    found: list[Any] = []
+    for value in values:
+        if isinstance(value, torch._C.TensorBase):  # Tensor's own test is several times slower
+            found.append(value)
+        elif type(value) in _NO_TENSORS:
+            continue
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+        elif isinstance(value, dict):
+            found += tensors_in(value.values())
+    return found
+
+
+def overloads_of(func: object) -> list[OpOverload]:
+    """Returns the primitive ops that a function of `torch.ops` stands for. Others have none."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return [getattr(func, name) for name in func.overloads()]
+    return [func] if isinstance(func, torch._ops.OpOverload) else []
+
+
+def unwrap_op(op: OpOverload) -> tuple[Callable[..., Any], bool]:
+    """Returns the op without the Python around it, and whether it may write to an argument."""
+    return op._op, op._schema.is_mutable
+
+
+@cache
+def argument_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def declared_writes(
+    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[torch.Tensor]:
+    """Returns the tensors that this call changes in place, going by the op's schema."""
+    places = _arguments_written(op)
+    return tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in places])
+
+
+@cache
+def _arguments_written(op: OpOverload) -> tuple[tuple[int, str], ...]:
+    return tuple(
+        (position, argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+
+
+# Modules
+
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of every kind
 PARAMETERS, BUFFERS = "_parameters", "_buffers"  # the attributes in which a module keeps those
-FORWARD_HOOKS = "_forward_hooks"
-# The global tables of hooks: before and after every module, and every optimizer's step.
-_modules = nn.modules.module
-AROUND_MODULES: Any = _modules._global_forward_pre_hooks, _modules._global_forward_hooks
-AROUND_UPDATES: Any = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
-GLOBAL_HOOKS: Any = *AROUND_MODULES, _modules._global_forward_hooks_with_kwargs
-EVEN_AFTER_AN_ERROR: Any = _modules._global_forward_hooks_always_called
 FORWARDS = "forward", "_conv_forward"  # a subclass that overrides one computes in its own way
+GLOBAL_HOOKS: tuple[dict[int, Any], ...] = (  # the tables of hooks around every module
+    nn.modules.module._global_forward_pre_hooks,
+    nn.modules.module._global_forward_hooks,
+    nn.modules.module._global_forward_hooks_with_kwargs,
+)
 
 
 def members(module: nn.Module) -> dict[str, Any]:
-    """The module's own dict of children. `named_children` would skip a repeated one."""
+    """Returns the module's own dict of children. `named_children` would skip a repeated one."""
     return module._modules
 
 
 class CustomState(nn.Module):
-    """A layer with a say in how it is saved, loaded and moved. Each hook is given torch's part."""
+    """A layer that takes part in how it is saved, loaded and moved, through three methods.
+
+    Torch's public hooks for state dicts live on the instance. They would be pickled with it, and a
+    layer that `sparsify` converts, or an earlier release stored, would not have them.
+    """
 
     def _on_save(self, state: dict[str, Any], prefix: str) -> Any:
-        """Add to a state dict that already has the parameters and buffers.
+        """Adds to a state dict that already has the parameters and buffers.
 
         What it returns needs no key. It goes into the metadata, and is `_on_load`'s `note`.
         """
@@ -71,11 +174,14 @@ class CustomState(nn.Module):
         errors: list[str],
         note: Any = None,
     ) -> None:
-        """`state` is this layer's own copy. `load_state_dict` raises what is put in `errors`."""
+        """Loads from `state`, which is this layer's own copy. `load()` does torch's part.
+
+        `load_state_dict` raises what is put in `errors`.
+        """
         load()
 
     def _on_convert(self, convert: Callable[[], object]) -> None:
-        """For `to`, `half` and their like."""
+        """Runs for `to`, `half` and their like. `convert()` does torch's part."""
         convert()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -93,7 +199,7 @@ class CustomState(nn.Module):
 
 
 class CustomConvolution:
-    """Ahead of a convolution class, sends it to `_convolve(plain, input, weight, bias, pads)`.
+    """A mixin that sends a convolution layer to `_convolve(plain, input, weight, bias, pads)`.
 
     `plain()` is torch's result, and `pads` is (left, right) for each dimension from the last.
     """
@@ -101,6 +207,41 @@ class CustomConvolution:
     def _conv_forward(self: Any, input: torch.Tensor, weight: torch.Tensor, bias: Any) -> Any:
         plain = partial(super()._conv_forward, input, weight, bias)  # type: ignore[misc]
         return self._convolve(plain, input, weight, bias, self._reversed_padding_repeated_twice)
+
+
+def parametrization_cache() -> list[dict[Any, Any]]:
+    """Returns the globals that `parametrize.cached` works by, if it is on."""
+    parametrize = nn.utils.parametrize
+    return [parametrize._cache, vars(parametrize)] if parametrize._cache_enabled else []
+
+
+def lazy_hook(module: Any, action: Callable[[], None]) -> tuple[Any, int, Callable[..., None]]:
+    """Returns the table and key of the hook that makes a lazy module's weights, and a new hook.
+
+    The new hook calls `action` in its place.
+    """
+    handle = module._initialize_hook
+
+    def once(*_: Any) -> None:
+        action()
+        handle.remove()
+
+    return module._forward_pre_hooks, handle.id, once
+
+
+def inside_ddp() -> bool:
+    """Returns whether this is a forward pass of DistributedDataParallel."""
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module is not None
+
+
+# Modes, which intercept calls of torch functions or primitive ops
+
+without_subclasses = torch._C.DisableTorchFunctionSubclass  # inside, subclasses intercept nothing
+without_function_modes = torch._C.DisableTorchFunction  # nor do function modes
+without_dispatch_modes = torch._C._DisableTorchDispatch  # nor do dispatch modes
+without_autocast = torch._C._DisableAutocast
+transform_is_active = torch._C._are_functorch_transforms_active  # vmap, grad and their like
+outside_transforms = torch._C._DisableFuncTorch
 
 
 class FunctionMode(TorchFunctionMode):
@@ -134,10 +275,10 @@ class DispatchMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's guard against the compiler costs more than most watchers do
+        return False  # torch's guard against the compiler costs more than most modes do
 
     def __init_subclass__(cls) -> None:
-        """So tell the compiler once, instead of at every op, to keep out of the watcher."""
+        """Tells the compiler once, instead of at every op, to keep out of the mode."""
         super().__init_subclass__()
         frames: Any = torch._C._dynamo.eval_frame
         if hasattr(frames, "set_code_exec_strategy"):  # from torch 2.7
@@ -145,174 +286,8 @@ class DispatchMode(TorchDispatchMode):
             frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, skip)
 
 
-class TensorInfo(NamedTuple):
-    """How a tensor looked, without the tensor."""
-
-    device: torch.device
-    address: int  # of its storage
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-
-class Op(NamedTuple):
-    name: str
-    start: int  # nanoseconds
-    end: int
-    sequence: int  # links a forward op to its backward node; -1 with grad mode off
-    is_backward: bool
-    inputs: tuple[TensorInfo, ...] = ()  # if the profile recorded shapes
-
-
-class Allocation(NamedTuple):
-    start: int
-    address: int
-    bytes: int  # negative for a release
-    device: torch.device
-
-
-def _tensors_among(inputs: list[Any]) -> Iterator[TensorInfo]:
-    for each in inputs:
-        if isinstance(each, list):
-            yield from _tensors_among(each)
-        elif type(each) is _TensorMetadata and (address := each.storage_data_ptr):
-            yield TensorInfo(
-                each.device, address, tuple(each.sizes), tuple(each.strides), each.dtype
-            )
-
-
-def profiler_events(profile: Any) -> Iterator[tuple[Op | Allocation, tuple[Op, ...]]]:
-    """Each event of a finished profile, with the ops it ran inside, outermost first.
-
-    The public event list has no addresses, so it cannot pair an allocation with its release.
-    """
-    pending: list[tuple[Any, tuple[Op, ...]]]
-    pending = [(root, ()) for root in profile.kineto_results.experimental_event_tree()]
-    while pending:
-        node, parents = pending.pop()
-        fields = node.extra_fields
-        if node.tag == _EventType.Allocation:
-            yield (
-                Allocation(node.start_time_ns, fields.ptr, fields.alloc_size, fields.device),
-                parents,
-            )
-        elif node.tag == _EventType.TorchOp:
-            is_backward = fields.scope == RecordScope.BACKWARD_FUNCTION or node.name.startswith(
-                "autograd::engine::evaluate_function"
-            )
-            inputs = tuple(_tensors_among(fields.inputs)) if profile.record_shapes else ()
-            times = node.start_time_ns, node.end_time_ns
-            op = Op(node.name, *times, fields.sequence_number, is_backward, inputs)
-            yield op, parents
-            parents = (*parents, op)
-        pending.extend((child, parents) for child in node.children)
-
-
-def library_path() -> str:
-    """torch's compiled core, through which the libraries that it links can be reached."""
-    return str(torch._C.__file__)
-
-
-def view_base(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that this one is a view of, or itself."""
-    return tensor if tensor._base is None else tensor._base
-
-
-def version(tensor: torch.Tensor) -> int:
-    """Goes up with every in-place change. Inference tensors cannot be changed, and have none."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def alias(tensor: torch.Tensor) -> torch.Tensor:
-    """`detach()` that shares the version counter even inside an `DispatchMode`."""
-    key = torch._C.DispatchKey.ADInplaceOrView
-    with torch._C._SetExcludeDispatchKeyGuard(key, False):
-        return tensor.detach()
-
-
-@cache
-def _arguments_written(op: Any) -> tuple[tuple[int, str], ...]:
-    return tuple(
-        (position, argument.name)
-        for position, argument in enumerate(op._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    )
-
-
-_NO_TENSORS = {int, float, bool, type(None)}
-
-
-def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
-    """The tensors among an op's arguments or results, in order."""
-    found: list[Any] = []
-    for value in values:
-        if isinstance(value, torch._C.TensorBase):  # Tensor's own test is several times slower
-            found.append(value)
-        elif type(value) in _NO_TENSORS:
-            continue
-        elif isinstance(value, (list, tuple)):
-            found += tensors_in(value)
-        elif isinstance(value, dict):
-            found += tensors_in(value.values())
-    return found
-
-
-def unwrap_op(op: Any) -> tuple[Callable[..., Any], bool]:
-    """Returns the op without the Python around it, and whether it may write to an argument."""
-    return op._op, op._schema.is_mutable
-
-
-def declared_writes(op: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The tensors that this call changes in place, going by the op's schema."""
-    places = _arguments_written(op)
-    return tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in places])
-
-
-@cache
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
-
-
-def backward_pass() -> int | None:
-    """A number for the backward pass that is running, if one is."""
-    number = torch._C._current_graph_task_id()
-    return None if number < 0 else number
-
-
-def after_this_pass(callback: Callable[[], Any]) -> None:
-    """The running backward pass holds `callback`, and lets go of it even if it fails."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def inside_ddp() -> bool:
-    """Is this a forward pass of DistributedDataParallel?"""
-    return torch.nn.parallel.DistributedDataParallel._active_ddp_module is not None
-
-
-def saves_are_hooked() -> bool:
-    """Whether saved-tensor hooks are on, as they are inside a checkpoint."""
-    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return top is None or top(False) is not None
-
-
-def who_hooks_saves() -> Any:
-    """The innermost saved-tensor hook, if there is one. Torch tells from 2.8 on."""
-    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return top and (top(False) or [None])[0]
-
-
-def hollow_subclass(cls: type, like: torch.Tensor, device: torch.device) -> Any:
-    """A tensor of this class with the shape, strides and dtype of `like`, and no memory."""
-    make: Any = torch.Tensor._make_wrapper_subclass
-    return make(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
-
-
-def leaf_subclass(cls: type, values: torch.Tensor) -> Any:
-    """Returns a leaf of this class that shares `values` and requires a gradient."""
-    return torch.Tensor._make_subclass(cls, values, True)
-
-
-def ops_are_watched() -> bool:
+def any_dispatch_mode() -> bool:
+    """Returns whether a dispatch mode is on."""
     return torch._C._len_torch_dispatch_stack() > 0
 
 
@@ -334,124 +309,77 @@ def without_override_check(function: FunctionType) -> Callable[..., Any]:
     return twin
 
 
+# Autograd
+
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+_OP_WRAPPERS = "torch._ops", "torch._compile", "torch._dynamo.eval_frame"
+will_run = torch._C._will_engine_execute_node  # does this backward pass need the node?
+graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph  # during backward
+next_node_number = torch._C._autograd._get_sequence_nr  # autograd numbers each thread's nodes
+
+
+def backward_pass() -> int | None:
+    """Returns a number for the backward pass that is running, if one is."""
+    number = torch._C._current_graph_task_id()
+    return None if number < 0 else number
+
+
+def after_this_pass(callback: Callable[[], Any]) -> None:
+    """Calls `callback` when the running backward pass ends. One that fails just lets go of it."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def innermost_pack_hook() -> object:
+    """Returns the saved-tensor hook that is on, or None. Torch tells from 2.8 on."""
+    return _top_hooks and (_top_hooks(False) or [None])[0]
+
+
+def saves_are_hooked() -> bool:
+    """Returns whether saved-tensor hooks may be on, as they are inside a checkpoint."""
+    return _top_hooks is None or innermost_pack_hook() is not None
+
+
 def replays_run_to_the_end() -> bool:
-    """Inside torch's `set_checkpoint_early_stop(False)`."""
+    """Returns whether we are inside torch's `set_checkpoint_early_stop(False)`."""
     return torch.utils.checkpoint._enable_checkpoint_early_stop is False
 
 
 def in_dual_level() -> bool:
+    """Returns whether forward-mode differentiation is on."""
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def started_gpus() -> list[torch.device]:
-    """Those that are in use. Touching any other would start it."""
-    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-    core: Any = torch._C
-    return [torch.device("cuda", i) for i in range(count) if core._cuda_hasPrimaryContext(i)]
-
-
-def default_generators() -> list[torch.Generator]:
-    """Each device's own. A GPU that has not been started has none yet."""
-    apple = [torch.mps._get_default_mps_generator()] if torch.backends.mps.is_available() else []
-    gpus = *torch.cuda.default_generators, *torch.xpu.default_generators
-    return [torch.default_generator, *gpus, *apple]
-
-
-def parametrization_cache() -> list[dict[Any, Any]]:
-    """The globals that `parametrize.cached` works by, if it is on."""
-    parametrize = nn.utils.parametrize
-    return [parametrize._cache, vars(parametrize)] if parametrize._cache_enabled else []
-
-
-def lazy_hook(module: Any, action: Callable[[], None]) -> tuple[Any, int, Callable[..., None]]:
-    """Where a lazy module keeps the hook that makes its weights, and one that does `action`."""
-    handle = module._initialize_hook
-
-    def once(*_: Any) -> None:
-        action()
-        handle.remove()
-
-    return module._forward_pre_hooks, handle.id, once
-
-
-def overloads_of(func: Any) -> list[Any]:
-    """The primitive ops that a function of `torch.ops` stands for. Other functions have none."""
-    if isinstance(func, torch._ops.OpOverloadPacket):
-        return [getattr(func, name) for name in func.overloads()]
-    return [func] if isinstance(func, torch._ops.OpOverload) else []
-
-
-_plain_kinds: dict[Any, bool] = {}
-
-
-def has_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether its values lie in a storage, where its strides say. Its dispatch keys decide."""
-    if (keys := torch._C._dispatch_keys(tensor).raw_repr()) not in _plain_kinds:
-        _plain_kinds[keys] = (
-            tensor.layout == torch.strided
-            and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
-            and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-            and torch._C._has_storage(tensor)
-            and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
-        )
-    return _plain_kinds[keys]
-
-
-def uncompiled(function: Function) -> Function:
-    """`torch.compiler.disable`, but without the second that it takes to import the compiler."""
-
-    @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(function)(*args, **kwargs)
-        return function(*args, **kwargs)
-
-    return call  # type: ignore[return-value]
-
-
-_eager: dict[object, Any] = {}  # for each `without_compiler` that is open, the stance to go back to
-_eager_lock = threading.RLock()
-
-
-@contextmanager
-def without_compiler() -> Iterator[None]:
-    """Compiled functions run as they were written. The switch is one for all threads."""
-    frames, key = sys.modules.get("torch._dynamo.eval_frame"), object()
-    if frames is None or not hasattr(frames, "_stance"):
-        yield
-        return
-    try:
-        with _eager_lock:
-            _eager[key] = next(iter(_eager.values()), frames._stance)
-            vars(frames)["_stance"] = frames.DynamoStance("force_eager")
-        yield
-    finally:
-        with _eager_lock:
-            if [*_eager] == [key]:
-                vars(frames)["_stance"] = _eager[key]
-            _eager.pop(key, None)
-
-
 def node_number(node: Any) -> int:
-    """Backward runs the highest first. A leaf's node has the highest of all."""
+    """Returns the node's number. Backward runs the highest first, and a leaf's is the highest."""
     return int(node._sequence_nr())
 
 
 def result_bytes(node: Any, number: int) -> int:
-    """Of one result of the op that this node is the backward step of."""
+    """Returns the size of one result of the op whose backward step this node is."""
     result = node._input_metadata[number]
     return 0 if result.is_nested_tensor else math.prod(result.shape) * result.dtype.itemsize
 
 
 def saved_names(kind: type) -> list[str]:
-    """Of the tensors that nodes of this class save."""
+    """Returns the names of the tensors that nodes of this class save."""
     return [
         name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")
     ]
 
 
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    """Returns two tables: the hooks that see a gradient, and those that run after `.grad`."""
+    with without_function_modes():
+        return [tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}]
+
+
+def hooks_registered() -> int:
+    """Returns a count that goes up whenever a hook is registered on a tensor, node or module."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
 def roots_of_backward(thread: int) -> list[Any]:
-    """The nodes that the running backward pass began at, if it was called from that thread."""
+    """Returns the nodes at which the running backward pass began, if that thread called it."""
     frame = sys._current_frames().get(thread)
     while frame is not None and frame.f_code.co_name != "_engine_run_backward":
         frame = frame.f_back
@@ -475,26 +403,131 @@ def called_from_python() -> bool:
     return frame is not None and frame.f_code.co_name != "_engine_run_backward"
 
 
-_OP_WRAPPERS = "torch._ops", "torch._compile", "torch._dynamo.eval_frame"
+# The compiler
+
+_eager: dict[object, Any] = {}  # for each `without_compiler` that is open, the stance to go back to
+_eager_lock = threading.RLock()
 
 
-def hooks_registered() -> int:
-    """Returns a count that goes up whenever a hook is registered on a tensor, node or module."""
-    return torch.utils.hooks.RemovableHandle.next_id
+def uncompiled(function: Function) -> Function:
+    """Returns what `torch.compiler.disable` would, but without importing the slow compiler."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
 
 
-def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
-    """Its tables of hooks: those that see a gradient, and those that run once `.grad` has it."""
-    with without_function_modes():
-        return [tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}]
+@contextmanager
+def without_compiler() -> Iterator[None]:
+    """Inside, compiled functions run as they were written, in all threads.
+
+    The public `set_stance` imports the compiler, and may not be called from a compiled function.
+    """
+    frames, key = sys.modules.get("torch._dynamo.eval_frame"), object()
+    if frames is None or not hasattr(frames, "_stance"):
+        yield
+        return
+    try:
+        with _eager_lock:
+            _eager[key] = next(iter(_eager.values()), frames._stance)
+            vars(frames)["_stance"] = frames.DynamoStance("force_eager")
+        yield
+    finally:
+        with _eager_lock:
+            if [*_eager] == [key]:
+                vars(frames)["_stance"] = _eager[key]
+            _eager.pop(key, None)
 
 
-def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """Its values, and indices that say where they are."""
-    if tensor.is_sparse:
-        return tensor._values(), tensor._indices()
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return tensor.values(), tensor.col_indices()
-    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        return tensor.values(), tensor.row_indices()
-    return None
+# The profiler
+
+
+class TensorInfo(NamedTuple):
+    """How a tensor looked, without the tensor."""
+
+    device: torch.device
+    address: int  # of its storage
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Op(NamedTuple):
+    """One op that the profiler saw."""
+
+    name: str
+    start: int  # nanoseconds
+    end: int
+    sequence: int  # links a forward op to its backward node; -1 with grad mode off
+    is_backward: bool
+    inputs: tuple[TensorInfo, ...] = ()  # if the profile recorded shapes
+
+
+class Allocation(NamedTuple):
+    """One allocation or release that the profiler saw."""
+
+    start: int
+    address: int
+    bytes: int  # negative for a release
+    device: torch.device
+
+
+def profiler_events(profile: Any) -> Iterator[tuple[Op | Allocation, tuple[Op, ...]]]:
+    """Yields each event of a finished profile, with the ops it ran inside, outermost first.
+
+    The public event list has no addresses, so it cannot pair an allocation with its release.
+    """
+    pending: list[tuple[Any, tuple[Op, ...]]]
+    pending = [(root, ()) for root in profile.kineto_results.experimental_event_tree()]
+    while pending:
+        node, parents = pending.pop()
+        fields = node.extra_fields
+        if node.tag == _EventType.Allocation:
+            start = node.start_time_ns
+            yield Allocation(start, fields.ptr, fields.alloc_size, fields.device), parents
+        elif node.tag == _EventType.TorchOp:
+            is_backward = fields.scope == RecordScope.BACKWARD_FUNCTION or node.name.startswith(
+                "autograd::engine::evaluate_function"
+            )
+            inputs = tuple(_tensors_among(fields.inputs)) if profile.record_shapes else ()
+            times = node.start_time_ns, node.end_time_ns
+            op = Op(node.name, *times, fields.sequence_number, is_backward, inputs)
+            yield op, parents
+            parents = (*parents, op)
+        pending.extend((child, parents) for child in node.children)
+
+
+def _tensors_among(inputs: list[Any]) -> Iterator[TensorInfo]:
+    for each in inputs:
+        if isinstance(each, list):
+            yield from _tensors_among(each)
+        elif type(each) is _TensorMetadata and (address := each.storage_data_ptr):
+            yield TensorInfo(
+                each.device, address, tuple(each.sizes), tuple(each.strides), each.dtype
+            )
+
+
+# Devices and libraries
+
+
+def started_gpus() -> list[torch.device]:
+    """Returns the GPUs that are in use. Touching any other would start it."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    core: Any = torch._C
+    return [torch.device("cuda", i) for i in range(count) if core._cuda_hasPrimaryContext(i)]
+
+
+def default_generators() -> list[torch.Generator]:
+    """Returns each device's random generator. A GPU that has not been started has none yet."""
+    apple = [torch.mps._get_default_mps_generator()] if torch.backends.mps.is_available() else []
+    gpus = *torch.cuda.default_generators, *torch.xpu.default_generators
+    return [torch.default_generator, *gpus, *apple]
+
+
+def library_path() -> str:
+    """Returns the path of torch's compiled core, through which its libraries can be reached."""
+    return str(torch._C.__file__)

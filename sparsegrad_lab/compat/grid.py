@@ -12,7 +12,7 @@ _KEYS = ("in_max_segment", "out_max_segment", "initializer")
 
 
 def get_segments(total: int, max_length: int) -> list[int]:
-    """As published, the remainder joins the last tile: get_segments(5, 2) is [2, 3]."""
+    """Returns the tiles' lengths. As published, a remainder joins the last: (5, 2) is [2, 3]."""
     lengths = segments(total, max_length) or [0]
     return [*lengths[:-2], sum(lengths[-2:])] if total % max_length else lengths
 

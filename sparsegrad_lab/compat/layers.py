@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab.sparse.layers import (
@@ -14,16 +16,24 @@ from sparsegrad_lab.sparse.layers import (
     SparseGradLayer,
     SparseGradLinear,
 )
-from sparsegrad_lab.sparse.picks import Marked, Selection
 from sparsegrad_lab.sparse.policies import Policy, TinyProp, check_policy
-from sparsegrad_lab.sparse.ranking import IN_TORCH, Ranking, survey
-from sparsegrad_lab.sparse.selection import Rule, select
-from sparsegrad_lab.sparse.shares import Budget
+from sparsegrad_lab.sparse.selection import (
+    IN_TORCH,
+    Backend,
+    Marked,
+    Selection,
+    Selector,
+    errors_and_sum,
+    select,
+)
+from sparsegrad_lab.sparse.shares import Shares
+
+_NO_DIVISORS = 1, 1, 1  # as published, Y_max takes no account of a batch's size
 
 
 @dataclass(eq=False)
 class TinyPropParams:
-    """Shared by reference: a change reaches every layer at its next backward pass."""
+    """The layers share these settings, so a change reaches each at its next backward pass."""
 
     S_min: float
     S_max: float
@@ -60,7 +70,7 @@ class TinyPropLayer(SparseGradLayer):
 
     @property
     def policy(self) -> Policy:
-        """Follows `tpParams`, until a policy is assigned."""
+        """Returns the rule that `tpParams` describes, unless a policy has been assigned."""
         params = self.tpParams
         return vars(self).get("_policy") or TinyProp(params.S_min, params.S_max, params.zeta)
 
@@ -77,11 +87,11 @@ class TinyPropLayer(SparseGradLayer):
         self.depth = depth
 
     def BPR(self, params: TinyPropParams, Y: Any) -> Any:
-        """The share kept of samples with the errors Y, a tensor or a number."""
+        """Returns the share kept of samples with the errors Y, a tensor or a number."""
         return TinyProp(params.S_min, params.S_max, params.zeta).share(Y, self.Y_max, self.depth)
 
     def selectGradients(self, grad_output: Tensor, params: TinyPropParams) -> tuple[Tensor, Tensor]:
-        """Of a (samples, N) gradient: the kept entries' (2, kept) indices, and their values.
+        """Returns the (2, kept) indices and the values that a (samples, N) gradient keeps.
 
         They come sample by sample, the largest first. `Y_max` and the sums move as in backward.
         """
@@ -89,40 +99,37 @@ class TinyPropLayer(SparseGradLayer):
             got = getattr(grad_output, "shape", grad_output)
             raise ValueError(f"grad_output must be a tensor of (samples, N), got {got!r:.80}")
 
-        def share(Y: Any, Y_max: float, depth: int) -> Any:
+        def share(Y: np.ndarray, Y_max: float, depth: int) -> np.ndarray:
             self.Y_max = Y_max
             given = torch.as_tensor(self.BPR(params, torch.from_numpy(Y)))
             return given.numpy(force=True).clip(0, 1)  # a subclass's BPR may count on K's clamp
 
-        rule, policy = Rule(), SimpleNamespace(share=share, pick="top", decay=1.0)
-        vars(rule).update(policy=policy, depth=self.depth, Y_max=self.Y_max)
-        Y, _ = survey(grad_output, False)
-        mask = self._counted(select(grad_output, Y, rule, IN_TORCH)).mask
+        stand_in, policy = Selector(), SimpleNamespace(share=share, pick="top", decay=1.0)
+        vars(stand_in).update(policy=policy, depth=self.depth, Y_max=self.Y_max)
+        Y, _ = errors_and_sum(grad_output, False)
+        mask = self._counted(select(grad_output, Y, stand_in, IN_TORCH, _NO_DIVISORS)).mask
         order = grad_output.detach().abs().argsort(dim=1, descending=True, stable=True)
         samples, ranks = mask.gather(1, order).nonzero().T
         indices = torch.stack([samples, order[samples, ranks]])
         return indices, grad_output[*indices]
 
-    def choose(self, g: Tensor, Y: Any, ranking: Ranking, sequences: int = 0) -> Selection:
-        """Backward goes by way of the two published methods only if a subclass has changed one.
-
-        As published, Y_max takes no account of a batch's size.
-        """
+    def select(self, g: Tensor, Y: np.ndarray, backend: Backend, sequences: int = 0) -> Selection:
+        """Returns what is kept. It calls the published methods only if a subclass changed one."""
         kind = type(self)
         if (kind.BPR, kind.selectGradients) == (TinyPropLayer.BPR, TinyPropLayer.selectGradients):
-            return self._counted(select(g, Y, self, ranking))
+            return self._counted(select(g, Y, self, backend, _NO_DIVISORS))
         flat = g.flatten(1)
         indices, kept = self.selectGradients(flat, self.tpParams)
         places = tuple(indices.long())
         mask = torch.zeros_like(flat, dtype=torch.bool).index_put_(places, g.new_ones(()).bool())
         K, N = mask.sum(1).cpu().numpy(), flat.shape[1]
-        budget = Budget(Y, self.Y_max, K / N, K, N, finite=True)
+        shares = Shares(Y, self.Y_max, K / N, K, N, finite=True)
         values = torch.zeros_like(flat).index_put(places, kept)
-        return Marked(values.reshape(g.shape), K, budget, mask.reshape(g.shape))
+        return Marked(values.reshape(g.shape), K, shares, mask.reshape(g.shape))
 
     def _counted(self, kept: Selection) -> Selection:
         if len(kept.K):
-            self.miniBatchBpr += float(kept.budget.ratio.mean())
+            self.miniBatchBpr += float(kept.shares.ratio.mean())
             self.miniBatchK += kept.count / len(kept.K)
         return kept
 
@@ -135,8 +142,8 @@ class TinyPropLinear(TinyPropLayer, SparseGradLinear):
         tinyPropParams: TinyPropParams,
         layer_number: int,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(
             tinyPropParams, layer_number, in_features, out_features, bias, device, dtype
@@ -157,8 +164,8 @@ class _TinyPropConv(TinyPropLayer):
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         sizes = (in_channels, out_channels, kernel_size)
         options = (stride, padding, dilation, groups, bias, padding_mode, device, dtype)

@@ -1,7 +1,6 @@
 """TinyProp's published training and evaluation functions."""
 
 import itertools
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,7 +13,7 @@ from sparsegrad_lab.training import Batches, LossFn, run_epoch
 
 
 def trainOneEpoch(
-    device: Any,
+    device: str | torch.device,
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
     loss_function: LossFn,
@@ -22,7 +21,7 @@ def trainOneEpoch(
     epoch: int,
     print_interval: int = 10,
 ) -> tuple[float, float]:
-    """Train for one epoch and return (mean loss, accuracy in percent).
+    """Trains for one epoch and returns (mean loss, accuracy in percent).
 
     Appends the epoch's mean share and K to every TinyProp layer, however deeply nested.
     """
@@ -47,9 +46,9 @@ def trainOneEpoch(
 
 
 def evaluate(
-    device: Any, model: nn.Module, loss_function: LossFn, test_loader: Batches
+    device: str | torch.device, model: nn.Module, loss_function: LossFn, test_loader: Batches
 ) -> tuple[float, float]:
-    """Return (mean loss, accuracy in percent). As published, it leaves the model in eval mode."""
+    """Returns (mean loss, accuracy in percent). As published, the model stays in eval mode."""
     model.eval()
     loss, accuracy = run_epoch(LossAverage(model, loss_function), test_loader, device)
     print(f"Test: mean loss {loss:.4f}, accuracy {accuracy:.2%}")

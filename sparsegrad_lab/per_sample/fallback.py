@@ -50,13 +50,13 @@ def by_fallback(objective: Objective, spare_bytes: int) -> Iterator[tuple[str, r
 def by_loop(objective: Objective, samples: Iterable[int]) -> Iterator[tuple[GradSamples, int]]:
     """Yields each sample's gradients, and about how many bytes its activations took."""
     model, parameters = objective.model, objective.parameters.values()
-    before = state.as_it_is_now(model)
+    before = state.snapshot_of(model)
     for b in samples:
         try:  # every sample starts from the same model, which may even call backward itself
             with state.scratch_buffers(model), state.gradients_set_aside(parameters):
                 found = _differentiate_one(objective, b)
         finally:
-            before.put_back()
+            before.restore()
         yield found
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from sparsegrad_lab import batches
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal.layers import autocast_dtype, autocast_to
-from sparsegrad_lab._internal.state import dry_run, give_shapes, mode
+from sparsegrad_lab._internal.state import dry_run, initialize_lazy_layers, train_mode
 from sparsegrad_lab.batches import DefaultLoss, LossFn
 from sparsegrad_lab.per_sample.refusals import refuse_batch_norm
 
@@ -98,7 +98,7 @@ class Objective:
             return self
 
         def scores(objective: Objective) -> Tensor:
-            with dry_run(self.model), mode(self.model, training=False):
+            with dry_run(self.model), train_mode(self.model, training=False):
                 return batches.tensors(objective.scores())[0]
 
         choices = (c for n in range(len(unclear) + 1) for c in combinations(unclear, n))
@@ -146,7 +146,7 @@ def make_objective(
     B, inputs = _batch_size(inputs, dim), batches.each_tensor(_detached, inputs)
     if not (targets is None or isinstance(targets, Tensor)):
         raise TypeError(f"targets must be a tensor or None, got {targets!r:.80}")
-    give_shapes(model, inputs)
+    initialize_lazy_layers(model, inputs)
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not parameters:
         raise ValueError("model must have a parameter that requires a gradient, got none")

@@ -7,6 +7,7 @@ name of each weight argument to a tensor of (B, *the weight's shape), or to that
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -16,17 +17,18 @@ from sparsegrad_lab.per_sample.grad_sample import Lookup, Outer
 
 RuleResult = Mapping[str, Tensor | Outer | Lookup]
 Rule = Callable[..., RuleResult]
+SomeRule = TypeVar("SomeRule", bound=Rule)
 Ints = int | Sequence[int]  # one for all dimensions, or one for each
 RULES: dict[Callable[..., object], Rule] = {}
 
 
-def register_rule(*ops: Callable[..., object]) -> Callable[[Rule], Rule]:
+def register_rule(*ops: Callable[..., object]) -> Callable[[SomeRule], SomeRule]:
     """Returns a decorator that makes a function the rule for these torch functions."""
     for op in ops:
         if not callable(op):
             raise TypeError(f"op must be a torch function such as F.prelu, got {op!r}")
 
-    def register(rule: Rule) -> Rule:
+    def register(rule: SomeRule) -> SomeRule:
         RULES.update(dict.fromkeys(ops, rule))
         return rule
 

@@ -24,7 +24,7 @@ from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.layers import OwnProducts
 from sparsegrad_lab._internal.ops import Args, Kwargs
-from sparsegrad_lab._internal.state import as_it_is_now, replaced
+from sparsegrad_lab._internal.state import replaced, snapshot_of
 from sparsegrad_lab.per_sample import refusals
 from sparsegrad_lab.per_sample.axes import Axis, Tracker
 from sparsegrad_lab.per_sample.expanded import ExpandedWeight, to_parameters
@@ -252,7 +252,7 @@ def expand_weights(
 
     session = Session(model, B, checks.integer("batch_dim", batch_dim, 0), collect)
     weights = session.weights  # `publish` would form a cycle if it held the session itself
-    before = as_it_is_now(model)
+    before = snapshot_of(model)
     try:
         with (
             session.expanded(),
@@ -270,5 +270,5 @@ def expand_weights(
     except BaseException:
         for parameter, attributes in trainable.items():
             parameter.__dict__ = attributes
-        before.put_back()
+        before.restore()
         raise

@@ -8,7 +8,7 @@ Whole gradients would take too much memory, so we compare *sketches*. A sketch i
 followed by a few hundred of its entries.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -33,7 +33,7 @@ RANDOM = "the random numbers of this model or loss cannot be held still for a ch
 Sketches = dict[str, Tensor]  # for each parameter, one row for each sample that is compared
 OpTriples = set[tuple[str, ...]]  # each op's name, with those of the two ops before it
 # For each model and way of using it: the ops that have been checked, or why the rules are wrong.
-_verdicts: WeakIdDict[dict[Hashable, OpTriples | str]] = WeakIdDict()
+_verdicts: WeakIdDict[dict[tuple[object, ...], OpTriples | str]] = WeakIdDict()
 
 
 def by_checked_rules(objective: Objective) -> GradSamples:
@@ -85,7 +85,7 @@ def compare_with_loop(objective: Objective) -> None:
         raise RuntimeError(difference)
 
 
-def _usage(objective: Objective) -> Hashable:
+def _usage(objective: Objective) -> tuple[object, ...]:
     """Returns the key of a verdict. Functions with the same code count as one loss."""
     function = getattr(objective.loss_fn, "func", objective.loss_fn)
     loss = getattr(function, "__code__", type(function))

@@ -10,14 +10,14 @@ from typing import Self
 import numpy as np
 from torch import nn
 
-from sparsegrad_lab._internal.torch_private import members, profiler_is_running
+from sparsegrad_lab._internal.torch_private import profiler_is_running
 from sparsegrad_lab.sparse.policies import Policy, TinyProp
 
 STARVED_SHARE, STARVING_FACTOR = 0.01, 0.1  # it takes both: a small share, and zeta to blame
 
 
 def other_matrices(model: nn.Module, known: Collection[nn.Module]) -> Iterator[tuple[str, str]]:
-    """The name of whatever else holds a matrix, and why it has no sparse form."""
+    """Yields the name of whatever else holds a matrix, and why it has no sparse form."""
     inside = {module for layer in known for module in layer.modules()}
     for name, module in model.named_modules():
         matrices = [
@@ -29,14 +29,14 @@ def other_matrices(model: nn.Module, known: Collection[nn.Module]) -> Iterator[t
             continue
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             yield name, "a lookup has no product to save"
-        elif members(module) or not name:  # its other parts may well be converted
+        elif [*module.children()] or not name:  # its other parts may well be converted
             yield from ((key, "a matrix outside any layer that can be sparse") for key in matrices)
         else:
             yield name, f"there is no sparse {type(module).__name__}"
 
 
 def listing(reasons: Mapping[str, str]) -> str:
-    """The names by their reason. Three or more that differ only in numbers become one pattern."""
+    """Returns the names by their reason. Three that differ only in numbers become one pattern."""
     groups: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, reason in reasons.items():
         groups[reason][re.sub(r"\d+", "*", name)].append(repr(name))
@@ -50,7 +50,7 @@ def listing(reasons: Mapping[str, str]) -> str:
     )
 
 
-class Idle:
+class UncalledLayers:
     """The converted layers that have not run yet, which `sparsify` cannot tell without an example.
 
     All of a model's sparse layers share one, and each takes its own name out when it runs.
@@ -58,18 +58,18 @@ class Idle:
 
     def __init__(self) -> None:
         self.names: dict[int, str] = {}  # by the depth that `sparsify` gave
-        self.least = 0  # of those depths
-        self.is_told = False
+        self.least_depth = 0  # that any converted layer was given
+        self.has_warned = False
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # a layer's copy may run in its place, as peft's `modules_to_save` do
 
     def count_below(self, depth: int) -> int:
-        """Return how many of them lie nearer the output. The first call warns of them all."""
-        if self.names and not self.is_told:
-            if self.least in self.names and profiler_is_running():
+        """Returns how many of them lie nearer the output. The first call warns of them all."""
+        if self.names and not self.has_warned:
+            if self.least_depth in self.names and profiler_is_running():
                 return 0  # `fit_budget` measures a chain in stages, and has not reached the end
-            self.is_told = True
+            self.has_warned = True
             why = "they were not called before the first backward pass"
             warnings.warn(
                 "These layers save nothing, and do not count towards depth until they run: "
@@ -81,12 +81,15 @@ class Idle:
 
 
 def gentle_zeta(depth: int) -> float:
-    """The zeta that halves the share at this depth."""
+    """Returns the zeta that halves the share at this depth."""
     return math.ceil(1000 * 0.5 ** (1 / depth)) / 1000
 
 
 def starvation(policy: Policy, name: str, depth: int, units: int | None) -> str | None:
-    """About the earliest sparse layer. `units` is its N, which a convolution does not know yet."""
+    """Returns a warning if zeta leaves the layer at this depth next to nothing.
+
+    `units` is the layer's N, which a convolution does not know before it runs.
+    """
     if not isinstance(policy, TinyProp) or type(policy).share is not TinyProp.share:
         return None
     low, high = policy.share(np.array([0.0, 1.0]), 1.0, depth)

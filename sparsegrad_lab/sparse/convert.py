@@ -7,7 +7,7 @@ ties and place in an optimizer all survive, and a bare layer converts like a who
 import warnings
 from contextlib import ExitStack
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import nn
@@ -15,13 +15,10 @@ from torch.nn.utils import parametrize
 
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal.layers import OwnProducts
-from sparsegrad_lab._internal.state import private_rng, replaced, scratch_buffers
-from sparsegrad_lab._internal.torch_private import (
-    FORWARD_HOOKS,
-    FORWARDS,
-)
+from sparsegrad_lab._internal.state import private_rng, scratch_buffers
+from sparsegrad_lab._internal.torch_private import FORWARDS
 from sparsegrad_lab.batches import forward
-from sparsegrad_lab.sparse.advice import Idle, listing, other_matrices, starvation
+from sparsegrad_lab.sparse.advice import UncalledLayers, listing, other_matrices, starvation
 from sparsegrad_lab.sparse.layers import (
     SETTINGS,
     SparseGradConv1d,
@@ -49,12 +46,13 @@ def sparsify(
     policy: Policy,
     *,
     dense_head: bool = True,
-    example: Any = None,
+    example: object = None,
     sparse_grad: bool = False,
 ) -> Model:
-    """Give the model's Linear, Conv1d and Conv2d layers a sparse backward pass, in place.
+    """Gives the model's Linear, Conv1d and Conv2d layers a sparse backward pass, and returns it.
 
-    A layer that computes x @ weight + bias, as GPT-2's projections do, counts as linear.
+    The model is changed in place. A layer that computes x @ weight + bias, as GPT-2's projections
+    do, counts as linear.
 
     dense_head: leave the last layer dense. It still counts as depth 0.
     example: an input (or a tuple, list or mapping of arguments). Depth then follows the order in
@@ -73,37 +71,39 @@ def sparsify(
     left = {names[layer]: "not called on the example" for layer in names if layer not in order}
     for layer in names.keys() - order:
         densify(layer)
-    earliest: Any = None
-    idle = Idle() if example is None else None
+
+    converted: list[SparseGradLayer] = []  # from the output back
+    uncalled = UncalledLayers() if example is None else None
     for depth, layer in enumerate(reversed(order)):
         if dense_head and depth == 0 and not isinstance(layer, nn.MultiheadAttention):
             densify(layer)
         elif reason := _obstacle(layer):
             left[names[layer]] = reason
         else:
-            _make_sparse(earliest := layer, policy, depth, sparse_grad)
-            earliest._nesting = len(names[layer].split(".")) if names[layer] else 0
-            earliest._idle, earliest._place, earliest._skipped = idle, depth, 0
-            if idle:
-                idle.names[depth] = names[layer]
-                idle.least = next(iter(idle.names))
+            sparse = _make_sparse(layer, policy, depth, sparse_grad)
+            sparse._nesting = len(names[layer].split(".")) if names[layer] else 0
+            sparse._uncalled, sparse._given_depth, sparse._skipped = uncalled, depth, 0
+            converted.append(sparse)
+    if uncalled and converted:
+        uncalled.names = {layer.depth: names[layer] for layer in converted}
+        uncalled.least_depth = converted[0].depth
 
     left = {name: left[name] for name in names.values() if name in left}  # from the input on
     left.update(other_matrices(model, names))
-    notes = [f"sparsify left these layers alone: {listing(left)}"] if left else []
-    if earliest is not None:
-        starved = starvation(policy, names[earliest], earliest.depth, _units(earliest))
-        notes += [starved] if starved else []
-    elif not left:
+    if left:
+        warnings.warn(f"sparsify left these layers alone: {listing(left)}", stacklevel=2)
+    elif not converted:
         why = "its only layer is the head; pass dense_head=False" if order else "it has no layers"
-        notes.append(f"sparsify found nothing to convert in the model: {why}")
-    for note in notes:
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(f"sparsify found nothing to convert in the model: {why}", stacklevel=2)
+    if converted:
+        earliest = converted[-1]
+        if warning := starvation(policy, names[earliest], earliest.depth, _units(earliest)):
+            warnings.warn(warning, stacklevel=2)
     return model
 
 
 def densify(model: Model) -> Model:
-    """Turn every sparse layer back into the plain layer, in place. Y_max is dropped."""
+    """Returns the model, with its sparse layers made plain again in place. Y_max is dropped."""
     checks.module("model", model)
     for name, layer in model.named_modules():
         if not isinstance(layer, SparseGradLayer):
@@ -118,11 +118,12 @@ def densify(model: Model) -> Model:
 
 
 def convertible(model: nn.Module) -> list[nn.Module]:
-    """The layers that `sparsify` converts, given no options."""
+    """Returns the layers that `sparsify` converts, given no options."""
     return [layer for layer in list(_counted_layers(model))[:-1] if not _obstacle(layer)]
 
 
 def _counted_layers(model: nn.Module) -> dict[nn.Module, str]:
+    """Returns the layers that count towards depth, with their names."""
     # Attention reads its projection's weight without calling it, so it stands in for it.
     inner = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
     transposed = projections(model, _COUNTED)
@@ -133,18 +134,12 @@ def _counted_layers(model: nn.Module) -> dict[nn.Module, str]:
     }
 
 
-def _call_order(model: nn.Module, layers: list[nn.Module], example: Any) -> list[nn.Module]:
-    """The layers that run on `example`. One that runs twice stands at its last call."""
+def _call_order(model: nn.Module, layers: list[nn.Module], example: object) -> list[nn.Module]:
+    """Returns the layers that run on `example`. One that runs twice stands at its last call."""
     calls: list[nn.Module] = []
-    with ExitStack() as stack:
-        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-        torch.set_grad_enabled(False)
-        stack.enter_context(private_rng())
-        stack.enter_context(scratch_buffers(model))
+    with torch.no_grad(), private_rng(), scratch_buffers(model), ExitStack() as hooks:
         for layer in layers:
-            stack.enter_context(
-                replaced(getattr(layer, FORWARD_HOOKS), id(calls), lambda m, *_: calls.append(m))
-            )
+            hooks.enter_context(layer.register_forward_hook(lambda m, *_: calls.append(m)))
         try:
             forward(model, example)
         except Exception as error:
@@ -153,19 +148,20 @@ def _call_order(model: nn.Module, layers: list[nn.Module], example: Any) -> list
     return list(dict.fromkeys(reversed(calls)))[::-1]
 
 
-def _sparse_base(cls: type) -> Any:
+def _sparse_base(cls: type) -> type[SparseGradLayer] | None:
+    """Returns our layer for the torch layer that this class is or derives from, if we have one."""
     return next((sparse for sparse in _SPARSE if issubclass(cls, sparse.plain)), None)
 
 
 def _obstacle(layer: nn.Module) -> str | None:
-    """Why changing the layer's class would break it or do nothing, if it would."""
+    """Returns why changing the layer's class would break it or do nothing, if it would."""
     if isinstance(layer, nn.MultiheadAttention):
         return "attention uses in_proj_weight and out_proj without calling a layer"
     base = _sparse_base(type(layer))
     if base is None:
         if isinstance(layer, _COUNTED) and not isinstance(layer, SparseGradProjection):
             return f"there is no sparse {type(layer).__name__}"
-        # A projection's class has passed the trial, which says nothing of a forward set on top.
+        # A projection's class has been tested, which says nothing of a forward set on top.
         return f"{type(layer).__name__} has its own forward" if "forward" in vars(layer) else None
     if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
         return "a lazy layer that has not run yet; pass example="
@@ -176,8 +172,12 @@ def _obstacle(layer: nn.Module) -> str | None:
     return None
 
 
-def _make_sparse(layer: Any, policy: Policy, depth: int, sparse_grad: bool) -> None:
-    if not isinstance(layer, SparseGradLayer):
+def _make_sparse(
+    module: nn.Module, policy: Policy, depth: int, sparse_grad: bool
+) -> SparseGradLayer:
+    """Returns the same module as a sparse layer. One that was sparse before keeps its Y_max."""
+    layer = cast(SparseGradLayer, module)
+    if not isinstance(module, SparseGradLayer):
         _set_class(layer, _sparse_class(parametrize.type_before_parametrizations(layer)))
         layer.Y_max = 0.0
         if isinstance(layer, SparseGradProjection):
@@ -185,9 +185,11 @@ def _make_sparse(layer: Any, policy: Policy, depth: int, sparse_grad: bool) -> N
     layer.policy, layer.depth = policy, depth
     if isinstance(layer, SparseGradLinear):
         layer.sparse_grad = sparse_grad
+    return layer
 
 
-def _units(layer: Any) -> int | None:
+def _units(layer: SparseGradLayer) -> int | None:
+    """Returns a linear layer's number of outputs, and None for a convolution."""
     if isinstance(layer, SparseGradProjection):
         return getattr(layer, layer._factors[0]).shape[1]
     return getattr(layer, "out_features", None)
@@ -201,12 +203,12 @@ def _set_class(layer: nn.Module, cls: type) -> None:
 
 @cache
 def _sparse_class(plain: type) -> type:
-    """The sparse twin of a torch layer, of a user's subclass of one, or of a projection."""
+    """Returns the sparse class for a torch layer, a user's subclass of one, or a projection."""
     base = _sparse_base(plain) or SparseGradProjection
     if plain is getattr(base, "plain", None):
         return base
 
-    def reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(layer: nn.Module, protocol: int) -> tuple[object, ...]:
         return _new_sparse, (plain,), layer.__getstate__()  # pickle cannot import a made class
 
     members = {"plain": plain, "__reduce_ex__": reduce}
@@ -214,4 +216,5 @@ def _sparse_class(plain: type) -> type:
 
 
 def _new_sparse(plain: type) -> nn.Module:
+    """Returns an empty layer for pickle to fill."""
     return object.__new__(_sparse_class(plain))

@@ -13,14 +13,15 @@ from torch import Tensor
 from sparsegrad_lab._internal.torch_private import inside_ddp
 from sparsegrad_lab.sparse.geometry import Geometry
 from sparsegrad_lab.sparse.observers import notify
-from sparsegrad_lab.sparse.paths import Gradients, choose_path, choose_ranking, dense_products
-from sparsegrad_lab.sparse.selection import Rule
-
-__all__ = ["SparseConv", "SparseLinear", "dense_products"]  # copied lessons import the last
+from sparsegrad_lab.sparse.paths import Gradients, choose_backend, choose_path
+from sparsegrad_lab.sparse.selection import Selector
 
 
 class SparseLinear(torch.autograd.Function):
-    """x is (samples, in); the result and g are (samples, out). `Rule` explains `sequences`."""
+    """F.linear with a sparse backward pass. x is (samples, in), and g is (samples, out).
+
+    If the rows of x are tokens, `sequences` is the number of texts that they form, and otherwise 0.
+    """
 
     @staticmethod
     def forward(
@@ -28,7 +29,7 @@ class SparseLinear(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        rule: Rule,
+        layer: Selector,
         sparse_grad: bool,
         sequences: int,
     ) -> Tensor:
@@ -37,21 +38,22 @@ class SparseLinear(torch.autograd.Function):
         # A computed weight (normalised, say) passes its gradient on to ops that need it dense.
         # So does DistributedDataParallel, which expects sparse gradients from embeddings alone.
         row_sparse = sparse_grad and needs_weight and weight.is_leaf and not inside_ddp()
-        ctx.settings = rule, sequences, weight.shape[1], weight.dtype if row_sparse else None
+        ctx.settings = layer, sequences, weight.shape[1], weight.dtype if row_sparse else None
         return F.linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Gradients:
         x, weight = ctx.saved_tensors
-        rule, sequences, fan_in, row_dtype = ctx.settings
+        layer, sequences, fan_in, row_dtype = ctx.settings
         if row_dtype and weight is not None:  # autocast has left the weight as it is
             weight = weight.to(g.dtype)
 
-        ranking = choose_ranking(g, x, weight, fan_in)
-        Y, grad_bias = ranking.survey(g, ctx.needs_input_grad[2])  # no product, so nothing to save
-        kept = rule.choose(g, Y, ranking, sequences)
-        path = choose_path(kept, ranking, fan_in)
-        notify(rule, g, kept, path.name, fan_in * ((x is not None) + (weight is not None)))
+        backend = choose_backend(g, x, weight, fan_in)
+        # The bias's gradient takes no product, so it is not masked: that would save nothing.
+        Y, grad_bias = backend.errors_and_sum(g, ctx.needs_input_grad[2])
+        kept = layer.select(g, Y, backend, sequences)
+        path = choose_path(kept, backend, fan_in)
+        notify(layer, g, kept, path.name, fan_in * ((x is not None) + (weight is not None)))
 
         if row_dtype:
             return *path.row_sparse(kept, x, weight, row_dtype), grad_bias, None, None, None
@@ -59,24 +61,30 @@ class SparseLinear(torch.autograd.Function):
 
 
 class SparseConv(torch.autograd.Function):
-    """x is (samples, in_channels, *positions); the result and g have out_channels."""
+    """A convolution with a sparse backward pass. x and g are (samples, channels, *positions)."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rule: Rule, geometry: Geometry
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        layer: Selector,
+        geometry: Geometry,
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.settings = rule, geometry, weight.shape[1:].numel()
+        ctx.settings = layer, geometry, weight.shape[1:].numel()
         return geometry.convolve(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Gradients:
         (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad[:3]
-        rule, geometry, fan_in = ctx.settings
+        layer, geometry, fan_in = ctx.settings
 
-        ranking = choose_ranking(g, x, weight, fan_in)
-        kept = rule.choose(g, ranking.survey(g, False)[0], ranking)
-        path = choose_path(kept, ranking, fan_in, weight.shape[1], geometry.groups)
-        notify(rule, g, kept, path.name, fan_in * sum(needs[:2]))
+        backend = choose_backend(g, x, weight, fan_in)
+        Y, _ = backend.errors_and_sum(g, False)
+        kept = layer.select(g, Y, backend)
+        path = choose_path(kept, backend, fan_in, weight.shape[1], geometry.groups)
+        notify(layer, g, kept, path.name, fan_in * sum(needs[:2]))
 
         return *path.conv(kept, x, weight, geometry, needs), None, None

@@ -20,13 +20,13 @@ class Geometry(NamedTuple):
 
     def output_shape(self, x: tuple[int, ...], weight: tuple[int, ...]) -> tuple[int, ...]:
         sides = zip(x[2:], weight[2:], *self[:3], strict=True)
-        spans = ((n + 2 * pad - gap * (taps - 1), step) for n, taps, step, pad, gap in sides)
+        spans = ((n + 2 * pad - gap * (size - 1), step) for n, size, step, pad, gap in sides)
         return x[0], weight[0], *((span - 1) // step + 1 for span, step in spans)
 
     def gradients(
         self, g: Tensor, x: Tensor, weight: Tensor, needs_x: bool, needs_weight: bool
     ) -> tuple[Tensor | None, Tensor | None]:
-        """The dense input and weight gradients, from the kernel that the plain layer uses."""
+        """Returns the dense input and weight gradients, as the plain layer computes them."""
         if g.is_complex():  # torch builds these from real convolutions; let it unwind them
             return torch.func.vjp(self.convolve, x, weight)[1](g)
         stride, padding, dilation, groups = self

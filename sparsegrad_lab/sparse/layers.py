@@ -12,32 +12,33 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.types import Device
 
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal.layers import OwnProducts, autocast
 from sparsegrad_lab._internal.torch_private import CustomConvolution, CustomState, uncompiled
-from sparsegrad_lab.sparse.advice import Idle
+from sparsegrad_lab.sparse.advice import UncalledLayers
 from sparsegrad_lab.sparse.functions import SparseConv, SparseLinear
 from sparsegrad_lab.sparse.geometry import Geometry
-from sparsegrad_lab.sparse.history import History
-from sparsegrad_lab.sparse.picks import Selection
 from sparsegrad_lab.sparse.policies import Policy, check_policy
-from sparsegrad_lab.sparse.ranking import Ranking
-from sparsegrad_lab.sparse.selection import Rule
+from sparsegrad_lab.sparse.selection import Backend, Selection, Selector
+from sparsegrad_lab.sparse.shares import History
 
 # What a sparse layer holds beyond its parent's attributes.
 SETTINGS = {"_policy", "depth", "Y_max", "_history", "sparse_grad", "_factors", "_is_plain"}
-SETTINGS |= {"_nesting", "_idle", "_place", "_skipped"}
+SETTINGS |= {"_nesting", "_uncalled", "_given_depth", "_skipped"}
 
 
-class SparseGradLayer(Rule, CustomState, OwnProducts):
+class SparseGradLayer(Selector, CustomState, OwnProducts):
     """What the sparse layers share. `policy` and `depth` are read when backward runs."""
 
     plain: ClassVar[type[nn.Module]]  # what `densify` turns the layer into
     _factors: tuple[str, ...] = ("weight", "bias")  # a projection may have other names for them
-    _nesting = 0  # the parts of its name in the model that `sparsify` was given
-    _idle: Idle | None = None
-    _place = _skipped = 0  # the depth that `sparsify` gave, and the idle layers taken off it
+    _nesting = 0  # the number of parts of its name in the model that `sparsify` was given
+    # Without an example, `sparsify` also counts layers that never run. Backward corrects `depth`.
+    _uncalled: UncalledLayers | None = None
+    _given_depth = 0  # what `sparsify` counted
+    _skipped = 0  # the uncalled layers that have been taken off it
 
     def __init__(self, *args: Any, policy: Policy, depth: int = 0) -> None:
         super().__init__(*args)
@@ -60,18 +61,24 @@ class SparseGradLayer(Rule, CustomState, OwnProducts):
         return f"{super().extra_repr()}, policy={self.policy}, depth={self.depth}"
 
     def _note_call(self) -> None:
-        """Without gradients, the compiler is left to trace the plain layer in one piece."""
-        if self._idle and (torch.is_grad_enabled() or not torch.compiler.is_compiling()):
-            _leave_idle(self)
+        """Takes this layer off the list of those that have not run."""
+        # Without gradients, the compiler is left to trace the plain layer in one piece.
+        if self._uncalled and (torch.is_grad_enabled() or not torch.compiler.is_compiling()):
+            _mark_as_called(self)
 
-    def choose(self, g: Tensor, Y: np.ndarray, ranking: Ranking, sequences: int = 0) -> Selection:
-        if self._idle and (skipped := self._idle.count_below(self._place)) != self._skipped:
+    def select(self, g: Tensor, Y: np.ndarray, backend: Backend, sequences: int = 0) -> Selection:
+        if (
+            self._uncalled
+            and (skipped := self._uncalled.count_below(self._given_depth)) != self._skipped
+        ):
             self.depth, self._skipped = max(self.depth + self._skipped - skipped, 0), skipped
-        return super().choose(g, Y, ranking, sequences)
+        return super().select(g, Y, backend, sequences)
 
-    def _on_save(self, state: dict[str, Any], prefix: str) -> Any:
-        """Only a whole model's state dict gets the key. peft asks a part of the model for its
-        keys, and then expects each of them in an adapter's file.
+    def _on_save(self, state: dict[str, Tensor], prefix: str) -> History:
+        """Adds Y_max to the state dict, and returns its history for the metadata.
+
+        Only a whole model's state dict gets the key. peft asks a part of the model for its keys,
+        and then expects each of them in an adapter's file.
         """
         if prefix.count(".") >= self._nesting:
             like = next(self.parameters(), torch.empty(0))
@@ -82,7 +89,7 @@ class SparseGradLayer(Rule, CustomState, OwnProducts):
     def _on_load(
         self,
         load: Callable[[], None],
-        state: dict[str, Any],
+        state: dict[str, Tensor],
         prefix: str,
         errors: list[str],
         note: History | None = None,
@@ -97,19 +104,20 @@ class SparseGradLayer(Rule, CustomState, OwnProducts):
 
 
 @uncompiled  # or else each layer would be compiled anew
-def _leave_idle(layer: Any) -> None:
-    layer._idle.names.pop(layer._place, None)
+def _mark_as_called(layer: SparseGradLayer) -> None:
+    if layer._uncalled:
+        layer._uncalled.names.pop(layer._given_depth, None)
 
 
 def sparse_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, rule: Rule, sparse_grad: bool = False
+    x: Tensor, weight: Tensor, bias: Tensor | None, layer: Selector, sparse_grad: bool = False
 ) -> Tensor:
-    """x is (*, in) and weight is (out, in). Each row of features is one sample."""
+    """Returns F.linear(x, weight, bias), with a backward pass that takes each row as a sample."""
     if x.dim() == 2:
-        return SparseLinear.apply(x, weight, bias, rule, sparse_grad, 0)
+        return SparseLinear.apply(x, weight, bias, layer, sparse_grad, 0)
     *leading, features = x.shape
     x = x.reshape(math.prod(leading), features)
-    rows = SparseLinear.apply(x, weight, bias, rule, sparse_grad, leading[0] if leading else 0)
+    rows = SparseLinear.apply(x, weight, bias, layer, sparse_grad, leading[0] if leading else 0)
     return rows.view(*leading, rows.shape[1])
 
 
@@ -131,8 +139,8 @@ class SparseGradLinear(SparseGradLayer, nn.Linear):
         in_features: int,
         out_features: int,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         policy: Policy,
         depth: int = 0,
@@ -156,6 +164,8 @@ class SparseGradLinear(SparseGradLayer, nn.Linear):
 
 
 class _SparseGradConv(CustomConvolution, SparseGradLayer):
+    """What the two convolutions share. Torch's `forward` calls `_convolve`."""
+
     def __init__(
         self,
         in_channels: int,
@@ -167,8 +177,8 @@ class _SparseGradConv(CustomConvolution, SparseGradLayer):
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         *,
         policy: Policy,
         depth: int = 0,
@@ -177,7 +187,12 @@ class _SparseGradConv(CustomConvolution, SparseGradLayer):
         super().__init__(*sizes, bias, padding_mode, device, dtype, policy=policy, depth=depth)
 
     def _convolve(
-        self: Any, plain: Any, input: Tensor, weight: Tensor, bias: Any, pads: list[int]
+        self: Any,
+        plain: Callable[[], Tensor],
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        pads: list[int],
     ) -> Tensor:
         self._note_call()
         unbatched = input.dim() == weight.dim() - 1

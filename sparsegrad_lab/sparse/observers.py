@@ -13,33 +13,36 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab._internal import checks
-from sparsegrad_lab.sparse.picks import Selection
-from sparsegrad_lab.sparse.selection import Rule
+from sparsegrad_lab.sparse.selection import Selection, Selector
 
-# Of the gradient, what was kept, the path, and the multiply-adds that one entry costs.
+# An observer is given the gradient, what was kept of it, the name of the path, and the
+# multiply-adds that one entry costs.
 Observer = Callable[[Tensor, Selection, str, int], None]
-_observers: dict[Rule, list[Observer]] = {}
+_observers: dict[Selector, list[Observer]] = {}
 
 
-def notify(rule: Rule, g: Tensor, kept: Selection, path: str, cost: int) -> None:
-    for observer in _observers.get(rule, ()):
+def notify(layer: Selector, g: Tensor, kept: Selection, path: str, cost: int) -> None:
+    """Tells the observers of this layer what its backward pass kept."""
+    for observer in _observers.get(layer, ()):
         observer(g, kept, path, cost)
 
 
 @contextmanager
 def _observe(model: nn.Module, observer: Callable[..., None]) -> Iterator[list[str]]:
-    """Call an `Observer`, with a name first, in each backward pass. Yields the layers' names."""
+    """Calls an `Observer`, with the layer's name first, in each backward. Yields all the names."""
     checks.module("model", model)
-    layers: dict[str, Rule] = {n: m for n, m in model.named_modules() if isinstance(m, Rule)}
-    attached = {layer: partial(observer, name) for name, layer in layers.items()}
+    layers: dict[str, Selector] = {
+        n: m for n, m in model.named_modules() if isinstance(m, Selector)
+    }
     with ExitStack() as stack:
-        for layer, callback in attached.items():
+        for name, layer in layers.items():
+            callback = partial(observer, name)
             stack.callback(_detach, layer, callback)
             _observers.setdefault(layer, []).append(callback)
         yield list(layers)
 
 
-def _detach(layer: Rule, callback: Observer) -> None:
+def _detach(layer: Selector, callback: Observer) -> None:
     if others := [each for each in _observers.get(layer, ()) if each is not callback]:
         _observers[layer] = others
     else:
@@ -61,7 +64,7 @@ class SeenMask:
 
 @contextmanager
 def record(model: nn.Module) -> Iterator[dict[str, list[SeenMask]]]:
-    """Collect what each sparse layer keeps in the backward passes run inside the context.
+    """Collects what each sparse layer keeps in the backward passes run inside the context.
 
     Yields {layer name: [SeenMask, ...]}, with one for each use of the layer in the order that
     backward reaches them. Each holds a copy of the gradient, so keep the context short.
@@ -69,10 +72,10 @@ def record(model: nn.Module) -> Iterator[dict[str, list[SeenMask]]]:
     seen: dict[str, list[SeenMask]] = {}
 
     def keep(name: str, g: Tensor, kept: Selection, path: str, cost: int) -> None:
-        K, ratio = torch.tensor(kept.K), torch.tensor(kept.budget.ratio)
-        Y = torch.tensor(kept.budget.Y, dtype=torch.float64)
+        K, ratio = torch.tensor(kept.K), torch.tensor(kept.shares.ratio)
+        Y = torch.tensor(kept.shares.Y, dtype=torch.float64)
         gradient, mask = g.detach().clone(), kept.mask.contiguous()
-        seen[name].append(SeenMask(gradient, mask, K, ratio, Y, kept.budget.Y_max, path))
+        seen[name].append(SeenMask(gradient, mask, K, ratio, Y, kept.shares.Y_max, path))
 
     with _observe(model, keep) as names:
         seen.update({name: [] for name in names})
@@ -96,13 +99,13 @@ class Tally:
 
 @contextmanager
 def tally(model: nn.Module) -> Iterator[dict[str, Tally]]:
-    """Like `record`, but keeps only running sums, so it can stay on for a whole epoch."""
+    """Yields running sums for each layer. Unlike `record`, it can stay on for a whole epoch."""
     tallies: dict[str, Tally] = {}
 
     def add(name: str, g: Tensor, kept: Selection, path: str, cost: int) -> None:
         sums = tallies[name]
         sums.samples += len(kept.K)
-        sums.ratio += sum(kept.budget.ratio.tolist())
+        sums.ratio += sum(kept.shares.ratio.tolist())
         sums.K += kept.count
         sums.N += g.numel()
         sums.products += kept.count * cost

@@ -9,7 +9,7 @@ the zeros too. The other two turn dropped entries into time. `record` shows whic
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -21,8 +21,7 @@ from torch import Tensor
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal.kernels import can_take, load
 from sparsegrad_lab.sparse.geometry import Geometry
-from sparsegrad_lab.sparse.picks import Marked, Selection
-from sparsegrad_lab.sparse.ranking import IN_TORCH, Ranking
+from sparsegrad_lab.sparse.selection import IN_TORCH, Backend, Marked, Selection
 
 Gradients = tuple[Any, ...]  # of the input, the weight and a convolution's bias; None if unwanted
 Needs = tuple[bool, ...]  # whether each of those is wanted
@@ -30,7 +29,7 @@ TINY = 50_000  # multiply-adds in a dense product; below this, compiling is not 
 
 
 def dense_products(g: Tensor, x: Tensor | None, weight: Tensor | None) -> Gradients:
-    """g is (samples, out), x is (samples, in) and weight is (out, in)."""
+    """Returns the gradients of x (samples, in) and weight (out, in), from g (samples, out)."""
     grad_x = None if weight is None else g @ weight.conj()
     grad_weight = None if x is None else g.T @ x.conj()
     return grad_x, grad_weight
@@ -42,12 +41,13 @@ class Path:
     name = "masked"
 
     def linear(self, kept: Selection, x: Tensor | None, weight: Tensor | None) -> Gradients:
-        """Each gradient is computed if its factor is given."""
+        """Returns the input's gradient if `weight` is given, and the weight's if `x` is."""
         return dense_products(kept.masked(), x, weight)
 
     def conv(
         self, kept: Selection, x: Tensor, weight: Tensor, geometry: Geometry, needs: Needs
     ) -> Gradients:
+        """Returns the gradients of a convolution's input, weight and bias."""
         masked = kept.masked()
         # Unlike the linear layer's, this bias sums the masked gradient, as in TinyProp's code.
         grad_bias = masked.sum([0, *range(2, masked.dim())]) if needs[2] else None
@@ -56,7 +56,7 @@ class Path:
     def row_sparse(
         self, kept: Selection, x: Tensor, weight: Tensor | None, dtype: torch.dtype
     ) -> Gradients:
-        """`linear`, with the weight's gradient as a sparse tensor of the rows that were kept."""
+        """Returns what `linear` does, with the weight's kept rows as a sparse tensor."""
         grad_x, units, rows = self.kept_rows(kept, x, weight)
         shape = kept.g.shape[1], x.shape[1]
         return grad_x, torch.sparse_coo_tensor(
@@ -64,7 +64,7 @@ class Path:
         )
 
     def kept_rows(self, kept: Selection, x: Tensor, weight: Tensor | None) -> Gradients:
-        """The input's gradient, the units that were kept as (1, units), and their rows."""
+        """Returns the input's gradient, the kept units as (1, units), and their rows."""
         units, kept, weight = _kept_units(kept, weight)
         grad_x, rows = MASKED.linear(kept, x, weight)
         return grad_x, units[None], rows
@@ -92,6 +92,8 @@ class Narrow(Path):
 
 
 class Kernel(Path):
+    """Hands the products to the compiled kernels, which are loaded on first use."""
+
     name = "kernel"
 
     def linear(self, kept: Selection, x: Tensor | None, weight: Tensor | None) -> Gradients:
@@ -115,16 +117,16 @@ _forced: ContextVar[Path | None] = ContextVar("forced_path", default=None)
 
 
 def _kept_units(kept: Selection, weight: Tensor | None) -> tuple[Tensor, Selection, Any]:
-    """The units that any sample kept, and the selection and the weight cut down to them."""
+    """Returns the units that any sample kept, and the selection and the weight cut down to them."""
     units = getattr(kept, "units", None)
     units = kept.mask.any(0).nonzero()[:, 0] if units is None else units
     values, mask = kept.values.index_select(1, units), kept.mask.index_select(1, units)
     rows = None if weight is None else weight.index_select(0, units)
-    return units, Marked(values, kept.K, kept.budget, mask), rows
+    return units, Marked(values, kept.K, kept.shares, mask), rows
 
 
 def _spread(rows: Tensor | None, units: Tensor, whole: Selection) -> Tensor | None:
-    """The kept units' rows, among zeros for the others."""
+    """Returns the kept units' rows, among zeros for the others."""
     if rows is None:
         return None
     return rows.new_zeros(whole.g.shape[1], *rows.shape[1:]).index_copy_(0, units, rows)
@@ -132,31 +134,37 @@ def _spread(rows: Tensor | None, units: Tensor, whole: Selection) -> Tensor | No
 
 @contextmanager
 def force_path(path: str) -> Iterator[None]:
-    """On the CPU, take this path wherever it can run, fast or not. "masked" never compiles."""
+    """Inside, layers take this path wherever it can run, fast or not. "masked" never compiles."""
     checks.one_of("path", path, PATHS)
-    with ExitStack() as stack:
-        stack.callback(_forced.set, _forced.get())
+    before = _forced.get()
+    try:
         _forced.set(PATHS[path])
         yield
+    finally:
+        _forced.set(before)
 
 
-def choose_ranking(g: Tensor, x: Tensor | None, weight: Tensor | None, fan_in: int) -> Ranking:
-    """`fan_in` is the multiply-adds that one kept entry costs in each product."""
+def choose_backend(g: Tensor, x: Tensor | None, weight: Tensor | None, fan_in: int) -> Backend:
+    """Returns the compiled backend if it can take these tensors and they are not tiny.
+
+    `fan_in` is the number of multiply-adds that one kept entry costs in each product.
+    """
     forced = _forced.get()
     wanted = forced is KERNEL if forced else g.numel() * fan_in >= TINY
     return _kernels().COMPILED if wanted and can_take(g, x, weight) else IN_TORCH
 
 
 def choose_path(
-    kept: Selection, ranking: Ranking, fan_in: int, depth: int | None = None, groups: int = 1
+    kept: Selection, backend: Backend, fan_in: int, channels: int | None = None, groups: int = 1
 ) -> Path:
-    """A convolution's filters have `depth` input channels."""
+    """Returns the path that should be fastest. A convolution's filters have `channels` inputs."""
     forced, density, samples = _forced.get(), kept.density, len(kept.K)
     can_narrow = groups == 1 and forced in (None, NARROW) and (forced or density <= 0.6)
     if can_narrow and getattr(kept, "units", None) is not None:
         return NARROW
-    if ranking is not IN_TORCH and (
-        forced or density < _kernels().break_even(samples, fan_in, depth, groups)
+    if backend is not IN_TORCH and (
+        forced or density < _kernels().break_even(samples, fan_in, channels, groups)
     ):
         return KERNEL
-    return NARROW if can_narrow and depth is None and samples == 1 else MASKED  # one row shares
+    is_one_row = channels is None and samples == 1  # so "all samples" keep the same units
+    return NARROW if can_narrow and is_one_row else MASKED

@@ -10,9 +10,9 @@ running maximum Y_max, belongs to the layer.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from sparsegrad_lab._internal import checks
@@ -24,7 +24,7 @@ Pick = str | Callable[[Tensor, Tensor], Tensor]
 class Policy(ABC):
     """The base of `TinyProp`, of `Fixed` and of your own rule, which needs only `share`.
 
-    pick: which entries to keep: "top", "random", "sampled", "shared" (see `picks`), or a
+    pick: which entries to keep: "top", "random", "sampled", "shared" (see `selection`), or a
         function(g, K) of a (samples, N) gradient and each sample's K, which returns g with the
         dropped entries zero.
     decay: multiplies Y_max before each update, so that an outlier is forgotten.
@@ -39,8 +39,8 @@ class Policy(ABC):
         check_policy(self)
 
     @abstractmethod
-    def share(self, Y: np.ndarray, Y_max: float, depth: int) -> Any:
-        """The share kept of each sample, from 0 to 1, or one share for them all.
+    def share(self, Y: np.ndarray, Y_max: float, depth: int) -> ArrayLike:
+        """Returns the share kept of each sample, from 0 to 1, or one share for them all.
 
         Y is each sample's error, sum |g|, and Y_max the largest that the layer has seen, these
         included, scaled to this batch's size. `depth` counts the layers between this one and the
@@ -57,7 +57,7 @@ class Policy(ABC):
 
 @dataclass(frozen=True)
 class TinyProp(Policy):
-    """Keep more of the gradient for samples with a large error, and less far from the output.
+    """Keeps more of the gradient for samples with a large error, and less far from the output.
 
     S_min: the share kept of a sample with no error.
     S_max: the share kept of a sample with the largest error the layer has seen.
@@ -80,14 +80,14 @@ class TinyProp(Policy):
         check_policy(self)
 
     def share(self, Y: np.ndarray, Y_max: float, depth: int) -> np.ndarray:
-        """The share kept of each sample, from its error Y = sum |g|."""
+        """Returns the share kept of each sample, from its error Y = sum |g|."""
         rise = (self.S_max - self.S_min) * Y / (Y_max or 1.0)  # Y_max = 0 means every Y is 0
         return (self.S_min + rise) * self.zeta**depth
 
 
 @dataclass(frozen=True)
 class Fixed(Policy):
-    """Keep the same share, `ratio`, of every sample in every layer."""
+    """Keeps the same share, `ratio`, of every sample in every layer."""
 
     ratio: float
     _: KW_ONLY
@@ -102,6 +102,7 @@ class Fixed(Policy):
 
 
 def check_policy(policy: object) -> Policy:
+    """Returns the policy, or raises an error that says what is wrong with it."""
     if not isinstance(policy, Policy):
         raise TypeError(
             "policy must be a policy such as TinyProp(0.1, 0.8, 0.9), Fixed(0.1) or an instance "

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from sparsegrad_lab._internal.layers import autocast
 from sparsegrad_lab._internal.state import private_rng
-from sparsegrad_lab._internal.torch_private import PARAMETERS, members
+from sparsegrad_lab._internal.torch_private import PARAMETERS
 from sparsegrad_lab.sparse.layers import SETTINGS, SparseGradLayer, sparse_linear
 
 
@@ -25,7 +25,7 @@ class SparseGradProjection(SparseGradLayer):
     _is_plain = False
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A new setting may make the layer's own forward compute something else, so try again."""
+        """Tests the layer again, since a new setting may change what its own forward computes."""
         before = vars(self).get(name, self)
         super().__setattr__(name, value)
         harmless = *SETTINGS, *self._factors, "policy", "training", "parametrizations", "__class__"
@@ -55,17 +55,20 @@ class SparseGradProjection(SparseGradLayer):
 
 
 def factors(layer: nn.Module) -> tuple[str, ...]:
-    """The names of the layer's matrix and of its vector, if any. Empty if it holds more or less."""
+    """Returns the names of the layer's matrix and vector, or none if it holds anything else."""
     own = dict(layer.named_parameters(recurse=False))
-    if members(layer) or [*layer.buffers()] or any(map(nn.parameter.is_lazy, own.values())):
+    if [*layer.children(), *layer.buffers()] or any(map(nn.parameter.is_lazy, own.values())):
         return ()
     names = tuple(sorted(own, key=lambda name: -own[name].dim()))
     return names if [own[name].dim() for name in names] in ([2], [2, 1]) else ()
 
 
 def projections(model: nn.Module, known: tuple[type, ...]) -> set[nn.Module]:
-    """Among the layers of no known class. Those that differ only in weights share a trial."""
-    alike: dict[Any, list[nn.Module]] = defaultdict(list)
+    """Returns the projections among the layers that have none of the known classes.
+
+    Of layers that differ only in their weights, just one is tested.
+    """
+    alike: dict[tuple[Any, ...], list[nn.Module]] = defaultdict(list)
     of_any_module = vars(nn.Module())
     for layer in model.modules():
         if not isinstance(layer, (*known, nn.Embedding, nn.EmbeddingBag)) and factors(layer):
@@ -83,7 +86,7 @@ def projections(model: nn.Module, known: tuple[type, ...]) -> set[nn.Module]:
     }
 
 
-def _is_projection(layer: nn.Module, kind: Any) -> bool:
+def _is_projection(layer: nn.Module, kind: type[nn.Module]) -> bool:
     if len(inspect.signature(kind.forward).parameters) != 2:  # self and x, and no options
         return False
     with private_rng(0), torch.inference_mode(False), torch.enable_grad():
@@ -93,8 +96,11 @@ def _is_projection(layer: nn.Module, kind: Any) -> bool:
             return False
 
 
-def _projects(layer: nn.Module, kind: Any, training: bool) -> bool:
-    """Tried on a stand-in, so that no hook runs, and a weight of zeros hides nothing."""
+def _projects(layer: nn.Module, kind: type[nn.Module], training: bool) -> bool:
+    """Returns whether the class's forward gives x @ weight + bias, and the gradients of that.
+
+    It runs on a stand-in with random weights, so that no hook runs, and zeros hide nothing.
+    """
 
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, dtype=torch.float64, device="cpu")

@@ -23,9 +23,8 @@ from sparsegrad_lab.blocksparse import kernels as blocks
 from sparsegrad_lab.blocksparse import products
 from sparsegrad_lab.sparse.kernels import COMPILED, conv, entries, linear, select
 from sparsegrad_lab.sparse.paths import force_path
-from sparsegrad_lab.sparse.picks import Marked, Sampled, Top
-from sparsegrad_lab.sparse.ranking import Lots
-from sparsegrad_lab.sparse.shares import Budget
+from sparsegrad_lab.sparse.selection import Draws, Marked, Sampled, Top
+from sparsegrad_lab.sparse.shares import Shares
 
 SPECIAL = [0.0, -0.0, 1e-45, -1e-40, 1e-38, 3e38, float("inf"), -float("inf"), float("nan")]
 SIZES = [1, 2, 3, 7, 8, 9, 15, 16, 31, 33, 63, 64, 65, 100, 128, 129, 200, 321, 1100]
@@ -137,13 +136,13 @@ def false_selection():
     K = np.array(random.choices(wild, k=random.choice([samples, samples, 1])))
     select.top_mask(g, K)
     bytes_ = torch.randint(4, g.shape, dtype=torch.uint8).view(torch.bool)
-    lots = Lots(values(random.choice([1, samples, samples, 2]), units), values(samples))
-    budget = Budget(None, 0.0, None, K, units, True)
+    draws = Draws(values(random.choice([1, samples, samples, 2]), units), values(samples))
+    shares = Shares(None, 0.0, None, K, units, True)
     kept = random.choice(
         [
-            Top(g, K, budget, COMPILED),
-            Marked(g, K, budget, bytes_),
-            Sampled(g, K, budget, random.choice([*SPECIAL, 1.0]), lots),
+            Top(g, K, shares, COMPILED),
+            Marked(g, K, shares, bytes_),
+            Sampled(g, K, shares, random.choice([*SPECIAL, 1.0]), draws),
         ]
     )
     linear.linear_gradients(kept, values(samples, inputs), values(units, inputs))
@@ -208,7 +207,7 @@ if __name__ == "__main__":
     torch.ones(10**6).sum()  # the second thread starts now, and never flushes
     products.TINY = 0
     for module, names in {
-        select: ["_survey", "_shares", "_top_mask", "_split_at", "_count_drawn"],
+        select: ["_sums", "_shares", "_top_mask", "_split_at", "_count_drawn"],
         entries: ["_list"],
         linear: ["_gradients"],
         conv: ["_gradients"],

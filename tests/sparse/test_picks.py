@@ -63,7 +63,7 @@ def test_probabilities_match_a_search_for_the_cut(total, skew, zeros, path):
 @pytest.mark.parametrize("path", ["masked", "kernel"])
 def test_sampled_has_the_variance_of_independent_draws(path, monkeypatch):
     """In a large gradient the entries share random numbers, which no sum of them may notice."""
-    monkeypatch.setattr("sparsegrad_lab.sparse.ranking.FEW", 0)
+    monkeypatch.setattr("sparsegrad_lab.sparse.selection.FEW", 0)
     layer = sg.SparseGradLinear(1, 8, policy=sg.Fixed(0.25, pick="sampled"))
     with force_path(path):
         _, masks = draws(layer, torch.randn(6, 1), torch.ones(6, 8), 2000)

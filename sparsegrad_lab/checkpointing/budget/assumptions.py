@@ -1,7 +1,6 @@
 """What a plan counted on, and warnings for a step that asks for more.
 
-How much memory a loss needed, judged afterwards from its graph.
-
+One thing that it counted on is the memory of the loss, which is judged afterwards from its graph.
 A fitted model never sees the loss being computed. But when the gradient reaches its output, the
 loss's nodes are still there, with the shape of each result and the names of what each had saved.
 So we follow its backward pass on paper. Tensors that need no gradient do not show.
@@ -51,7 +50,7 @@ class Needs(NamedTuple):
 
 @cache
 def _about(kind: type) -> tuple[str, bool, bool]:
-    """The op's name, and whether it saves its result and its operands."""
+    """Returns the op's name, and whether it saves its result and its operands."""
     names = saved_names(kind)
     results = [name for name in names if name in ("result", "result0", "output")]
     operands = [name for name in names if not name.startswith(("result", "indices", "condition"))]
@@ -59,7 +58,7 @@ def _about(kind: type) -> tuple[str, bool, bool]:
 
 
 def estimate(roots: Iterable[Any], first: int) -> Needs:
-    """For the nodes that lead from `roots` to the model, which are numbered from `first` on."""
+    """Returns what the nodes between `roots` and the model need. They count from `first` on."""
     found = nodes_under(roots, lambda node: node_number(node) >= first)
     nodes = sorted((n for n in found if n.next_functions), key=node_number, reverse=True)
     own = set(nodes)
@@ -102,7 +101,7 @@ THE_INPUT = "the input"
 
 
 def by_name(forward: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """A call's arguments, under the same names whether they came by position or by keyword."""
+    """Returns a call's arguments by name, whether they came by position or by keyword."""
     try:
         found = inspect.signature(forward).parameters.values() if args else ()
     except ValueError:  # a built-in function does not tell
@@ -112,7 +111,10 @@ def by_name(forward: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
 
 def tensor_facts(model: nn.Module, inputs: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
-    """A bare number, such as the Trainer's count of labels, takes no memory to speak of."""
+    """Returns the shape, dtype and `requires_grad` of each input and parameter.
+
+    It leaves out a bare number, such as the Trainer's count of labels, which takes little memory.
+    """
     found = {}
     for name, value in inputs.items():
         label = THE_INPUT if name == "input" else f"{THE_INPUT} {name!r}"
@@ -135,14 +137,14 @@ def in_training(model: nn.Module) -> frozenset[int]:
 
 
 def warn(message: str) -> None:
-    """At the user's line, which lies under a varying number of torch's frames and ours."""
+    """Warns at the user's line, which lies under a varying number of torch's frames and ours."""
     names = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(inspect.currentframe()))
     inner = takewhile(lambda name: name.startswith(("torch.", "sparsegrad_lab.")), names)
     warnings.warn(message, stacklevel=1 + len([*inner]))
 
 
 class Assumptions(NamedTuple):
-    """Only plain values, since it is pickled with the model."""
+    """What a plan counted on. It holds only plain values, since it is pickled with the model."""
 
     tensors: dict[str, tuple[Any, ...]]  # shape, dtype, and whether it needs a gradient
     autocast: Any
@@ -157,7 +159,7 @@ class Assumptions(NamedTuple):
         return Assumptions(facts, _autocast(inputs), training, (room[0], room[1]), classes)
 
     def changes(self, model: nn.Module, inputs: dict[str, Any]) -> list[str]:
-        """Those that may take more memory. A smaller batch or a frozen layer does not."""
+        """Returns the changes that may take more memory, which a smaller batch does not."""
         found = []
         for name, (shape, dtype, needs_grad) in tensor_facts(model, inputs).items():
             if name not in self.tensors:

@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import nn
 
+from sparsegrad_lab.checkpointing.budget.example_step import OutputLoss, example_step
 from sparsegrad_lab.checkpointing.budget.recording import (
     Call,
     Piece,
@@ -22,14 +23,13 @@ from sparsegrad_lab.checkpointing.budget.recording import (
     overwritten,
     size_of,
 )
-from sparsegrad_lab.checkpointing.budget.rehearsal import OutputLoss, rehearsing
 
 BETTER, MUCH_BETTER = 1.1, 1.4
-TRIFLE = 0.02  # of what the largest block saves
+NEGLIGIBLE = 0.02  # a block that saves this share of what the largest saves is left out
 
 
 def _halved(chain: Call, first: int, last: int, depth: int) -> Call:
-    """Those children as one block, whose own children are its two halves."""
+    """Returns those children as one block, whose own children are its two halves."""
     row = chain.children[first:last]
     if len(row) == 1:
         return row[0]
@@ -59,7 +59,7 @@ def _group_rows(call: Call) -> None:
 
 
 def _leaves(block: Call) -> Iterator[Call]:
-    """The real calls that a block stands for."""
+    """Yields the real calls that a block stands for."""
     if block.part is None:
         yield block
     for child in block.children if block.part else ():
@@ -79,7 +79,7 @@ class Cut:
 
     def __init__(self, recording: Recording, calls: list[Call]) -> None:
         self.recording, self.blocks = recording, calls
-        least = TRIFLE * max((call.inner for call in calls), default=0)
+        least = NEGLIGIBLE * max((call.inner for call in calls), default=0)
         self._account()
         self.blocks = [call for call in calls if self.kept(call, call.saves) > least]
         self._account()
@@ -95,7 +95,7 @@ class Cut:
         self.following = dict(zip(self.blocks, [*starts[1:], self.recording.now], strict=False))
 
     def kept(self, block: Call, pieces: set[Piece]) -> int:
-        """How much more is held if this block keeps `pieces`, and is not replayed."""
+        """Returns how much more is held if this block keeps `pieces`, and is not replayed."""
         end, saved = self.following[block], self.recording.root.saves
         lasting = self.recording.lasting
         more = (piece for piece in pieces - lasting if self.held.get(piece, end + 1) > end)
@@ -109,12 +109,12 @@ class Cut:
         return _running_total((moment, piece.bytes) for piece, moment in held.items())
 
     def activations(self, until: int) -> int:
-        """Their peak in a replay, or at the moment `until`, which lies ahead of the output."""
+        """Returns the activations' peak, in a replay or at the moment `until` before the output."""
         held = self._held_by(self.held)
         return max([held(until), *(held(block.start) + block.inner for block in self.blocks)])
 
     def estimate(self) -> int:
-        """Of the step's peak, without scratch space."""
+        """Returns about the step's peak, without scratch space."""
         held = self._held_by(self.held | dict.fromkeys(self.recording.lasting, 0))
         gradients = _running_total(self.recording.gradients.values())
         places = [(block.start, block.inner, block.saves) for block in self.blocks]
@@ -127,14 +127,14 @@ class Cut:
 
 
 def _running_total(amounts: Iterable[tuple[int, int]]) -> Callable[[int], int]:
-    """From (moment, bytes) pairs, a function that sums those up to a moment."""
+    """Returns a function that sums the (moment, bytes) pairs up to a moment."""
     ordered = sorted(amounts)
     moments, totals = [m for m, _ in ordered], [0, *accumulate(size for _, size in ordered)]
     return lambda moment: totals[bisect_right(moments, moment)]
 
 
 def cuts(recording: Recording, *, rows: bool = True) -> list[Cut]:
-    """From coarse to fine. Without `rows`, every block is a module."""
+    """Returns the cuts of the model, coarse to fine. Without `rows`, every block is a module."""
     if rows:
         _group_rows(recording.root)
     kinds, found = set[Any](), list[Cut]()
@@ -148,7 +148,7 @@ def cuts(recording: Recording, *, rows: bool = True) -> list[Cut]:
 
 
 def natural(found: list[Cut]) -> Cut:
-    """The cut that one would make by hand: a finer one has to earn its place."""
+    """Returns the cut that one would make by hand: a finer one has to earn its place."""
     until = max((block.end for cut in found for block in cut.blocks), default=0)
     best, *finer = [cut for cut in found if cut.blocks] or found
     for cut in finer:
@@ -159,7 +159,7 @@ def natural(found: list[Cut]) -> Cut:
 
 
 def find_blocks(model: nn.Module, inputs: Any, loss_fn: OutputLoss | None = None) -> list[str]:
-    """The names of the modules that are worth a checkpoint each, in the order of their calls."""
-    with rehearsing(model, inputs, loss_fn) as rehearsal:
-        blocks = natural(cuts(Recording(rehearsal), rows=False)).blocks
+    """Returns the names of the modules that are worth a checkpoint, in the order they run."""
+    with example_step(model, inputs, loss_fn) as step:
+        blocks = natural(cuts(Recording(step), rows=False)).blocks
     return list(dict.fromkeys(block.name for block in blocks))

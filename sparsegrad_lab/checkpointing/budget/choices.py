@@ -7,8 +7,6 @@ nothing. That makes it a knapsack problem with a limit at every block.
 One real step, with every block replayed, gives the memory at each block and between them. The
 `Recording` tells how much more each choice would keep. The chosen plan is then run and measured,
 so its predicted peak is no estimate.
-
-A plan on trial: one real step under the meter.
 """
 
 from bisect import bisect_right
@@ -31,36 +29,36 @@ from sparsegrad_lab._internal.torch_private import (
 )
 from sparsegrad_lab.checkpointing.budget.assumptions import Needs, estimate
 from sparsegrad_lab.checkpointing.budget.blocks import Cut
+from sparsegrad_lab.checkpointing.budget.example_step import ExampleStep
 from sparsegrad_lab.checkpointing.budget.fitted import around_forward
 from sparsegrad_lab.checkpointing.budget.plans import CHEAP, REPLAY, STORE, Block, BlockPlan
 from sparsegrad_lab.checkpointing.budget.recording import FLOPS_PER_BYTE, Call, overwritten, size_of
-from sparsegrad_lab.checkpointing.budget.rehearsal import Rehearsal
 from sparsegrad_lab.checkpointing.head.deferred import Head
 from sparsegrad_lab.meters.ledger import Ledger
 from sparsegrad_lab.meters.memory import busiest_device
 from sparsegrad_lab.meters.tracing import trace
 
 
-class Trial(Ledger):
+class MeasuredPlan(Ledger):
     """One real step by a plan. It notes the memory in use at each autograd node."""
 
-    def __init__(self, rehearsal: Rehearsal, plan: BlockPlan) -> None:
-        self.plan, self.spans, model = plan, dict[Block, range](), rehearsal.model
+    def __init__(self, step: ExampleStep, plan: BlockPlan) -> None:
+        self.plan, self.spans, model = plan, dict[Block, range](), step.model
 
-        def step() -> None:
+        def run() -> None:
             output = model(*args, **kwargs)
             self.turn = next_node_number()
-            loss = rehearsal.loss_fn(output)
+            loss = step.loss_fn(output)
             self.loss = estimate([loss.grad_fn], self.turn)
             stack.enter_context(gradients_set_aside(leaves_among(nodes_under([loss.grad_fn]))))
             with without_autocast():
                 loss.backward()
 
         with ExitStack() as stack:
-            args, kwargs = stack.enter_context(rehearsal.take())
+            args, kwargs = stack.enter_context(step.fresh_inputs())
             stack.enter_context(gradients_set_aside(model.parameters()))
             around_forward(stack, model, partial(replace(plan, spans=self.spans).run, model))
-            events = trace(step)[0]
+            events = trace(run)[0]
         super().__init__(busiest_device(events))
         self.node = self.peak = self.total = self.at_the_turn = 0
         self.moments: list[tuple[int, int, bool]] = []  # node, bytes, and whether in a replay
@@ -89,7 +87,7 @@ class Trial(Ledger):
         return Needs(max(budget - self.at_the_turn, self.loss.peak), self.loss.lasting + spare)
 
     def floor(self) -> tuple[str, dict[str, int]]:
-        """Where the peak is, and what it is made of."""
+        """Returns where the peak is, and what it is made of."""
         kinds = Counter[str]()
         for _, block, sign in self.entries[: self.highest]:
             kinds[block.kind] += sign * block.size
@@ -102,7 +100,7 @@ class Trial(Ledger):
 
 MOST_STATES = 2000
 TRIES = 4
-DOUBT = 1.03  # the reckoning of the plain step may be this much too high
+ESTIMATE_MARGIN = 1.03  # the estimate of the plain step's peak may be this much too high
 
 
 class Option(NamedTuple):
@@ -113,9 +111,10 @@ class Option(NamedTuple):
 
 
 def cheapest(options: list[list[Option]], between: list[int], limit: int) -> list[Option] | None:
-    """One option for each block. `between[i]` is the peak ahead of block i, or after the last.
+    """Returns an option for each block, with the least work within `limit`, or None if none fit.
 
-    We go through the blocks, and follow each way so far that no other beats on both counts.
+    `between[i]` is the peak ahead of block i, or after the last. We go through the blocks, and
+    follow each way so far that no other beats on both memory and work.
     """
     kept, work, trail = np.zeros(int(between[0] <= limit), np.int64), np.zeros(1), []
     for choices, after in zip(options, between[1:], strict=True):
@@ -128,11 +127,8 @@ def cheapest(options: list[list[Option]], between: list[int], limit: int) -> lis
         ways = ways[work[ways] < np.minimum.accumulate(np.append(np.inf, work[ways]))[:-1]]
         if not len(ways):
             return None
-        ways = ways[
-            np.unique(
-                np.linspace(0, len(ways) - 1, min(len(ways), MOST_STATES)).round().astype(int)
-            )
-        ]
+        evenly = np.linspace(0, len(ways) - 1, min(len(ways), MOST_STATES))
+        ways = ways[np.unique(evenly.round().astype(int))]
         kept, work = kept[ways], work[ways]
         trail.append(np.divmod(ways, count))
     way, chosen = len(kept) - 1, []
@@ -145,12 +141,12 @@ def cheapest(options: list[list[Option]], between: list[int], limit: int) -> lis
 class Chooser:
     """The plans for one cut of the model."""
 
-    def __init__(self, rehearsal: Rehearsal, cut: Cut, head: Head | None) -> None:
-        self.rehearsal, self.cut, self.head = rehearsal, cut, head
-        self.trials: dict[tuple[str, ...], Trial] = {}
+    def __init__(self, step: ExampleStep, cut: Cut, head: Head | None) -> None:
+        self.step, self.cut, self.head = step, cut, head
+        self.measured: dict[tuple[str, ...], MeasuredPlan] = {}
 
-    def trial(self, actions: tuple[str, ...]) -> Trial:
-        if actions not in self.trials:
+    def measure(self, actions: tuple[str, ...]) -> MeasuredPlan:
+        if actions not in self.measured:
             blocks = (
                 Block(c.name, c.number, c.part, a)
                 for c, a in zip(self.cut.blocks, actions, strict=True)
@@ -161,24 +157,24 @@ class Chooser:
                 head=self.head,
                 keywords=self.cut.recording.keywords,
             )
-            self.trials[actions] = Trial(self.rehearsal, plan)
-        return self.trials[actions]
+            self.measured[actions] = MeasuredPlan(self.step, plan)
+        return self.measured[actions]
 
     @cached_property
     def _calls(self) -> dict[str, int]:
-        """Of the blocks' modules, and of any of the same classes that layer drop has skipped."""
+        """Returns how often each block's module ran. Those that layer drop skipped have 0."""
         counts, names = self.cut.recording.calls, {block.name for block in self.cut.blocks} - {""}
-        modules = dict(self.rehearsal.model.named_modules())
+        modules = dict(self.step.model.named_modules())
         kinds = {(name.rpartition(".")[0], type(modules[name])) for name in names}
         alike = (name for name, m in modules.items() if (name.rpartition(".")[0], type(m)) in kinds)
         return {name: counts[name] for name in alike if name}
 
-    def all(self, action: str) -> Trial:
-        return self.trial((action,) * len(self.cut.blocks))
+    def all(self, action: str) -> MeasuredPlan:
+        return self.measure((action,) * len(self.cut.blocks))
 
     @cached_property
     def table(self) -> tuple[list[list[Option]], list[int]]:
-        """The first two arguments of `cheapest`."""
+        """Returns the first two arguments of `cheapest`."""
         base = self.all(REPLAY)
         spans = [base.spans.get(block, range(0)) for block in base.plan.blocks]
         edges = np.maximum.accumulate([0, *(n for s in spans for n in (s.start, s.stop))]).tolist()
@@ -198,36 +194,35 @@ class Chooser:
         pays = cheap.kept < store.kept and not overwritten(stored, block.end)
         return [store, *[cheap] * pays, Option(REPLAY, 0, with_replay, block.work)]
 
-    def _reckon(self, chosen: list[Option]) -> int:
+    def _estimate(self, chosen: list[Option]) -> int:
         kept = np.cumsum([0, *(option.kept for option in chosen)])
         return int(max(*(kept + self.table[1]), *(kept[:-1] + [o.peak for o in chosen]), 0))
 
     @property
     def plain_peak(self) -> int:
-        """With every block stored, by reckoning alone."""
-        return self._reckon([options[0] for options in self.table[0]])
+        """Returns an estimate of the peak when every block is stored."""
+        return self._estimate([options[0] for options in self.table[0]])
 
-    def best(self, budget: int) -> Trial:
-        """The cheapest within the budget, or else the leanest."""
+    def best(self, budget: int) -> MeasuredPlan:
+        """Returns the cheapest plan within the budget, or else the leanest."""
         base = self.all(REPLAY)
-        if self.plain_peak <= DOUBT * max(budget, base.peak) and self.all(STORE).peak <= max(
-            budget, base.peak
-        ):
+        enough = max(budget, base.peak)
+        if self.plain_peak <= ESTIMATE_MARGIN * enough and self.all(STORE).peak <= enough:
             return self.all(STORE)
         limit = budget
         for _ in range(TRIES if base.peak <= budget else 0):
             if (chosen := cheapest(*self.table, limit)) is None:
                 break
-            trial = self.trial(tuple(option.action for option in chosen))
-            if trial.peak <= budget:
-                return trial
-            limit = self._reckon(chosen) - (trial.peak - budget)
+            measured = self.measure(tuple(option.action for option in chosen))
+            if measured.peak <= budget:
+                return measured
+            limit = self._estimate(chosen) - (measured.peak - budget)
         return base
 
-    def cheap_throughout(self) -> Iterator[Trial]:
-        """For a forward that calls bare layers and functions itself, and so has few blocks."""
+    def cheap_throughout(self) -> Iterator[MeasuredPlan]:
+        """Yields `recompute` around the whole model, for a forward that has few blocks."""
         recording = self.cut.recording
         stored = size_of(recording.cheap(recording.root)[0])
         if stored < self.cut.activations(recording.now):
             blocks = (Block("", 0, None, CHEAP),)
-            yield Trial(self.rehearsal, replace(self.all(REPLAY).plan, blocks=blocks))
+            yield MeasuredPlan(self.step, replace(self.all(REPLAY).plan, blocks=blocks))

@@ -23,8 +23,8 @@ def is_chain(model: nn.Module) -> bool:
 
 
 def in_turn(modules: Sequence[nn.Module]) -> Callable[[Tensor], Tensor]:
-    """One stage. It is no Sequential, since an interrupt can be lost as a module dies."""
-    return partial(_call_each, *modules)
+    """Returns a function that calls the modules one after the other."""
+    return partial(_call_each, *modules)  # no Sequential: Ctrl+C can be lost as a module dies
 
 
 def _call_each(*modules_and_input: Any) -> Tensor:
@@ -34,7 +34,7 @@ def _call_each(*modules_and_input: Any) -> Tensor:
     return x
 
 
-class Step:
+class ScheduledPass:
     """One forward pass and its backward. It lives as long as a forgotten tensor is wanted."""
 
     def __init__(self, stages: Sequence[Callable[[Tensor], Tensor]], schedule: Schedule) -> None:
@@ -60,10 +60,10 @@ class Step:
 
     def _forget(self, i: int, x: Tensor) -> Tensor:
         def arrive(grad: Tensor) -> None:
-            if (alive := step()) is not None and alive.position is not None:
+            if (alive := this()) is not None and alive.position is not None:
                 alive.play_until(i)
 
-        step, node = weakref.ref(self), x.grad_fn
+        this, node = weakref.ref(self), x.grad_fn
         self.runs[i] = Run(self.stages[i])
         y, arguments = self.runs[i].forward((x,), {}, partial(self.play_until, i))
         if i in self.stored and arguments:  # a copy, if the stage overwrote its input
@@ -74,7 +74,7 @@ class Step:
 
     @uncompiled
     def play_until(self, stage: int) -> None:
-        """Play the moves that come before `stage`'s backward."""
+        """Plays the moves that come before `stage`'s backward."""
         position, self.position = self.position, len(self.actions)  # after an error, start anew
         if position is None or ("backward", stage) not in self.actions[position:]:
             position, self.stored = 0, dict(self.roots)  # a second backward pass

@@ -1,12 +1,13 @@
-"""`fit_budget`: rehearse a model's step, plan it within some bytes, and train by that plan.
+"""`fit_budget`, and its search among the plans for a model that is no chain.
 
-Planning for any module: which cut to use, and whether to tile the head and to keep a cache.
+The search decides where to cut the model into blocks, whether to tile the head, and whether the
+model keeps its KV cache.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,24 +17,24 @@ from sparsegrad_lab.batches import arguments, tensors
 from sparsegrad_lab.checkpointing.budget import chains
 from sparsegrad_lab.checkpointing.budget.assumptions import Assumptions, by_name, in_training
 from sparsegrad_lab.checkpointing.budget.blocks import cuts, natural
-from sparsegrad_lab.checkpointing.budget.choices import Chooser, Trial
+from sparsegrad_lab.checkpointing.budget.choices import Chooser, MeasuredPlan
+from sparsegrad_lab.checkpointing.budget.example_step import ExampleStep, OutputLoss, example_step
 from sparsegrad_lab.checkpointing.budget.fitted import fitted, given
 from sparsegrad_lab.checkpointing.budget.floor import BudgetTooSmall, explain, unit_hint
 from sparsegrad_lab.checkpointing.budget.plans import STORE, BlockPlan, Plan
 from sparsegrad_lab.checkpointing.budget.recording import Recording
-from sparsegrad_lab.checkpointing.budget.rehearsal import OutputLoss, Rehearsal, rehearsing
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def fit_budget(
     model: Model,
-    example: Any,
+    example: object,
     budget_bytes: int,
     *,
     loss_fn: OutputLoss | None = None,
 ) -> Model:
-    """The same model, with a forward and backward pass that fit in `budget_bytes`.
+    """Returns the same model, with a forward and backward pass that fit in `budget_bytes`.
 
     `example` is the largest input that it will be given: a tensor, a tuple of arguments or a
     mapping of keywords. The budget is `measure`'s `peak_bytes`: activations, gradients and the
@@ -62,34 +63,35 @@ def fit_budget(
     model, args = given(model), arguments(example)[0]
     if len(args) == 1 and isinstance(args[0], Tensor):
         example = args[0]
-    with rehearsing(model, example, loss_fn) as rehearsal:
-        plan = _plan(rehearsal, budget)
+    with example_step(model, example, loss_fn) as step:
+        plan = _plan(step, budget)
     return fitted(model, plan)
 
 
-def _plan(rehearsal: Rehearsal, budget: int) -> Plan:
+def _plan(step: ExampleStep, budget: int) -> Plan:
+    """Returns a chain's plan if there is one that fits, and otherwise a plan for blocks."""
     try:
-        plan = chains.plan_for(rehearsal, budget)
+        plan = chains.plan_for(step, budget)
     except BudgetTooSmall as error:
-        if not chains.has_inner_blocks(rehearsal):
+        if not chains.has_inner_blocks(step):
             raise
         floor = error.args[1:]
     else:
-        return plan or Search(rehearsal).plan(budget)
+        return plan or Search(step).plan(budget)
     try:
-        return Search(rehearsal).plan(budget)
+        return Search(step).plan(budget)
     except BudgetTooSmall as error:
         raise BudgetTooSmall(budget, *min(floor, error.args[1:])) from None
 
 
-ROUGHLY = 1.15  # a cut's estimate may be this much above its real peak
+CUT_MARGIN = 1.15  # a cut's estimate may be this much above its real peak
 
 
 class Search:
-    """It remembers its trials, so a second budget takes less time than the first."""
+    """Finds plans for one model. It remembers what it measured, so a second budget is quicker."""
 
-    def __init__(self, rehearsal: Rehearsal) -> None:
-        self.rehearsal, self.recording = rehearsal, Recording(rehearsal)
+    def __init__(self, step: ExampleStep) -> None:
+        self.step, self.recording = step, Recording(step)
         # From the plainest to the leanest, each with the least budget at which it is worth a try.
         self.choosers: dict[Chooser, float] = {}
         recordings = [self.recording, *self._without_a_cache()]
@@ -97,25 +99,29 @@ class Search:
             peaks = {cut: cut.estimate() for cut in cuts(recording)}
             lowest = min(peaks, key=peaks.__getitem__)
             for cut in dict.fromkeys([natural([*peaks]), lowest]):
-                is_last = recording is recordings[-1] and peaks[cut] <= ROUGHLY * peaks[lowest]
-                least = 0 if is_last else peaks[cut] / ROUGHLY
-                self.choosers[Chooser(rehearsal, cut, rehearsal.head)] = least
-        self.untiled = Chooser(rehearsal, next(iter(self.choosers)).cut, None)
+                is_last = recording is recordings[-1] and peaks[cut] <= CUT_MARGIN * peaks[lowest]
+                least = 0 if is_last else peaks[cut] / CUT_MARGIN
+                self.choosers[Chooser(step, cut, step.head)] = least
+        self.untiled = Chooser(step, next(iter(self.choosers)).cut, None)
 
     def _without_a_cache(self) -> Iterator[Recording]:
-        """A KV cache in the output lasts through backward, and training has no use for it."""
-        rehearsal, first = self.rehearsal, self.recording
-        inputs = by_name(rehearsal.model.forward, *arguments(rehearsal.example))
+        """Yields a recording with use_cache=False, if that drops a KV cache and keeps the loss.
+
+        A cache in the output lasts through backward, and training has no use for it.
+        """
+        step, first = self.step, self.recording
+        inputs = by_name(step.model.forward, *arguments(step.example))
         if first.has_a_cache and inputs.get("use_cache") is None:
             try:
-                second = Recording(rehearsal, use_cache=False)
+                second = Recording(step, use_cache=False)
             except TypeError:
                 return
             if not second.has_a_cache and math.isclose(first.loss, second.loss, rel_tol=1e-6):
                 yield second
 
-    def _trials(self, budget: int) -> Iterator[Trial]:
-        if self.rehearsal.head and self.recording.untiled_peak(self.rehearsal.head) <= budget:
+    def _candidates(self, budget: int) -> Iterator[MeasuredPlan]:
+        """Yields measured plans, from the plainest to the leanest."""
+        if self.step.head and self.recording.untiled_peak(self.step.head) <= budget:
             yield self.untiled.all(STORE)
         choosers = [chooser for chooser, least in self.choosers.items() if least <= budget]
         for chooser in choosers:
@@ -123,12 +129,13 @@ class Search:
         yield from choosers[-1].cheap_throughout()
 
     def plan(self, budget: int) -> BlockPlan:
-        model, example, misses = self.rehearsal.model, self.rehearsal.example, []
-        for trial in self._trials(budget):
-            if trial.peak <= budget:
-                room = trial.room_for_the_loss(budget)
+        """Returns the first candidate that fits, or raises `BudgetTooSmall`."""
+        model, example, misses = self.step.model, self.step.example, []
+        for measured in self._candidates(budget):
+            if measured.peak <= budget:
+                room = measured.room_for_the_loss(budget)
                 assumed = Assumptions.of(model, example, room, in_training(model))
-                return replace(trial.plan, predicted_peak_bytes=trial.peak, assumed=assumed)
-            misses.append(trial)
-        leanest = min(misses, key=lambda trial: trial.peak)
+                return replace(measured.plan, predicted_peak_bytes=measured.peak, assumed=assumed)
+            misses.append(measured)
+        leanest = min(misses, key=lambda miss: miss.peak)
         raise BudgetTooSmall(budget, leanest.peak, explain(*leanest.floor()))

@@ -22,7 +22,7 @@ OF_THE_PLAN = "schedule", "predicted_peak_bytes", "bounds", "example_shape"
 
 
 def own(module: nn.Module) -> dict[str, Any]:
-    """What a fitted model does not share. It is empty in a new instance, such as a slice."""
+    """Returns what a fitted model does not share. A new instance, such as a slice, has nothing."""
     try:
         return object.__getattribute__(module, "_own")
     except AttributeError:
@@ -43,13 +43,10 @@ class _Forward:
         @uncompiled
         @wraps(plain)  # the Trainer reads its signature
         def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            inner, plan = (
-                own(model).get("inner") or MethodType(plain, model),
-                own(model).get("plan"),
-            )
-            return (
-                inner(*args, **kwargs) if plan is None else plan.run(model, inner, *args, **kwargs)
-            )
+            inner = own(model).get("inner") or MethodType(plain, model)
+            if (plan := own(model).get("plan")) is None:
+                return inner(*args, **kwargs)
+            return plan.run(model, inner, *args, **kwargs)
 
         self.function = forward
 
@@ -103,7 +100,7 @@ class Fitted:
 
 @cache
 def fitted_class(base: Any) -> Any:
-    """With the same names, under which transformers saves a model and looks up its traits."""
+    """Returns a subclass with the same names, by which transformers saves and knows a model."""
     names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members = {"__slots__": ("_own",), "forward": _Forward(base.forward), "unfitted": base}
     return type(base)(base.__name__, (Fitted, base), names | members)
@@ -116,13 +113,14 @@ def _sharing(cls: type, module: nn.Module) -> Any:
 
 
 def given(model: Model) -> Model:
-    """The model without its plan, if it has one."""
+    """Returns the model without its plan, if it has one."""
     if not isinstance(model, Fitted):
         return model
     return own(model)["model"] if "model" in own(model) else _sharing(model.unfitted, model)
 
 
 def fitted(model: Any, plan: Any) -> Any:
+    """Returns a second object for the same model, whose forward follows the plan."""
     twin = _sharing(fitted_class(model.__class__), model)
     own(twin).update(model=model, inner=vars(model).get("forward"))
     if plan is not None:

@@ -14,7 +14,7 @@ PARTS = {
 
 
 def explain(where: str, kinds: Mapping[str, int]) -> str:
-    """`kinds` has the bytes of each of the meter's kinds at the peak."""
+    """Returns what sets the smallest budget. `kinds` has the bytes of each kind at the peak."""
     total = sum(kinds.values())
     large = sorted(
         (kind for kind in PARTS if kinds.get(kind, 0) > total / 20), key=kinds.__getitem__
@@ -26,7 +26,7 @@ def explain(where: str, kinds: Mapping[str, int]) -> str:
 
 
 def unit_hint(budget: float) -> str:
-    """The advice for a budget so small that it must have been meant in a larger unit."""
+    """Returns the advice for a budget so small that it must have been meant in a larger unit."""
     return f"The budget is in bytes: write {budget} * 2**20 for MiB, or {budget} * 2**30 for GiB"
 
 

@@ -16,15 +16,18 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab._internal import torch_private as private
+from sparsegrad_lab._internal.ops import Args, Kwargs
 from sparsegrad_lab._internal.units import format_bytes
 from sparsegrad_lab.batches import scores
 from sparsegrad_lab.checkpointing.budget.assumptions import Assumptions, by_name, warn
-from sparsegrad_lab.checkpointing.budget.executor import Step, in_turn
+from sparsegrad_lab.checkpointing.budget.executor import ScheduledPass, in_turn
 from sparsegrad_lab.checkpointing.budget.fitted import around_forward
 from sparsegrad_lab.checkpointing.head.deferred import Head
 from sparsegrad_lab.checkpointing.recompute import recompute
 from sparsegrad_lab.checkpointing.replay.checkpoint import checkpoint
 from sparsegrad_lab.checkpointing.schedule import Schedule, unfold
+
+Forward = Callable[..., Any]
 
 STORE, CHEAP, REPLAY = "store", "replay cheap ops", "replay all"
 MAY_EXCEED = "so the step may exceed its budget"
@@ -39,9 +42,9 @@ class Plan:
     head: Head | None = None  # if it is tiled
     keywords: dict[str, Any] = field(default_factory=dict)  # added to a call that leaves them out
     predicted_peak_bytes: int = 0
-    assumed: Assumptions | None = None  # None while the plan is on trial
+    assumed: Assumptions | None = None  # None while the plan is being measured
 
-    def run(self, model: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, model: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         assumed, inputs = self.assumed, by_name(forward, args, kwargs)
@@ -67,7 +70,7 @@ class Plan:
         return output
 
     def forward(
-        self, stack: ExitStack, model: nn.Module, plain: Any, args: Any, kwargs: Any
+        self, stack: ExitStack, model: nn.Module, plain: Forward, args: Args, kwargs: Kwargs
     ) -> Any:
         raise NotImplementedError
 
@@ -98,11 +101,11 @@ class ChainPlan(Plan):
     example_shape: torch.Size
 
     def forward(
-        self, stack: ExitStack, model: nn.Module, plain: Any, args: Any, kwargs: Any
+        self, stack: ExitStack, model: nn.Module, plain: Forward, args: Args, kwargs: Kwargs
     ) -> Any:
         modules, x = list(private.members(model).values()), _only(*args, **kwargs)
         stages = [in_turn(modules[a:b]) for a, b in pairwise(self.bounds)]
-        return in_turn(modules[self.bounds[-1] :])(Step(stages, self.schedule).forward(x))
+        return in_turn(modules[self.bounds[-1] :])(ScheduledPass(stages, self.schedule).forward(x))
 
     def rows(self) -> Iterator[tuple[str, str]]:
         runs = Counter(i for kind, i in self.schedule.actions if kind in ("forward", "record"))
@@ -121,7 +124,7 @@ class Block(NamedTuple):
         return (self.name or "model") + ("[{}:{}]".format(*self.part) if self.part else "")
 
 
-def _cheaply(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _cheaply(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     with recompute():
         return forward(*args, **kwargs)
 
@@ -130,18 +133,18 @@ def _cheaply(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 class BlockPlan(Plan):
     blocks: tuple[Block, ...]
     calls: dict[str, int]  # how often each of their modules ran, with 0 for one that was skipped
-    spans: dict[Block, range] | None = None  # on trial: filled with each one's autograd nodes
+    spans: dict[Block, range] | None = None  # if given, it gets each one's autograd nodes
 
     def forward(
-        self, stack: ExitStack, model: nn.Module, plain: Any, args: Any, kwargs: Any
+        self, stack: ExitStack, model: nn.Module, plain: Forward, args: Args, kwargs: Kwargs
     ) -> Any:
         blocks, calls = defaultdict[tuple[str, int], list[Block]](list), Counter[str]()
         for block in self.blocks:
             if block.action != STORE:
                 blocks[block[:2]].append(block)
-        outside, hooks = [private.backward_pass()], private.who_hooks_saves()
+        outside, hooks = [private.backward_pass()], private.innermost_pack_hook()
 
-        def call(name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def call(name: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
             if private.backward_pass() not in outside:  # in a replay
                 return forward(*args, **kwargs)
             found = blocks.get((name, calls[name]))
@@ -150,7 +153,7 @@ class BlockPlan(Plan):
                 found = [Block(name, 0, None, REPLAY)]
                 warn(f"{name!r} runs more often than it did on the example, {MAY_EXCEED}")
             # Another checkpoint, such as the model's own, would replay the block without us.
-            if not found or private.who_hooks_saves() is not hooks:
+            if not found or private.innermost_pack_hook() is not hooks:
                 return forward(*args, **kwargs)
             if found[0].part is None:
                 return self._follow(found[0], forward, args, kwargs)
@@ -163,7 +166,7 @@ class BlockPlan(Plan):
             around_forward(stack, modules[name], partial(call, name))
         return call("", plain, *args, **kwargs)
 
-    def _follow(self, block: Block, forward: Any, args: Any, kwargs: Any) -> Any:
+    def _follow(self, block: Block, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         first = private.next_node_number()
         if "verify" in kwargs:  # the block's, and not checkpoint's
             forward = partial(forward, verify=kwargs.pop("verify"))
@@ -177,10 +180,8 @@ class BlockPlan(Plan):
         modules, done = [*private.members(chain).values()], 0
         for block in blocks:
             x = in_turn(modules[done : block.part[0]])(x)
-            x, done = (
-                self._follow(block, in_turn(modules[slice(*block.part)]), (x,), {}),
-                block.part[1],
-            )
+            x = self._follow(block, in_turn(modules[slice(*block.part)]), (x,), {})
+            done = block.part[1]
         return in_turn(modules[done:])(x)
 
     def rows(self) -> Iterator[tuple[str, str]]:
@@ -190,6 +191,6 @@ class BlockPlan(Plan):
 
     @property
     def schedule(self) -> Schedule:
-        """The blocks as a chain's stages. Cheap ops do not show in it."""
+        """Returns the blocks as a chain's stages. Cheap ops do not show in it."""
         replays = [block.action == REPLAY for block in self.blocks] or [False]
         return unfold(len(replays), lambda i, j, _: (i + replays[i], None, None), None)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab._internal.objects import Objects
+from sparsegrad_lab._internal.objects import ObjectSnapshot
 from sparsegrad_lab._internal.ops import storage_of
 from sparsegrad_lab._internal.state import WeakIdDict
 from sparsegrad_lab._internal.torch_private import (
@@ -24,9 +24,9 @@ from sparsegrad_lab._internal.torch_private import (
     without_function_modes,
 )
 from sparsegrad_lab.batches import tensors
+from sparsegrad_lab.checkpointing.budget.example_step import ExampleStep
 from sparsegrad_lab.checkpointing.budget.executor import is_chain
 from sparsegrad_lab.checkpointing.budget.fitted import around_forward
-from sparsegrad_lab.checkpointing.budget.rehearsal import Rehearsal
 from sparsegrad_lab.checkpointing.head.deferred import Head, Logits
 from sparsegrad_lab.checkpointing.recompute import COMPUTED, Node, Origin, Tracer
 from sparsegrad_lab.meters.flops import counting_flops
@@ -87,10 +87,10 @@ class Recording(Tracer):
 
     makes_recipes = False
 
-    def __init__(self, rehearsal: Rehearsal, **keywords: object) -> None:
+    def __init__(self, step: ExampleStep, **keywords: object) -> None:
         super().__init__("balanced", {})
         self.keywords = keywords
-        self.loss = rehearsal.forward(partial(self._prepare, rehearsal), self._finish, **keywords)
+        self.loss = step.forward(partial(self._prepare, step), self._finish, **keywords)
 
     def cheap(self, call: Call) -> tuple[set[Piece], set[Piece]]:
         """Returns what `recompute` around this call would store, and what it would replay."""
@@ -104,8 +104,8 @@ class Recording(Tracer):
                 waiting += [self._piece_of_node[parent] for parent in piece.node.parents]
         return stored, replayed
 
-    def _prepare(self, rehearsal: Rehearsal, stack: ExitStack) -> Callable[[Tensor], None]:
-        model, self.now, self.made = rehearsal.model, 0, 0
+    def _prepare(self, step: ExampleStep, stack: ExitStack) -> Callable[[Tensor], None]:
+        model, self.now, self.made = step.model, 0, 0
         self.root = Call("", 0, (type(model), 0), set(), 0, chain=_length(model))
         self.saves: list[tuple[int, Piece, list[Call]]] = []  # when, what, and inside which calls
         self.gradients: dict[int, tuple[int, int]] = {}  # by weight: its last use, and its bytes
@@ -119,8 +119,8 @@ class Recording(Tracer):
                 around_forward(
                     stack, module, partial(self._call, name, type(module), _length(module))
                 )
-        if rehearsal.head is not None:
-            stack.enter_context(rehearsal.head.deferred(model)).on_product = self._note_the_head
+        if step.head is not None:
+            stack.enter_context(step.head.deferred(model)).on_product = self._note_the_head
         self._counter = stack.enter_context(counting_flops())
         stack.enter_context(self)
         return self._save
@@ -131,7 +131,7 @@ class Recording(Tracer):
         self.returns_logits = any(isinstance(tensor, Logits) for tensor in tensors(output))
         inside: list[Tensor] = []
         with without_function_modes():
-            Objects().note_arguments(output, inside.append)
+            ObjectSnapshot().record_arguments(output, inside.append)
         self.has_a_cache = bool({*map(id, inside)} - {*map(id, tensors(output))})  # in some object
 
     def untiled_peak(self, head: Head) -> float:
@@ -155,7 +155,7 @@ class Recording(Tracer):
     ) -> Any:
         given: list[Tensor] = []
         with without_function_modes():
-            Objects().note_arguments((args, kwargs), given.append)
+            ObjectSnapshot().record_arguments((args, kwargs), given.append)
         arguments, number = {*map(self._piece, given)}, self.calls[name]
         del given
         self.calls[name] += 1

@@ -21,10 +21,9 @@ from torch import Tensor, nn
 from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.layers import autocast, autocast_dtype, autocast_to
 from sparsegrad_lab._internal.ops import op_name, storage_of
-from sparsegrad_lab._internal.torch_private import tensors_in, version
+from sparsegrad_lab._internal.torch_private import TransparentMode, tensors_in, version
 from sparsegrad_lab.batches import each_tensor
 from sparsegrad_lab.checkpointing.head.tiled import Scoring, TiledLoss, backward_of, tile_rows
-from sparsegrad_lab.checkpointing.replay.contexts import Interceptor
 
 Callback = Callable[[], object]
 Operation = Callable[[Tensor], Tensor]
@@ -58,7 +57,7 @@ class Head(NamedTuple):
         return f"with its cross-entropy, in {tiles} tiles"
 
 
-class Deferring(Interceptor):
+class Deferring(TransparentMode):
     """A function mode that defers each product with one of `weights`, which maps ids to names.
 
     It calls `on_read` when logits have been computed whole and take up memory during the step.

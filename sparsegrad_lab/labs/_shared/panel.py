@@ -14,7 +14,6 @@ from matplotlib.colors import Colormap
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch, Patch, Rectangle
 from matplotlib.ticker import NullLocator
-from matplotlib.typing import MarkerType
 from numpy.typing import ArrayLike
 
 from sparsegrad_lab.labs._shared.style import DENSE, DROPPED, Look
@@ -92,9 +91,7 @@ class Panel(Axes):
         """Draws the edge of a rectangle, even where it leaves the panel."""
         self.box(box, "none", edgecolor=colour, clip_on=False, **look)
 
-    def mark(
-        self, x: ArrayLike, y: ArrayLike, marker: MarkerType, size: float, **look: Any
-    ) -> None:
+    def mark(self, x: ArrayLike, y: ArrayLike, marker: Any, size: float, **look: Any) -> None:
         """Draws a marker at each point, even where it leaves the panel."""
         look = {"color": DENSE, "linestyle": "", "clip_on": False, **look}
         self.add_artist(Line2D(np.ravel(x), np.ravel(y), marker=marker, markersize=size, **look))

@@ -2,9 +2,9 @@
 
 from torch import nn
 
+from sparsegrad_lab.checkpointing.budget.example_step import example_step
 from sparsegrad_lab.checkpointing.budget.fit import Search
 from sparsegrad_lab.checkpointing.budget.fitted import fitted
-from sparsegrad_lab.checkpointing.budget.rehearsal import rehearsing
 from sparsegrad_lab.labs._shared.calls import call
 from sparsegrad_lab.labs._shared.results import Result, Settings, Table
 from sparsegrad_lab.labs.language import recipe
@@ -25,8 +25,8 @@ REMEDIES: dict[str, dict[str, int]] = {  # the keywords for `recipe.by_hand`
 def _search(vocabulary: int) -> Search:
     """Returns `fit_budget`'s search for plans, which remembers what it has measured."""
     model, ids = recipe.decoder_and_text(vocabulary)
-    with rehearsing(model, {"ids": ids, "labels": ids}, None) as rehearsal:
-        return Search(rehearsal)
+    with example_step(model, {"ids": ids, "labels": ids}, None) as step:
+        return Search(step)
 
 
 class LanguageResult(Result):

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from sparsegrad_lab._internal.units import bytes_unit
 from sparsegrad_lab.batches import LossFn
-from sparsegrad_lab.checkpointing.budget.chains import plan_of, schedule_for
+from sparsegrad_lab.checkpointing.budget.chains import plan_of, profile, schedule_for
+from sparsegrad_lab.checkpointing.budget.example_step import example_step
 from sparsegrad_lab.checkpointing.budget.fitted import fitted
-from sparsegrad_lab.checkpointing.budget.rehearsal import rehearsing
-from sparsegrad_lab.checkpointing.budget.stages import profile
 from sparsegrad_lab.checkpointing.rotor import frontier, leanest
 from sparsegrad_lab.checkpointing.schedule import (
     Schedule,
@@ -46,8 +45,8 @@ class Frontiers:
 
     def __init__(self, model: nn.Module, batch: Batch, loss_fn: LossFn) -> None:
         chain, x, loss_of = recipe.prepared(model, batch, loss_fn)
-        with rehearsing(chain, x, loss_of) as rehearsal:
-            self.profile = profile(rehearsal)
+        with example_step(chain, x, loss_of) as step:
+            self.profile = profile(step)
         n = len(self.profile.chain.stages)
         self.plain_bytes = plain = self.point(store_all(n)).peak_bytes
         lean = leanest(self.profile.chain)[1]

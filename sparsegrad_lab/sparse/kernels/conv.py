@@ -28,7 +28,7 @@ from sparsegrad_lab._internal.kernels.simd import LANES
 from sparsegrad_lab.meters.flops import add_flops
 from sparsegrad_lab.sparse.geometry import Geometry
 from sparsegrad_lab.sparse.kernels.entries import Entries, Lists, list_entries, regroup
-from sparsegrad_lab.sparse.picks import Selection
+from sparsegrad_lab.sparse.selection import Selection
 
 TILE_FLOATS = 2**14  # a smaller tile has too few entries for each filter
 PATCH = 9  # registers that hold a filter; AVX2 has sixteen

@@ -25,22 +25,20 @@ CONV = (2.3, 300) if LANES == 16 else (2.0, 200)
 MASKING = 30  # what the masked path pays for each entry, kept or not
 
 
-def break_even(samples: int, fan_in: int, depth: int | None = None, groups: int = 1) -> float:
+def break_even(samples: int, fan_in: int, channels: int | None = None, groups: int = 1) -> float:
     """Returns the share of kept entries below which the kernels are faster than the masked path.
 
-    `fan_in` is the multiply-adds for one kept entry. A convolution's filters have `depth` channels.
+    `fan_in` is the multiply-adds for one kept entry. A filter has `channels` input channels.
     """
-    if depth is None:
+    if channels is None:
         (multiplying, listing), busy_threads = LINEAR, max_threads()
         dense = fan_in * (1 + 4 / samples)  # with few samples, a dense product waits for memory
-    elif groups > 1 and depth < 4:  # the registers would be all but empty
+    elif groups > 1 and channels < 4:  # the registers would be all but empty
         return 0.0
     else:
-        registers = -(-depth // LANES)
-        (multiplying, listing), busy_threads = (
-            CONV,
-            min(max_threads(), groups * registers * samples),
-        )
-        dense = fan_in = fan_in // depth * registers * LANES  # both sides work on whole registers
+        registers = -(-channels // LANES)
+        multiplying, listing = CONV
+        busy_threads = min(max_threads(), groups * registers * samples)
+        dense = fan_in = fan_in // channels * registers * LANES  # both work on whole registers
     share = (dense + MASKING) / (multiplying * fan_in + listing)
     return min(share * busy_threads / torch.get_num_threads(), 0.8)

@@ -16,13 +16,13 @@ from numpy import ndarray
 from sparsegrad_lab._internal.kernels import runtime, simd
 from sparsegrad_lab._internal.kernels.runtime import Floats, Floats2D, Ints
 from sparsegrad_lab.sparse.kernels import select
-from sparsegrad_lab.sparse.kernels.select import NO_SIGN, LotArrays, bisect
-from sparsegrad_lab.sparse.picks import Sampled, Selection, Top
+from sparsegrad_lab.sparse.kernels.select import NO_SIGN, DrawArrays, bisect
+from sparsegrad_lab.sparse.selection import Sampled, Selection, Top
 
 Columns = Annotated[ndarray, types.int32[::1]]
 Entries = tuple[Ints, Ints, Columns, Floats]
 Lists = tuple[ndarray, Columns, Floats]
-NO_LOTS = np.empty((0, 0), np.float32), np.empty(0, np.float32)
+NO_DRAWS = np.empty((0, 0), np.float32), np.empty(0, np.float32)
 
 # An index is cast to the unsigned `uintp` so that Numba does not test whether it is negative.
 
@@ -58,9 +58,15 @@ def _guess_cut(bits: ndarray, K: int, subset: ndarray) -> int:
 
 @runtime.compiled
 def _list_rows(
-    part: int, parts: int, g: Floats2D, cut: float, lots: LotArrays, entries: Entries, work: ndarray
+    part: int,
+    parts: int,
+    g: Floats2D,
+    cut: float,
+    draws: DrawArrays,
+    entries: Entries,
+    work: ndarray,
 ) -> None:
-    """Lists each row's K largest entries or, if there are `lots`, the entries that they draw.
+    """Lists each row's K largest entries or, if there are `draws`, the entries that they draw.
 
     It flags candidates, collects them, and then keeps the K largest of those few.
     """
@@ -72,8 +78,8 @@ def _list_rows(
     for row in runtime.my_range(part, parts, samples):
         line, bits, K = g[row], g[row].view(np.int32), start[row + 1] - start[row]
         count = 0
-        if len(lots[0]):
-            of_place, of_sample = lots[0][row % len(lots[0])], lots[1][row]
+        if len(draws[0]):
+            of_place, of_sample = draws[0][row % len(draws[0])], draws[1][row]
             for i in range(N):
                 flags[i] = select.is_drawn(line[i], cut, of_sample, of_place[i])
             count = _collect(flags, line, found, values)
@@ -101,7 +107,13 @@ def _list_rows(
 
 @runtime.kernel
 def _list(
-    threads: int, g: Floats2D, K: Ints, cut: np.float32, lots: LotArrays, out: Entries, work: Floats
+    threads: int,
+    g: Floats2D,
+    K: Ints,
+    cut: np.float32,
+    draws: DrawArrays,
+    out: Entries,
+    work: Floats,
 ) -> None:
     """Fills in the entries `out`. The threads divide `work` between them as working memory."""
     if len(K) != len(g):
@@ -111,7 +123,7 @@ def _list(
         start[row + 1] = start[row] + min(max(K[row], 0), g.shape[1])
     if start[-1] != len(value):
         raise ValueError("the selection's count is not the sum of its K")
-    runtime.spread(threads, _list_rows, (g, cut, lots, out, work.reshape(threads, -1)))
+    runtime.spread(threads, _list_rows, (g, cut, draws, out, work.reshape(threads, -1)))
 
 
 def list_entries(kept: Selection, spare: int) -> tuple[Entries, Floats]:
@@ -121,9 +133,9 @@ def list_entries(kept: Selection, spare: int) -> tuple[Entries, Floats]:
     """
     # In a row that is masked already, the K largest are all that is left.
     g = select.rows_of(kept.g if isinstance(kept, (Top, Sampled)) else kept.masked())
-    (samples, N), cut, lots = g.shape, 0.0, NO_LOTS
+    (samples, N), cut, draws = g.shape, 0.0, NO_DRAWS
     if isinstance(kept, Sampled):
-        cut, lots = kept.cut, select.arrays_of(kept.lots, samples, N)
+        cut, draws = kept.cut, select.arrays_of(kept.draws, samples, N)
     if not 0 <= kept.count <= g.size:
         raise ValueError(f"a selection must keep 0 to {g.size} entries, got {kept.count}")
     threads = min(runtime.threads_for(g.size), samples)
@@ -132,7 +144,7 @@ def list_entries(kept: Selection, spare: int) -> tuple[Entries, Floats]:
     memory = kept.g.new_empty(end + threads * per_thread).numpy()
     start, stop = np.zeros(samples + 1, np.int64), np.empty(samples, np.int64)
     entries = start, stop, memory[spare:middle].view(np.int32), memory[middle:end]
-    _list(threads, g, kept.K, cut, lots, entries, memory[end:])
+    _list(threads, g, kept.K, cut, draws, entries, memory[end:])
     return entries, memory[:spare]
 
 

@@ -18,7 +18,7 @@ from sparsegrad_lab._internal.kernels import check_shapes, runtime, simd
 from sparsegrad_lab._internal.kernels.runtime import Floats, Floats2D, Ints, ceil_div
 from sparsegrad_lab.meters.flops import add_flops
 from sparsegrad_lab.sparse.kernels.entries import Entries, Lists, list_entries, regroup
-from sparsegrad_lab.sparse.picks import Selection
+from sparsegrad_lab.sparse.selection import Selection
 
 WIDE = 8 * simd.LANES  # floats that are summed at a time, in half of AVX2's registers
 TALL = 512  # rows in a block, at most

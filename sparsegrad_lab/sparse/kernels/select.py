@@ -1,4 +1,4 @@
-"""The passes of a `Ranking`, compiled. Each gives what the torch function of the same name gives.
+"""The passes of a `Backend`, compiled. Each gives what the torch function of the same name gives.
 
 Nothing is sorted. Without its sign, a float's bits order like an integer. So a row's K-th largest
 magnitude, its *cut*, is found by bisection: count the entries that reach a value, and try again.
@@ -19,13 +19,13 @@ from sparsegrad_lab._internal.kernels import check_shapes, runtime
 from sparsegrad_lab._internal.kernels.runtime import Floats, Floats2D, Ints, my_range, spread
 from sparsegrad_lab.sparse import shares
 from sparsegrad_lab.sparse.policies import Fixed, Policy, TinyProp
-from sparsegrad_lab.sparse.ranking import Lots, Ranking
+from sparsegrad_lab.sparse.selection import Backend, Draws
 
 NO_SIGN = np.int32(0x7FFFFFFF)  # all bits of a float but its sign
 Bits2D = Annotated[ndarray, types.int32[:, ::1]]  # floats that are read as integers
 Mask = Annotated[ndarray, types.boolean[:, ::1]]
 Doubles = Annotated[ndarray, types.float64[::1]]
-LotArrays = tuple[Floats2D, Floats]  # the two tensors of `Lots`
+DrawArrays = tuple[Floats2D, Floats]  # the two tensors of `Draws`
 
 
 def rows_of(g: Tensor) -> Floats2D:
@@ -35,7 +35,7 @@ def rows_of(g: Tensor) -> Floats2D:
 
 
 @runtime.compiled
-def _survey_rows(part: int, parts: int, g: Floats2D, Y: Floats, sums: ndarray) -> None:
+def _sum_rows(part: int, parts: int, g: Floats2D, Y: Floats, sums: ndarray) -> None:
     for row in my_range(part, parts, len(g)):
         total = 0.0
         for i in range(g.shape[1]):
@@ -46,9 +46,9 @@ def _survey_rows(part: int, parts: int, g: Floats2D, Y: Floats, sums: ndarray) -
 
 
 @runtime.kernel
-def _survey(threads: int, g: Floats2D, Y: Floats, totals: Floats) -> None:
+def _sums(threads: int, g: Floats2D, Y: Floats, totals: Floats) -> None:
     sums = np.zeros((threads, len(totals)))
-    spread(threads, _survey_rows, (g, Y, sums))
+    spread(threads, _sum_rows, (g, Y, sums))
     for part in range(1, threads):
         for i in range(len(totals)):
             sums[0, i] += sums[part, i]
@@ -56,11 +56,11 @@ def _survey(threads: int, g: Floats2D, Y: Floats, totals: Floats) -> None:
         totals[i] = sums[0, i]
 
 
-def survey(g: Tensor, summed: bool) -> tuple[ndarray, Tensor | None]:
+def errors_and_sum(g: Tensor, wants_sum: bool) -> tuple[ndarray, Tensor | None]:
     """Returns each sample's sum of magnitudes Y and, if asked, the sum of g over the samples."""
     rows = rows_of(g)
-    Y, sums = np.empty(len(rows), np.float32), g.new_empty(rows.shape[1]) if summed else None
-    _survey(runtime.threads_for(rows.size), rows, Y, Y[:0] if sums is None else sums.numpy())
+    Y, sums = np.empty(len(rows), np.float32), g.new_empty(rows.shape[1]) if wants_sum else None
+    _sums(runtime.threads_for(rows.size), rows, Y, Y[:0] if sums is None else sums.numpy())
     return Y, sums
 
 
@@ -78,7 +78,7 @@ def _shares(
     return True
 
 
-def plan_budget(Y: ndarray, N: int, policy: Policy, Y_max: float, depth: int) -> shares.Budget:
+def plan_shares(Y: ndarray, N: int, policy: Policy, Y_max: float, depth: int) -> shares.Shares:
     """Returns how many entries each sample may keep. Only the two built-in policies are compiled.
 
     It is little arithmetic. But a layer's products push numpy's code out of the caches, and
@@ -91,8 +91,8 @@ def plan_budget(Y: ndarray, N: int, policy: Policy, Y_max: float, depth: int) ->
         line = policy.ratio, policy.ratio, 1.0, Y_max
     ratio, K = np.empty(len(Y)), np.empty(len(Y), np.int64)
     if line and _shares(Y, N, line, ratio, K):
-        return shares.Budget(Y, Y_max, ratio, K, N, True)
-    return shares.plan_budget(Y, N, policy, Y_max, depth)
+        return shares.Shares(Y, Y_max, ratio, K, N, True)
+    return shares.plan_shares(Y, N, policy, Y_max, depth)
 
 
 @runtime.inline
@@ -186,11 +186,11 @@ def split_at(g: Tensor, cut: float) -> tuple[int, float]:
     return _split_at(runtime.threads_for(rows.size), rows, cut)
 
 
-def arrays_of(lots: Lots, samples: int, N: int) -> LotArrays:
+def arrays_of(draws: Draws, samples: int, N: int) -> DrawArrays:
     """Returns the random numbers as arrays, after checking that they fit the gradient."""
-    places, of_samples = map(runtime.array, lots)
+    places, of_samples = map(runtime.array, draws)
     rows = 1 if len(places) == 1 else samples
-    check_shapes(places=(places.shape, (rows, N)), lots=(of_samples.shape, (samples,)))
+    check_shapes(places=(places.shape, (rows, N)), draws=(of_samples.shape, (samples,)))
     return places, of_samples
 
 
@@ -202,25 +202,25 @@ def is_drawn(value: float, cut: float, of_sample: float, of_place: float) -> np.
 
 
 @runtime.compiled
-def _count_rows(part: int, parts: int, g: Floats2D, cut: float, lots: LotArrays, K: Ints) -> None:
+def _count_rows(part: int, parts: int, g: Floats2D, cut: float, draws: DrawArrays, K: Ints) -> None:
     for row in my_range(part, parts, len(g)):
-        count, of_place, of_sample = np.int32(0), lots[0][row % len(lots[0])], lots[1][row]
+        count, of_place, of_sample = np.int32(0), draws[0][row % len(draws[0])], draws[1][row]
         for i in range(g.shape[1]):
             count = np.int32(count + is_drawn(g[row, i], cut, of_sample, of_place[i]))
         K[row] = count
 
 
 @runtime.kernel
-def _count_drawn(threads: int, g: Floats2D, cut: np.float32, lots: LotArrays, K: Ints) -> None:
-    spread(threads, _count_rows, (g, cut, lots, K))
+def _count_drawn(threads: int, g: Floats2D, cut: np.float32, draws: DrawArrays, K: Ints) -> None:
+    spread(threads, _count_rows, (g, cut, draws, K))
 
 
-def count_drawn(g: Tensor, cut: float, lots: Lots) -> ndarray:
+def count_drawn(g: Tensor, cut: float, draws: Draws) -> ndarray:
     """Returns how many entries of each sample are drawn."""
     rows = rows_of(g)
     K = np.empty(len(rows), np.int64)
-    _count_drawn(runtime.threads_for(rows.size), rows, cut, arrays_of(lots, *rows.shape), K)
+    _count_drawn(runtime.threads_for(rows.size), rows, cut, arrays_of(draws, *rows.shape), K)
     return K
 
 
-COMPILED = Ranking(survey, plan_budget, top_mask, split_at, count_drawn)
+COMPILED = Backend(errors_and_sum, plan_shares, top_mask, split_at, count_drawn)

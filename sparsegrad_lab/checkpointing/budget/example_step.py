@@ -1,4 +1,4 @@
-"""Running a user's training step, over and over, and leaving no trace."""
+"""Running the user's training step on the example, as often as needed, and leaving no trace."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from sparsegrad_lab._internal.objects import ObjectSnapshot
-from sparsegrad_lab._internal.ops import nodes_under
-from sparsegrad_lab._internal.state import give_shapes, mode, untouched
+from sparsegrad_lab._internal.ops import Args, Kwargs, nodes_under
+from sparsegrad_lab._internal.state import initialize_lazy_layers, train_mode, untouched
 from sparsegrad_lab._internal.torch_private import BatchNorm, without_compiler
 from sparsegrad_lab.batches import arguments, count, each_tensor, own_loss, tensors
 from sparsegrad_lab.checkpointing.head.deferred import Deferring, Logits
@@ -26,7 +26,7 @@ WORTH_TILING = 1 / 20  # logits smaller than this share of the gradients are not
 
 
 def usual_loss(output: Any) -> Tensor:
-    """The model's own, or else a mean square, which stands for the user's."""
+    """Returns the model's own loss, or else a mean square, which stands for the user's."""
     if (loss := own_loss(output)) is not None:
         return loss
     rest = [y for y in tensors(output) if y.requires_grad]
@@ -59,30 +59,35 @@ def _refuse(_: Any) -> Tensor:
 
 
 @contextmanager
-def rehearsing(model: nn.Module, example: Any, loss_fn: OutputLoss | None) -> Iterator["Rehearsal"]:
+def example_step(
+    model: nn.Module, example: object, loss_fn: OutputLoss | None
+) -> Iterator["ExampleStep"]:
+    """Yields the model's step on the example. Inside, the model trains and is not compiled."""
     for tensor in tensors(example):
         check_metered(tensor)
-    give_shapes(model, example)
+    initialize_lazy_layers(model, example)
     if not any(t.requires_grad for t in (*model.parameters(), *tensors(example))):
         raise ValueError("model must have a parameter that requires a gradient, got none")
     with ExitStack() as stack:
-        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-        torch.set_grad_enabled(True)
+        stack.enter_context(torch.enable_grad())
         stack.enter_context(without_compiler())
         # A pretrained model comes in evaluation mode, even inside a wrapper that is not.
         norms = [m for m in model.modules() if isinstance(m, BatchNorm) and not m.training]
-        stack.enter_context(mode(model, training=True))
+        stack.enter_context(train_mode(model, training=True))
         for norm in norms if count(example) == 1 else ():  # one sample may have no statistics
             norm.eval()
-        yield Rehearsal(model, example, loss_fn or usual_loss)
+        yield ExampleStep(model, example, loss_fn or usual_loss)
 
 
-class Rehearsal:
-    """Each run starts from the same state. `head` is the output layer, if tiling it would pay."""
+class ExampleStep:
+    """A model, an example and a loss, whose runs all start from the same state.
 
-    def __init__(self, model: nn.Module, example: Any, loss_fn: OutputLoss) -> None:
+    `head` is the output layer, if tiling it would pay.
+    """
+
+    def __init__(self, model: nn.Module, example: object, loss_fn: OutputLoss) -> None:
         self.model, self.example, self.loss_fn = model, example, loss_fn
-        self.elsewhere = Snapshot()  # finds the generators and tensors that no module lists
+        self.snapshot = Snapshot()  # finds the generators and tensors that no module lists
         self.keeps_saves = False
         # Which product is the output layer's shows only at the loss, so all wide ones are put off.
         finder = Deferring({id(p): name for name, p in model.named_parameters() if p.dim() == 2})
@@ -102,15 +107,15 @@ class Rehearsal:
         self.head = max(worthy, key=lambda head: head.bytes, default=None)
 
     def _watch(self, finder: Deferring, stack: ExitStack) -> None:
-        """The first run is watched, so that whatever it changes can be rolled back."""
-        stack.enter_context(self.elsewhere.capture(self.model))
+        """Watches the first run, so that whatever it changes can be rolled back."""
+        stack.enter_context(self.snapshot.capture(self.model))
         stack.enter_context(finder)
 
     @contextmanager
-    def take(self, **keywords: Any) -> Iterator[tuple[Any, Any]]:
-        """Gives fresh copies of the example's args and kwargs, and forgets what is done inside."""
+    def fresh_inputs(self, **keywords: Any) -> Iterator[tuple[Args, Kwargs]]:
+        """Yields fresh copies of the example's args and kwargs, and forgets what is done inside."""
         with ExitStack() as stack:
-            stack.callback(self.elsewhere.roll_back)
+            stack.callback(self.snapshot.roll_back)
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
             stack.callback(torch.clear_autocast_cache)
@@ -131,14 +136,14 @@ class Rehearsal:
         at_the_end: Callable[[Any], object] = lambda output: None,
         **keywords: Any,
     ) -> float:
-        """The loss, from a pass that keeps nothing for backward and so needs little memory.
+        """Returns the loss, from a pass that keeps nothing for backward and so needs little memory.
 
-        `prepare(undo)` sets up whatever is to watch it, and may return a function to be shown
+        `prepare(stack)` sets up whatever is to watch it, and may return a function to be shown
         each tensor that would have been kept.
         """
         try:
             with ExitStack() as stack:
-                args, kwargs = stack.enter_context(self.take(**keywords))
+                args, kwargs = stack.enter_context(self.fresh_inputs(**keywords))
                 see = prepare(stack) or id
 
                 def pack(tensor: Tensor) -> Tensor | None:
