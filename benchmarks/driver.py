@@ -121,11 +121,11 @@ class Notebook:
         replace = """cells => {
             const { sharedModel } = jupyterapp.shell.currentWidget.model;
             sharedModel.insertCells(0, cells);
-            sharedModel.deleteCellRange(cells.length, sharedModel.cells.length - cells.length);
+            sharedModel.deleteCellRange(cells.length, sharedModel.cells.length);
         }"""
         self.page.mouse.move(0, 0)  # or it might point at a new lab
         self.page.evaluate(replace, json.loads(json.dumps(as_cells(cells))))
-        expect(self.labs).to_have_count(0)
+        expect(self.panel.locator(".jp-Cell")).to_have_count(len(cells))
 
     def wait_until_idle(self) -> None:
         kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"

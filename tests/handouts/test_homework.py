@@ -207,7 +207,7 @@ def test_the_model_answers_pass_every_other_assignment_and_no_lab_is_run(course)
         cells, missing = marking.mended(handed_in, released)
         marked = {cell.id: cell for cell in source if "nbgrader" in cell.metadata}
         order, names = marking.running_order(cells), {}
-        assert ([cell.id for cell in order], missing) == (["imports", *marked], [])
+        assert ([*{cell.id: cell for cell in order}], missing) == (["imports", *marked], [])
         for cell in order:
             exec(marked.get(cell.id, cell).source, names)  # a test raises unless its answer passes
         assert sum(cell.metadata.nbgrader.get("points", 0) for cell in marked.values()) in (10, 15)

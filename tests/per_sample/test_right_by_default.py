@@ -168,7 +168,7 @@ def test_inputs_that_are_one_dataclass_are_refused(slots):
     batch = make_dataclass("Batch", ["x"], slots=slots)(torch.randn(B, 4))
     model = Net()
     model.forward = lambda batch: Net.forward(model, batch.x).mean()  # its own loss
-    with pytest.raises(ValueError, match=r"inputs must not have a part for each.*as a tensor"):
+    with pytest.raises(ValueError, match=r"(?s)inputs must not have a part for each.*as a tensor"):
         sg.per_sample_grads(model, None, batch, None)
 
 

@@ -172,7 +172,7 @@ def test_twenty_students_on_a_read_only_install_compile_once_and_mend_a_damaged_
     (package / "sparse/kernels/__pycache__").touch()  # unwritable as a folder, even for root
     environment = {k: v for k, v in os.environ.items() if k != "NUMBA_CACHE_DIR"}
     folders = {name: str(tmp_path / "home") for name in ("HOME", "XDG_CACHE_HOME", "MPLCONFIGDIR")}
-    environment |= {**folders, "OMP_NUM_THREADS": "1", "NUMBA_OPT": "0"}  # it compiles sooner
+    environment |= {**folders, "OMP_NUM_THREADS": "1"}
 
     def start(count):
         """How many compiled the linear kernel and the convolution's, and how many loaded each."""

@@ -140,7 +140,7 @@ class Product:
         weights = self.weights
         if self.copies:  # Only the weights themselves lead back into the graph, so they come first.
             weights = [w if w.equal(c) else c for w, c in zip(weights, self.copies, strict=True)]
-        return _apply([lambda x: F.linear(x, *weights)], self.x)
+        return _run_each([lambda x: F.linear(x, *weights)], self.x)
 
     def actual(self) -> Tensor:
         """Returns the values, which the first call computes and reports to the mode."""
@@ -231,12 +231,12 @@ class Logits(Tensor):
         if self.computed is None:
             before, operations = self.parent.actual(), self.history.operations
             if not self.is_linked:
-                self.computed = _apply([partial(_Fill.apply, self)], before.detach())
+                self.computed = _run_each([partial(_Fill.apply, self)], before.detach())
             else:
-                self.computed = _apply(operations[-1:], before)
+                self.computed = _run_each(operations[-1:], before)
                 is_view = storage_of(before) is storage_of(self.computed)
                 if version(before) and not is_view:  # The parent has been overwritten since.
-                    self.computed = _apply(operations, self.product.compute())
+                    self.computed = _run_each(operations, self.product.compute())
         return self.computed
 
     def _without_values(self, func: Callable, args: tuple, kwargs: dict) -> Tensor | None:
@@ -313,7 +313,7 @@ class Logits(Tensor):
 
         def loss(logits: Tensor, targets: Tensor) -> Tensor:
             with nullcontext() if cast == autocast_dtype(device) else autocast_to(device, cast):
-                logits = _apply(elementwise, logits)
+                logits = _run_each(elementwise, logits)
                 return F.cross_entropy(logits, targets, weight, reduction="none", **options)
 
         divisor: Tensor | int | None = 1 if reduction == "sum" else None
@@ -343,7 +343,7 @@ class _Link(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         with torch.enable_grad():  # The views keep the gradients apart, as in `TiledLoss`.
             x, *weights = (t.view_as(t) for t in ctx.inputs)
-        values = _apply([lambda x: F.linear(x, *weights), *ctx.operations], x)
+        values = _run_each([lambda x: F.linear(x, *weights), *ctx.operations], x)
         return None, None, *backward_of(values, [x, *weights], ctx.needs_input_grad[2:], g)
 
 
@@ -359,7 +359,7 @@ class _Fill(torch.autograd.Function):
         return g, None
 
 
-def _apply(operations: Iterable[Operation], values: Tensor) -> Tensor:
+def _run_each(operations: Iterable[Operation], values: Tensor) -> Tensor:
     """Returns the values after these operations, with gradients on and autocast off."""
     with torch.inference_mode(False), torch.enable_grad(), private.without_autocast():
         for operation in operations:
