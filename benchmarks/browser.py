@@ -1,6 +1,6 @@
 """From a mouse move to the new picture, in JupyterLab in headless Chromium.
 
-The labs of an older commit (the first argument, by default release 0.1.0) run in a second window,
+The labs of an older commit (the first argument, by default release 0.2.0) run in a second window,
 and the two take turns. Times are the browser's own, from the mouse event to the next animation
 frame after the picture or the tooltip has changed.
 """
@@ -102,7 +102,7 @@ def row(browser, server, older, size, density):
 
 if __name__ == "__main__":
     describe_machine()
-    commit = sys.argv[1] if sys.argv[1:] else "2c825e8"
+    commit = sys.argv[1] if sys.argv[1:] else "e417f77"
     archive = subprocess.run(["git", "archive", commit], capture_output=True, check=True).stdout
     with tempfile.TemporaryDirectory() as folder, driver.chromium() as browser:
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:

@@ -157,7 +157,8 @@ class ObjectSnapshot:
         # A module may collect results in a list or a dict. To hold that one would keep the results'
         # graph alive, so a copy stands for it.
         may_hold_results = self.stand_ins > stand_ins_before or (type(value) is list and not value)
-        if may_hold_results and self.on_tensor and may_copy and not (on_argument or is_module):
+        is_inside_a_module = on_argument is None and not is_module
+        if may_hold_results and may_copy and is_inside_a_module and self.on_tensor is not None:
             twin = _emptied_copy(value)
             self.visited[id(value)] = value, twin
             value, containers = twin, _containers(twin)
@@ -221,9 +222,9 @@ def _containers(value: Any) -> list[Container]:
     """Returns the object's `__dict__` if it has one, and the object itself if it holds items."""
     attributes = getattr(value, "__dict__", None)
     found: list[Container] = [attributes] if isinstance(attributes, dict) else []
-    if len(value) <= MAX_ITEMS if isinstance(value, _BUILT_IN) else _slots(value.__class__):
-        found.append(value)
-    return found
+    is_built_in = isinstance(value, _BUILT_IN)
+    holds_items = len(value) <= MAX_ITEMS if is_built_in else bool(_slots(value.__class__))
+    return [*found, value] if holds_items else found
 
 
 def _emptied_copy(value: object) -> object:

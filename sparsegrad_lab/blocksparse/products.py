@@ -13,21 +13,24 @@ Here x is (samples, in), g is dY and (samples, out), weight is (blocks, b, b) an
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsegrad_lab._internal.kernels import can_take, load
+from sparsegrad_lab._internal.kernels import LazyModule, can_take
 from sparsegrad_lab._internal.layers import autocast
 from sparsegrad_lab._internal.torch_private import transform_is_active
 from sparsegrad_lab.meters.flops import add_flops
 
+if TYPE_CHECKING:
+    from sparsegrad_lab.blocksparse import kernels
+else:
+    kernels = LazyModule("sparsegrad_lab.blocksparse.kernels")
+
 TINY = 50_000  # multiply-adds in a product; below this, compiling is not worth the wait
-kernels = partial(load, "sparsegrad_lab.blocksparse.kernels")
 Gate: TypeAlias = Tensor | None  # None if the blocks have no gates
 
 
@@ -64,7 +67,7 @@ class Blocks:
         table, b = self.by_column if flipped else self.by_row, weight.shape[1]
         weight, gate = _cast(weight, x), None if gate is None else _cast(gate, x)
         if _use_kernel(x, weight, gate, bias):
-            return kernels().multiply(table, x, weight, gate, bias, flipped)
+            return kernels.multiply(table, x, weight, gate, bias, flipped)
         slices, count = _slices(x, b), len(table.start) - 1
         y = x.new_zeros(count, len(x), b, dtype=torch.promote_types(x.dtype, torch.float32))
         for block, source, target in self._open_blocks(table, gate, x.device):
@@ -78,7 +81,7 @@ class Blocks:
         U = weight.new_zeros(weight.shape) if U is None else U
         gate = None if gate is None else _cast(gate, U)
         if _use_kernel(x, U, gate, g):
-            kernels().add_weight_gradient(self.by_row, U, g, x, gate)
+            kernels.add_weight_gradient(self.by_row, U, g, x, gate)
             return U
         g, x = _slices(g, U.shape[1]), _slices(x, U.shape[1])
         for block, column, row in self._open_blocks(self.by_row, gate, x.device):

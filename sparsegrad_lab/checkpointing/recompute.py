@@ -32,7 +32,7 @@ from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.ops import Facts, facts, storage_of, written
 from sparsegrad_lab._internal.state import WeakIdDict
-from sparsegrad_lab.checkpointing.replay.snapshot import unchanged
+from sparsegrad_lab.checkpointing.replay.snapshot import require_unchanged
 
 STRATEGIES = "balanced", "none"
 CLASSES = "compute-bound", "memory-bound"
@@ -204,7 +204,7 @@ class Use:
     def unpack(self) -> Tensor:
         """Returns the tensor, after a replay if it needs one."""
         if self.recipe is None:
-            return unchanged(self.tensor, self.version)
+            return require_unchanged(self.tensor, self.version)
         if self.recipe.result is None:
             with torch.no_grad(), private.without_autocast():
                 self.recipe.replay()

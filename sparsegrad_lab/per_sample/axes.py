@@ -42,8 +42,8 @@ class Axis(NamedTuple):
 
 # Where a tensor has its samples. A string names what may have mixed them, and None means that the
 # tensor is the same for all samples.
-Where = Axis | str | None
-BATCH_NORM = "batch norm in training mode"
+Location = Axis | str | None
+MIXED_BY_BATCH_NORM = "batch norm in training mode"
 
 
 class InputOverwritten(Exception):
@@ -51,12 +51,12 @@ class InputOverwritten(Exception):
 
 
 class Tracker(private.DispatchMode):
-    """A dispatch mode that can say, by `where`, where any tensor has its samples."""
+    """A dispatch mode that can say, by `locate`, where any tensor has its samples."""
 
     def __init__(self, batch_size: int) -> None:
         super().__init__()
         self.B = batch_size
-        self.strides: WeakIdDict[int | str] = WeakIdDict()  # by storage; a string as in `Where`
+        self.strides: WeakIdDict[int | str] = WeakIdDict()  # by storage; a string as in `Location`
         self.shapes: dict[torch.Size, set[Axis]] = defaultdict(set)  # as seen in the forward pass
         self.gradients: WeakIdDict[bool] = WeakIdDict()  # the storages that hold gradients
         self.in_forward = self.in_rule = False  # whether the model, or a rule, is running
@@ -73,7 +73,7 @@ class Tracker(private.DispatchMode):
         for table in (self.strides, self.gradients, self.scalars):
             table.clear()
 
-    def where(self, x: Tensor) -> Where:
+    def locate(self, x: Tensor) -> Location:
         stride = self.strides.get(storage_of(x))
         if stride is None or isinstance(stride, str):
             return stride
@@ -81,12 +81,12 @@ class Tracker(private.DispatchMode):
 
     def mixed_by(self, g: Tensor) -> str | None:
         """Returns what may have mixed the samples of a gradient, or None if nothing has."""
-        where = self.gradients.get(storage_of(g)) and self.where(g)
+        where = self.gradients.get(storage_of(g)) and self.locate(g)
         return where if isinstance(where, str) else None
 
     def enter(self, x: Tensor, dim: int) -> Tensor:
         """Notes that an input has its samples along `dim`. Returns it, or a copy of a view."""
-        where = self.where(x)
+        where = self.locate(x)
         if where is None or (isinstance(where, str) and not x.requires_grad):
             if where or not x.is_contiguous() or x.storage_offset() % x.numel():
                 x = x.clone(memory_format=torch.contiguous_format)
@@ -131,7 +131,7 @@ class Tracker(private.DispatchMode):
         if about.mixing is ops.VIEW and args[0].layout is torch.strided:
             result = run(*args, **kwargs)
             for out in result if type(result) is list else (result,):
-                if note_shapes and type(where := self.where(out)) is Axis:
+                if note_shapes and type(where := self.locate(out)) is Axis:
                     self.shapes[out.shape].add(where)
             return result
 
@@ -143,7 +143,7 @@ class Tracker(private.DispatchMode):
             self.may_replay = private.saves_are_hooked() or not torch.is_grad_enabled()
         inputs = []  # those that have samples
         for x in tensors_in((*args, kwargs) if kwargs else args):
-            if (where := self.where(x)) and not (about.shape_only and type(where) is str):
+            if (where := self.locate(x)) and not (about.shape_only and type(where) is str):
                 inputs.append((x, where))
         if not inputs:
             return result
@@ -196,7 +196,7 @@ class Tracker(private.DispatchMode):
         result = self.follow(op, args, kwargs, note_shapes=False)
         for out in tensors_in([result]) or targets:
             # A mixed result may become a gradient, unless it is a replay's, which has grad mode on.
-            is_mixed = not torch.is_grad_enabled() and isinstance(self.where(out), str)
+            is_mixed = not torch.is_grad_enabled() and isinstance(self.locate(out), str)
             if has_gradient or (is_mixed and mixing != ops.VIEW):
                 self.gradients[storage_of(out)] = True
         return result
@@ -204,7 +204,7 @@ class Tracker(private.DispatchMode):
     def _enter_gradient(self, x: Tensor, targets: list[Tensor]) -> Tensor:
         """Notes the batch axis of x by its shape, if it is a gradient. Returns it or a copy."""
         is_gradient = self.gradients.get(storage_of(x)) and x.layout == torch.strided
-        if is_gradient and self.where(x) is None and (axes := self.shapes.get(x.shape)):
+        if is_gradient and self.locate(x) is None and (axes := self.shapes.get(x.shape)):
             (dim, inner), *other_axes = axes
             if not x.stride(dim) and not any(x is target for target in targets):
                 x = x.contiguous()  # the gradient of a sum is one number, repeated
@@ -266,7 +266,7 @@ def _output_axis(
         else:
             dim = _output_dim(op, args, kwargs, x, where.dim, out)
         if dim is None or not 0 <= dim < len(shape) or shape[dim] != sizes[where.dim]:
-            return BATCH_NORM if about.mixing == ops.BATCH_NORM else about.name
+            return MIXED_BY_BATCH_NORM if about.mixing == ops.BATCH_NORM else about.name
         moved = where if dim == where.dim else Axis(dim, where.inner)
         if axis is not None and moved != axis:
             return about.name

@@ -2,6 +2,8 @@
 
 `torch.func.vmap` does that for many samples at once. Where it cannot (recurrent layers,
 checkpoints, control flow that depends on the data), or would need too much memory, a loop does.
+Only `per_sample_grads` has memory to spare for vmap, so for norms and clipping all but the smallest
+models take the loop.
 """
 
 import warnings
@@ -21,7 +23,7 @@ from sparsegrad_lab.per_sample.grad_sample import Dense, GradSamples
 from sparsegrad_lab.per_sample.objective import Objective
 from sparsegrad_lab.per_sample.refusals import refuse_hooks
 
-SPARE_BYTES = 2**18  # vmap may always use this much, however little a loop would need
+LEAST_VMAP_BYTES = 2**18  # vmap may always use this much, however little a loop would need
 
 
 def by_fallback(objective: Objective, spare_bytes: int) -> Iterator[tuple[str, range, GradSamples]]:
@@ -34,7 +36,7 @@ def by_fallback(objective: Objective, spare_bytes: int) -> Iterator[tuple[str, r
     grads, activation_bytes = next(by_loop(objective, [0]))
     yield "loop", range(1), grads
     sample_bytes = activation_bytes + sum(p.nbytes for p in objective.parameters.values())
-    chunk = max(spare_bytes, SPARE_BYTES) // sample_bytes
+    chunk = max(spare_bytes, LEAST_VMAP_BYTES) // sample_bytes
     while chunk > 3 and done < B:
         samples = range(done, min(done + chunk, B))
         try:

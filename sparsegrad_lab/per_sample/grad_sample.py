@@ -1,4 +1,4 @@
-"""A parameter's per-sample gradients, kept in whichever form is smallest, and their norms.
+"""A parameter's per-sample gradients, kept as factors where those are smaller, and their norms.
 
 A linear layer's gradient for one sample is a sum of outer products. The factors of those are often
 far smaller than the gradient, and they are enough to find its norm and a weighted sum over the
@@ -25,14 +25,14 @@ from torch.linalg import vector_norm
 
 from sparsegrad_lab.batches import each_tensor
 
-CANCELLED = 1 / 16  # a squared norm has cancelled if it is at most this share of `Squares.apart`
+CANCELLED = 1 / 16  # a squared norm has cancelled if it is at most this share of `Squares.of_terms`
 
 
 class Squares(NamedTuple):
     """Each sample's squared norm, with two more numbers that tell whether it can be trusted."""
 
-    norm: Tensor
-    apart: Tensor  # what it would be if the outer products of a sample did not interfere
+    total: Tensor  # the squared norm
+    of_terms: Tensor  # the sum of the squared norms of the sample's outer products
     factor: Tensor  # about the squared norm of the smaller factor, which may underflow by itself
 
 
@@ -123,7 +123,8 @@ class Tied(NamedTuple):
         a, b = outer.squared_norms(), lookup.squared_norms()
         picked = outer.g.gather(2, lookup.ids[:, None].expand(-1, outer.g.shape[1], -1))
         both = (picked * (outer.x @ lookup.g.mT)).sum((1, 2))
-        return Squares(a.norm + b.norm + 2 * both, a.apart + b.apart, a.factor.minimum(b.factor))
+        total = a.total + b.total + 2 * both
+        return Squares(total, a.of_terms + b.of_terms, a.factor.minimum(b.factor))
 
     def weighted_sum(self, scale: Tensor) -> Tensor:
         return self.lookup.weighted_sum(scale, add_to=self.outer.weighted_sum(scale))
@@ -151,8 +152,8 @@ def _sum_of_sizes(values: Tensor) -> Tensor:
 
 def _sum_of_pairs(products: Tensor, factor: Tensor | None = None) -> Squares:
     """Returns the squared norms of sums, given the (B, T, T) dot products of their terms."""
-    apart = products.diagonal(dim1=1, dim2=2).sum(1)
-    return Squares(products.sum((1, 2)), apart, apart if factor is None else factor)
+    of_terms = products.diagonal(dim1=1, dim2=2).sum(1)
+    return Squares(products.sum((1, 2)), of_terms, of_terms if factor is None else factor)
 
 
 def transposed(grad: GradSample, shape: torch.Size) -> GradSample:
@@ -178,7 +179,7 @@ def regroup(grad: GradSample | Tensor, rows: int, B: int, inner: int) -> GradSam
 
 
 def compact(grad: GradSample) -> GradSample:
-    """Multiplies the factors out unless the result is much larger, since its norm is cheaper."""
+    """Returns the dense form, whose norm is cheaper, if it is under 4/3 of the factors' size."""
     if isinstance(grad, Outer):
         (_, T, rows), columns = grad.g.shape, grad.x.shape[2]
         return Dense(grad.dense()) if 4 * T * (rows + columns) > 3 * rows * columns else grad
@@ -220,23 +221,24 @@ class Norms:
         self.grads = grads
         self.multiplied_out = defaultdict[str, list[int]](list)  # each parameter's samples
         each = [_widened(grad).squared_norms() for grad in grads.values()]
+        # One table holds every total, then every sum over terms, then every factor.
         table = torch.stack([row for rows in zip(*each, strict=True) for row in rows])
         squares = Squares(*table.chunk(3))  # each of the three is (parameters, B)
         limits = torch.finfo(table.dtype)
         least, most = limits.tiny / limits.eps, limits.max / len(grads)
         lowest, highest = map(float, table.aminmax())
-        may_cancel = any(one.norm is not one.apart for one in each)
-        cancels = may_cancel and (squares.norm <= CANCELLED * squares.apart).any()
+        may_cancel = any(one.total is not one.of_terms for one in each)
+        cancels = may_cancel and (squares.total <= CANCELLED * squares.of_terms).any()
         if least < lowest and highest < most and not cancels:
-            self.values = squares.norm.sum(0).sqrt_()
+            self.values = squares.total.sum(0).sqrt_()
         else:
             self.values = self._with_care(squares, least, most)
 
     def _with_care(self, squares: Squares, least: float, most: float) -> Tensor:
         """Returns the norms, when some squares have cancelled or are not within these limits."""
-        squared, apart, factor = squares
+        squared, of_terms, factor = squares
         in_range = (squared.minimum(factor) > least) & (squared < most)
-        trusted = in_range & (squared > CANCELLED * apart)
+        trusted = in_range & (squared > CANCELLED * of_terms)
         norms = squared.where(trusted, 0).sqrt()
         # A gradient may be too small to matter beside the others, as in a deep model's first layer.
         negligible = torch.finfo(norms.dtype).eps * norms.amax(0)

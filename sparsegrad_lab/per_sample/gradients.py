@@ -120,7 +120,7 @@ def clipped_grads(
                 continue
             norms = Norms(grads)
             scale = (max_norm / norms.values).clamp_(max=1)
-            while grads:
+            while grads:  # each call takes one out, and so frees its factors
                 name, part = norms.pop_weighted_sum(scale)
                 sums[name] = sums[name].add_(part) if name in sums else part
     for name, p in objective.parameters.items():
@@ -132,7 +132,7 @@ def clipped_grads(
 def _grad_samples(
     objective: Objective, result: Gradients, verify: bool, spare_bytes: int = 0
 ) -> Iterator[tuple[range, GradSamples]]:
-    """Yields runs of samples with their gradients, and notes the route in `result`.
+    """Yields runs of samples with their gradients, and notes the last one's route in `result`.
 
     The rules give all samples at once, and a fallback a few at a time. The caller empties each
     dict as it goes, so that a gradient is freed as soon as it has been used.

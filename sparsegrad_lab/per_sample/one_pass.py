@@ -3,10 +3,10 @@
 We run the model with its weights expanded (see `session`), and call backward on the sum of the
 samples' losses. Each use of a weight then hands us its per-sample gradients, which we add up.
 
-A model may return its own loss, as one number for the batch. That number is not the mean of the
-samples' own losses if, say, padding gives them unequal counts of tokens. So the tracker notes the
-ops that made it: those that reduce the batch to a number, and the arithmetic on such numbers. We
-run those again, with every reduction kept within its sample.
+A model may return its own loss, as one scalar tensor for the batch. That is not the mean of the
+samples' own losses if, say, padding gives them unequal counts of tokens. So the `Tracker`, which
+sees every op, notes those that made it: the ones that reduce the batch to a scalar, and the
+arithmetic on such scalars. We run them again, with every reduction kept within its sample.
 """
 
 from collections import defaultdict
@@ -40,15 +40,16 @@ _refused: state.WeakIdDict[bool] = state.WeakIdDict()  # the models whose last c
 def by_rules(objective: Objective, *, guard_numbers: bool = False) -> tuple[GradSamples, list[str]]:
     """Returns the per-sample gradients, and the names of the ops that the batch went through.
 
-    It raises `Unsupported` if the rules do not hold. With `guard_numbers` it also looks for numbers
-    that leave torch, which is too slow to do in every call.
+    It raises `Unsupported` if the rules do not hold. With `guard_numbers` it also refuses Python
+    numbers that are taken from the batch, as by `item()`, which is too slow to do in every call.
     """
     B, rng = objective.batch_size, state.random_state()
     try:
         if _refused.pop(objective.model) and B > 2:
             _refuse_early(objective, guard_numbers)
-        # A fallback may need the inputs again, so only copies may be overwritten. Few models write
-        # to their inputs, and the tracker, which needs two samples, stops those that do.
+        # A fallback may need the inputs again, so they must not be overwritten. We first try
+        # without copying them. If the model is about to write to one, we start again on copies.
+        # One sample is not tracked, and so is always copied.
         if B > 1:
             with suppress(InputOverwritten):
                 return _run(objective, guard_numbers, read_only=batches.tensors(objective.inputs))
@@ -150,8 +151,8 @@ def _backward(session: Session, losses: Tensor, nodes: set[Node], has_hooks: boo
         if has_reentrant_checkpoint(custom):
             with session.guarded():  # since `_checked_graph` could not look inside the checkpoint
                 differentiate(losses.sum(), [], nodes, retain=False)
-        else:
-            torch.autograd.grad(losses.sum(), session.root, allow_unused=True)
+        else:  # the result is of no use: we only want every `_Capture.backward` to run
+            torch.autograd.grad(losses.sum(), session.dummy_leaf, allow_unused=True)
 
 
 def _split_by_sample(tracker: Tracker, scalar: Tensor) -> tuple[Tensor, bool]:
@@ -184,7 +185,7 @@ def _split_by_sample(tracker: Tracker, scalar: Tensor) -> tuple[Tensor, bool]:
         raise Unsupported(f"the model's own loss comes after {name}, which may mix samples")
     operands, are_sums = [*args], []
     for i, x in enumerate(args):
-        if isinstance(x, Tensor) and tracker.where(x):
+        if isinstance(x, Tensor) and tracker.locate(x):
             operands[i], is_sum = _split_by_sample(tracker, x)
             are_sums.append(is_sum)
     if name in ("mul", "div") and are_sums == [True]:
@@ -194,7 +195,7 @@ def _split_by_sample(tracker: Tracker, scalar: Tensor) -> tuple[Tensor, bool]:
 
 def _reduce_each(tracker: Tracker, x: Tensor, *, mean: bool) -> Tensor:
     """Returns the mean or the sum of each sample's part of x."""
-    dim, inner = refusals.require_axis(tracker.where(x), "the model's own loss")
+    dim, inner = refusals.require_axis(tracker.locate(x), "the model's own loss")
     parts = x.unflatten(dim, (-1, tracker.B, inner))
     others = [d for d in range(parts.dim()) if d != dim + 1]
     return parts.mean(others) if mean else parts.sum(others)

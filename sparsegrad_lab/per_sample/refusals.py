@@ -14,7 +14,7 @@ from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.ops import Args, Kwargs
 from sparsegrad_lab._internal.state import WeakIdDict
 from sparsegrad_lab._internal.torch_private import BatchNorm
-from sparsegrad_lab.per_sample.axes import BATCH_NORM, Axis, Tracker, Where
+from sparsegrad_lab.per_sample.axes import MIXED_BY_BATCH_NORM, Axis, Location, Tracker
 
 OUTSIDE_ANY_RULE = (
     "a weight is used outside any rule: by a custom autograd.Function, or through a reference "
@@ -68,9 +68,9 @@ def refuse_hooks(parameters: Iterable[Tensor]) -> None:
         raise Unsupported(HOOKED_WEIGHT)
 
 
-def require_axis(where: Where, what: str) -> Axis:
+def require_axis(where: Location, what: str) -> Axis:
     """Returns a tensor's batch axis, or refuses if the samples have no parts of their own in it."""
-    if where == BATCH_NORM:
+    if where == MIXED_BY_BATCH_NORM:
         raise _batch_norm_error("Batch norm in training mode")
     if isinstance(where, str):
         raise Unsupported(f"{what} comes after {where}, which may mix samples")
@@ -101,7 +101,7 @@ class NumberGuard(private.FunctionMode):
         self.compares_reals: WeakIdDict[bool] = WeakIdDict()  # for the results of comparisons
 
     def _on_leaving(self, x: Tensor) -> None:
-        if self.tracker.where(x):
+        if self.tracker.locate(x):
             if self.tracker.in_forward or private.backward_pass() is not None:
                 raise Unsupported(LEAVES_TORCH)
             self.has_left |= x.is_floating_point()
@@ -131,6 +131,6 @@ class NumberGuard(private.FunctionMode):
         elif name in ("any", "all") and self.compares_reals.get(x):
             self.compares_reals[result] = True
         may_use_number = self.has_left and result.requires_grad and result is not x
-        if may_use_number and result.dim() and tracker.where(result):
+        if may_use_number and result.dim() and tracker.locate(result):
             result.register_hook(refusing_hook(LEAVES_TORCH))
         return result

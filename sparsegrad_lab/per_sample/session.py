@@ -1,10 +1,11 @@
 """Swapping a model's parameters for expanded weights, and collecting their per-sample gradients.
 
 The idea is that of PyTorch's own expanded weights, but the code is not. For a while, each parameter
-is replaced by an `ExpandedWeight`, which intercepts every torch function that it is passed to (see
-`expanded`). The function runs on the weight's plain values, so autograd computes the gradient of
-the input as usual, and none for the weight. `Session.capture` then adds a node to the graph after
-the function's output. In backward, that node hands the output's gradient to the function's rule.
+is replaced by an `ExpandedWeight`. Despite the name, that has the parameter's shape. It only
+intercepts every torch function that it is passed to (see `expanded`). The function runs on the
+weight's detached values, so autograd computes the gradient of the input as usual, and none for the
+weight. `Session.capture` then adds a node to the graph after the function's output. In backward,
+that node hands the output's gradient to the function's rule.
 
 We depart from the original in following the batch through the model (see `axes`) instead of
 trusting the first dimension, and in covering weights that are broadcast or computed.
@@ -49,11 +50,12 @@ class Session:
         self.weights: dict[Tensor, ExpandedWeight] = {}  # by parameter
         self.calls = 0  # how often the model has been called
         self.depth = 0  # how many of those calls are running
-        # This leaf stands for all weights in the graph: a pass that wants its gradient wants
-        # theirs. Autograd only tells that of a node which is no leaf, so we go through a view.
-        self.root = torch.empty(0, requires_grad=True)
+        # The weights are not in the graph, so this leaf stands for them all: each `_Capture` takes
+        # it as an input, and runs in any backward pass that asks for its gradient. They take it by
+        # way of a view, `anchor`, since `will_run` cannot be asked about a leaf.
+        self.dummy_leaf = torch.empty(0, requires_grad=True)
         with torch.enable_grad():
-            self.anchor = self.root.view(0)
+            self.anchor = self.dummy_leaf.view(0)
 
     @contextmanager
     def expanded(self) -> Iterator[None]:
@@ -111,11 +113,11 @@ class Session:
 
     def has_samples(self, x: Tensor) -> bool:
         """Returns whether x may differ from one sample to the next."""
-        return self.B < 2 or self.tracker.where(x) is not None or not x.numel()
+        return self.B < 2 or self.tracker.locate(x) is not None or not x.numel()
 
     def batch_axis(self, x: Tensor, what: str) -> Axis:
         """Returns the axis along which x has its samples, or refuses, and then calls x `what`."""
-        where = self.tracker.where(x) if self.B > 1 and x.numel() else Axis(0)
+        where = self.tracker.locate(x) if self.B > 1 and x.numel() else Axis(0)
         return refusals.require_axis(where, what)
 
     def capture(
@@ -143,7 +145,7 @@ class Session:
                     f"the gradient of {name} comes through a hook or a custom Function, after "
                     f"{cause}, which may mix samples"
                 )
-            if x is not None and isinstance(where := tracker.where(x), str):
+            if x is not None and isinstance(where := tracker.locate(x), str):
                 what = f"the input of {name}, as saved-tensor hooks gave it back,"
                 refusals.require_axis(where, what)
             if any(private.version(weight.plain) != then for weight, then in computed):
@@ -170,7 +172,7 @@ class Session:
             self.calls += 1
             self.tracker.in_forward = True
         tensors = batches.tensors((args, kwargs))
-        if tensors and not any(self.fits(x) or self.tracker.where(x) for x in tensors):
+        if tensors and not any(self.fits(x) or self.tracker.locate(x) for x in tensors):
             shape = tuple(tensors[0].shape)
             raise ValueError(
                 f"batch_size={self.B} does not match dimension {self.batch_dim} of the model's "

@@ -11,6 +11,7 @@ followed by a few hundred of its entries.
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,8 +33,16 @@ RANDOM = "the random numbers of this model or loss cannot be held still for a ch
 
 Sketches = dict[str, Tensor]  # for each parameter, one row for each sample that is compared
 OpTriples = set[tuple[str, ...]]  # each op's name, with those of the two ops before it
-# For each model and way of using it: the ops that have been checked, or why the rules are wrong.
-_verdicts: WeakIdDict[dict[tuple[object, ...], OpTriples | str]] = WeakIdDict()
+
+
+class Verdict(NamedTuple):
+    """What the comparisons with a loop have shown so far. At first, both fields are empty."""
+
+    checked: frozenset[tuple[str, ...]] = frozenset()  # the op triples that agreed with the loop
+    difference: str = ""  # how the rules differed from it
+
+
+_verdicts: WeakIdDict[dict[tuple[object, ...], Verdict]] = WeakIdDict()  # by model, and `_usage`
 
 
 def by_checked_rules(objective: Objective) -> GradSamples:
@@ -44,8 +53,9 @@ def by_checked_rules(objective: Objective) -> GradSamples:
     if objective.batch_size < 2:
         return by_rules(objective)[0]
     verdicts, usage = _verdicts.get(objective.model) or {}, _usage(objective)
-    if isinstance(checked := verdicts.get(usage, set()), str):
-        raise Unsupported(checked)
+    checked, difference = verdicts.get(usage, Verdict())
+    if difference:
+        raise Unsupported(difference)
     if checked:
         state = random_state()
         grads, ops = by_rules(objective)
@@ -55,15 +65,15 @@ def by_checked_rules(objective: Objective) -> GradSamples:
         set_random_state(state)
 
     as_run, sketches = _sketch_rules(objective, guard_numbers=True)
-    difference = ""
-    with suppress(Exception):  # a model that needs the whole batch has no loop to differ from
+    # If the loop fails, as for a model that needs the whole batch, the rules count as checked.
+    with suppress(Exception):
         difference = _difference_from_loop(as_run, sketches)
     if difference:
-        _verdicts[objective.model] = verdicts | {usage: difference}
+        _verdicts[objective.model] = verdicts | {usage: Verdict(difference=difference)}
         raise Unsupported(difference)
     grads, ops = by_rules(objective)
     if any(sketch.any() for sketch in sketches.values()):  # gradients of zero prove nothing
-        _verdicts[objective.model] = verdicts | {usage: checked | _triples(ops)}
+        _verdicts[objective.model] = verdicts | {usage: Verdict(checked | _triples(ops))}
     return grads
 
 

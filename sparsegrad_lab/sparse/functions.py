@@ -13,14 +13,14 @@ from torch import Tensor
 from sparsegrad_lab._internal.torch_private import inside_ddp
 from sparsegrad_lab.sparse.geometry import Geometry
 from sparsegrad_lab.sparse.observers import notify
-from sparsegrad_lab.sparse.paths import Gradients, choose_backend, choose_path
+from sparsegrad_lab.sparse.paths import LayerGradients, choose_backend, choose_path
 from sparsegrad_lab.sparse.selection import Selector
 
 
 class SparseLinear(torch.autograd.Function):
     """F.linear with a sparse backward pass. x is (samples, in), and g is (samples, out).
 
-    If the rows of x are tokens, `sequences` is the number of texts that they form, and otherwise 0.
+    If x was flattened from (batch, tokens, in), `sequences` is that batch size, and otherwise 0.
     """
 
     @staticmethod
@@ -34,29 +34,32 @@ class SparseLinear(torch.autograd.Function):
         sequences: int,
     ) -> Tensor:
         needs_x, needs_weight = ctx.needs_input_grad[:2]
+        # Each is saved only for the other's gradient.
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         # A computed weight (normalised, say) passes its gradient on to ops that need it dense.
         # So does DistributedDataParallel, which expects sparse gradients from embeddings alone.
-        row_sparse = sparse_grad and needs_weight and weight.is_leaf and not inside_ddp()
-        ctx.settings = layer, sequences, weight.shape[1], weight.dtype if row_sparse else None
+        ctx.row_sparse = sparse_grad and needs_weight and weight.is_leaf and not inside_ddp()
+        ctx.layer, ctx.sequences = layer, sequences
+        ctx.fan_in, ctx.weight_dtype = weight.shape[1], weight.dtype
         return F.linear(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> Gradients:
+    def backward(ctx: Any, g: Tensor) -> LayerGradients:
         x, weight = ctx.saved_tensors
-        layer, sequences, fan_in, row_dtype = ctx.settings
-        if row_dtype and weight is not None:  # autocast has left the weight as it is
+        layer: Selector = ctx.layer
+        fan_in, products = ctx.fan_in, sum(ctx.needs_input_grad[:2])
+        if ctx.row_sparse and weight is not None:  # autocast has left the weight as it is
             weight = weight.to(g.dtype)
 
         backend = choose_backend(g, x, weight, fan_in)
         # The bias's gradient takes no product, so it is not masked: that would save nothing.
         Y, grad_bias = backend.errors_and_sum(g, ctx.needs_input_grad[2])
-        kept = layer.select(g, Y, backend, sequences)
+        kept = layer.select(g, Y, backend, ctx.sequences)
         path = choose_path(kept, backend, fan_in)
-        notify(layer, g, kept, path.name, fan_in * ((x is not None) + (weight is not None)))
+        notify(layer, g, kept, path.name, fan_in * products)
 
-        if row_dtype:
-            return *path.row_sparse(kept, x, weight, row_dtype), grad_bias, None, None, None
+        if ctx.row_sparse:
+            return *path.row_sparse(kept, x, weight, ctx.weight_dtype), grad_bias, None, None, None
         return *path.linear(kept, x, weight), grad_bias, None, None, None
 
 
@@ -73,13 +76,14 @@ class SparseConv(torch.autograd.Function):
         geometry: Geometry,
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.settings = layer, geometry, weight.shape[1:].numel()
+        ctx.layer, ctx.geometry, ctx.fan_in = layer, geometry, weight.shape[1:].numel()
         return geometry.convolve(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> Gradients:
+    def backward(ctx: Any, g: Tensor) -> LayerGradients:
         (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad[:3]
-        layer, geometry, fan_in = ctx.settings
+        layer: Selector = ctx.layer
+        geometry, fan_in = ctx.geometry, ctx.fan_in
 
         backend = choose_backend(g, x, weight, fan_in)
         Y, _ = backend.errors_and_sum(g, False)

@@ -25,7 +25,7 @@ from sparsegrad_lab.sparse.selection import Backend, Selection, Selector
 from sparsegrad_lab.sparse.shares import History
 
 # What a sparse layer holds beyond its parent's attributes.
-SETTINGS = {"_policy", "depth", "Y_max", "_history", "sparse_grad", "_factors", "_is_plain"}
+SETTINGS = {"_policy", "depth", "Y_max", "_history", "sparse_grad", "_factors", "_runs_own_forward"}
 SETTINGS |= {"_nesting", "_uncalled", "_given_depth", "_skipped"}
 
 
@@ -38,7 +38,7 @@ class SparseGradLayer(Selector, CustomState, OwnProducts):
     # Without an example, `sparsify` also counts layers that never run. Backward corrects `depth`.
     _uncalled: UncalledLayers | None = None
     _given_depth = 0  # what `sparsify` counted
-    _skipped = 0  # the uncalled layers that have been taken off it
+    _skipped = 0  # how many uncalled layers have been subtracted from `depth`
 
     def __init__(self, *args: Any, policy: Policy, depth: int = 0) -> None:
         super().__init__(*args)
@@ -67,11 +67,11 @@ class SparseGradLayer(Selector, CustomState, OwnProducts):
             _mark_as_called(self)
 
     def select(self, g: Tensor, Y: np.ndarray, backend: Backend, sequences: int = 0) -> Selection:
-        if (
-            self._uncalled
-            and (skipped := self._uncalled.count_below(self._given_depth)) != self._skipped
-        ):
-            self.depth, self._skipped = max(self.depth + self._skipped - skipped, 0), skipped
+        """Returns what is kept of g, after leaving layers that never ran out of `depth`."""
+        skipped = self._uncalled.count_below(self._given_depth) if self._uncalled else self._skipped
+        if skipped != self._skipped:
+            self.depth = max(self.depth + self._skipped - skipped, 0)
+            self._skipped = skipped
         return super().select(g, Y, backend, sequences)
 
     def _on_save(self, state: dict[str, Tensor], prefix: str) -> History:
@@ -164,7 +164,7 @@ class SparseGradLinear(SparseGradLayer, nn.Linear):
 
 
 class _SparseGradConv(CustomConvolution, SparseGradLayer):
-    """What the two convolutions share. Torch's `forward` calls `_convolve`."""
+    """What the two convolutions share. `CustomConvolution` sends `forward` to `_convolve`."""
 
     def __init__(
         self,
@@ -188,7 +188,7 @@ class _SparseGradConv(CustomConvolution, SparseGradLayer):
 
     def _convolve(
         self: Any,
-        plain: Callable[[], Tensor],
+        torch_forward: Callable[[], Tensor],
         input: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -197,11 +197,11 @@ class _SparseGradConv(CustomConvolution, SparseGradLayer):
         self._note_call()
         unbatched = input.dim() == weight.dim() - 1
         if not torch.is_grad_enabled() or not (unbatched or input.dim() == weight.dim()):
-            return plain()
+            return torch_forward()
         x = input.unsqueeze(0) if unbatched else input
 
         # The convolution itself pads only with zeros, and equally on both sides.
-        padding = tuple(pads[-2::-2])
+        padding = tuple(pads[-2::-2])  # `pads` is (left, right) for each dimension from the last
         if self.padding_mode != "zeros" or pads[::2] != pads[1::2]:
             x = F.pad(x, pads, "constant" if self.padding_mode == "zeros" else self.padding_mode)
             padding = (0,) * len(padding)

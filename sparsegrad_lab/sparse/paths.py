@@ -11,24 +11,29 @@ the zeros too. The other two turn dropped entries into time. `record` shows whic
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sparsegrad_lab._internal import checks
-from sparsegrad_lab._internal.kernels import can_take, load
+from sparsegrad_lab._internal.kernels import LazyModule, can_take
 from sparsegrad_lab.sparse.geometry import Geometry
 from sparsegrad_lab.sparse.selection import IN_TORCH, Backend, Marked, Selection
 
-Gradients = tuple[Any, ...]  # of the input, the weight and a convolution's bias; None if unwanted
+if TYPE_CHECKING:
+    from sparsegrad_lab.sparse import kernels
+else:
+    kernels = LazyModule("sparsegrad_lab.sparse.kernels")
+
+# The gradients of the input, the weight and a convolution's bias. An unwanted one is None.
+LayerGradients = tuple[Any, ...]
 Needs = tuple[bool, ...]  # whether each of those is wanted
 TINY = 50_000  # multiply-adds in a dense product; below this, compiling is not worth the wait
 
 
-def dense_products(g: Tensor, x: Tensor | None, weight: Tensor | None) -> Gradients:
+def dense_products(g: Tensor, x: Tensor | None, weight: Tensor | None) -> LayerGradients:
     """Returns the gradients of x (samples, in) and weight (out, in), from g (samples, out)."""
     grad_x = None if weight is None else g @ weight.conj()
     grad_weight = None if x is None else g.T @ x.conj()
@@ -40,13 +45,13 @@ class Path:
 
     name = "masked"
 
-    def linear(self, kept: Selection, x: Tensor | None, weight: Tensor | None) -> Gradients:
+    def linear(self, kept: Selection, x: Tensor | None, weight: Tensor | None) -> LayerGradients:
         """Returns the input's gradient if `weight` is given, and the weight's if `x` is."""
         return dense_products(kept.masked(), x, weight)
 
     def conv(
         self, kept: Selection, x: Tensor, weight: Tensor, geometry: Geometry, needs: Needs
-    ) -> Gradients:
+    ) -> LayerGradients:
         """Returns the gradients of a convolution's input, weight and bias."""
         masked = kept.masked()
         # Unlike the linear layer's, this bias sums the masked gradient, as in TinyProp's code.
@@ -55,7 +60,7 @@ class Path:
 
     def row_sparse(
         self, kept: Selection, x: Tensor, weight: Tensor | None, dtype: torch.dtype
-    ) -> Gradients:
+    ) -> LayerGradients:
         """Returns what `linear` does, with the weight's kept rows as a sparse tensor."""
         grad_x, units, rows = self.kept_rows(kept, x, weight)
         shape = kept.g.shape[1], x.shape[1]
@@ -63,7 +68,7 @@ class Path:
             units, rows.to(dtype), shape, is_coalesced=True, check_invariants=False
         )
 
-    def kept_rows(self, kept: Selection, x: Tensor, weight: Tensor | None) -> Gradients:
+    def kept_rows(self, kept: Selection, x: Tensor, weight: Tensor | None) -> LayerGradients:
         """Returns the input's gradient, the kept units as (1, units), and their rows."""
         units, kept, weight = _kept_units(kept, weight)
         grad_x, rows = MASKED.linear(kept, x, weight)
@@ -78,14 +83,14 @@ class Narrow(Path):
 
     name = "narrow"
 
-    def linear(self, kept: Selection, x: Tensor | None, weight: Tensor | None) -> Gradients:
+    def linear(self, kept: Selection, x: Tensor | None, weight: Tensor | None) -> LayerGradients:
         units, narrowed, weight = _kept_units(kept, weight)
         grad_x, rows = MASKED.linear(narrowed, x, weight)
         return grad_x, _spread(rows, units, kept)
 
     def conv(
         self, kept: Selection, x: Tensor, weight: Tensor, geometry: Geometry, needs: Needs
-    ) -> Gradients:
+    ) -> LayerGradients:
         units, narrowed, weight = _kept_units(kept, weight)
         grad_x, *by_unit = MASKED.conv(narrowed, x, weight, geometry, needs)
         return grad_x, *(_spread(rows, units, kept) for rows in by_unit)
@@ -96,21 +101,20 @@ class Kernel(Path):
 
     name = "kernel"
 
-    def linear(self, kept: Selection, x: Tensor | None, weight: Tensor | None) -> Gradients:
-        return _kernels().linear_gradients(kept, x, weight)
+    def linear(self, kept: Selection, x: Tensor | None, weight: Tensor | None) -> LayerGradients:
+        return kernels.linear_gradients(kept, x, weight)
 
     def conv(
         self, kept: Selection, x: Tensor, weight: Tensor, geometry: Geometry, needs: Needs
-    ) -> Gradients:
-        return _kernels().conv_gradients(kept, x, weight, geometry, needs)
+    ) -> LayerGradients:
+        return kernels.conv_gradients(kept, x, weight, geometry, needs)
 
-    def kept_rows(self, kept: Selection, x: Tensor, weight: Tensor | None) -> Gradients:
+    def kept_rows(self, kept: Selection, x: Tensor, weight: Tensor | None) -> LayerGradients:
         units = np.flatnonzero(kept.mask.numpy().any(0))
-        grad_x, rows = _kernels().linear_gradients(kept, x, weight, units)
+        grad_x, rows = kernels.linear_gradients(kept, x, weight, units)
         return grad_x, torch.from_numpy(units[None]), rows
 
 
-_kernels = partial(load, "sparsegrad_lab.sparse.kernels")
 NARROW, KERNEL = Narrow(), Kernel()
 PATHS = {path.name: path for path in (MASKED, NARROW, KERNEL)}
 _forced: ContextVar[Path | None] = ContextVar("forced_path", default=None)
@@ -151,7 +155,7 @@ def choose_backend(g: Tensor, x: Tensor | None, weight: Tensor | None, fan_in: i
     """
     forced = _forced.get()
     wanted = forced is KERNEL if forced else g.numel() * fan_in >= TINY
-    return _kernels().COMPILED if wanted and can_take(g, x, weight) else IN_TORCH
+    return kernels.COMPILED if wanted and can_take(g, x, weight) else IN_TORCH
 
 
 def choose_path(
@@ -163,7 +167,7 @@ def choose_path(
     if can_narrow and getattr(kept, "units", None) is not None:
         return NARROW
     if backend is not IN_TORCH and (
-        forced or density < _kernels().break_even(samples, fan_in, channels, groups)
+        forced or density < kernels.break_even(samples, fan_in, channels, groups)
     ):
         return KERNEL
     is_one_row = channels is None and samples == 1  # so "all samples" keep the same units

@@ -22,7 +22,7 @@ class SparseGradProjection(SparseGradLayer):
     """`sparsify` mixes this into the layer's own class. It then acts as `SparseGradLinear` does."""
 
     __repr__ = nn.Module.__repr__  # the layer's own would hide the policy
-    _is_plain = False
+    _runs_own_forward = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Tests the layer again, since a new setting may change what its own forward computes."""
@@ -32,8 +32,8 @@ class SparseGradProjection(SparseGradLayer):
         if value is before or name in harmless:
             return
         self._factors = factors(self) or self._factors
-        self._is_plain = not _is_projection(self, self.plain)
-        if self._is_plain:
+        self._runs_own_forward = not _is_projection(self, self.plain)
+        if self._runs_own_forward:
             warnings.warn(
                 f"with {name}={value!r:.80}, this {self.plain.__name__} no longer passes for "
                 "x @ weight + bias, so it runs its own forward and its backward pass is dense",
@@ -46,7 +46,7 @@ class SparseGradProjection(SparseGradLayer):
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         self._note_call()
-        if self._is_plain or not torch.is_grad_enabled():
+        if self._runs_own_forward or not torch.is_grad_enabled():
             return super().forward(*args, **kwargs)
         (x,) = *args, *kwargs.values()  # by whatever name the layer has for it
         weight, bias, *_ = *(getattr(self, name) for name in self._factors), None

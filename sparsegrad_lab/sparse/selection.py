@@ -29,7 +29,7 @@ FEW = 2**16  # entries, for which drawing a random number each takes no time wor
 
 
 class Selector:
-    """The part of a sparse layer that backward reads, and whose Y_max it raises."""
+    """What backward needs of a sparse layer. It reads the settings, and updates `Y_max`."""
 
     policy: Policy
     depth: int
@@ -44,7 +44,7 @@ class Selector:
     def select(
         self, g: Tensor, Y: np.ndarray, backend: "Backend", sequences: int = 0
     ) -> "Selection":
-        """Returns what is kept of g. If its rows are tokens, they form `sequences` texts."""
+        """Returns what is kept of g. `SparseLinear` explains `sequences`."""
         if not sequences:
             return select(g, Y, self, backend, (1, len(Y), len(Y)))
         tokens = int(np.count_nonzero(Y)) or 1  # padding has Y = 0
@@ -61,10 +61,10 @@ def select(
     policy, (samples, *sizes) = layer.policy, g.shape
     pick, N = policy.pick, math.prod(sizes)
     errors = [*filter(math.isfinite, Y.tolist())]
-    history, Y_max = add_batch(
+    history, Y_max_for_batch = add_batch(
         layer.current_history(), errors, divisors, policy.decay, Y.dtype.char
     )
-    shares = backend.plan_shares(Y, N, policy, Y_max, layer.depth)
+    shares = backend.plan_shares(Y, N, policy, Y_max_for_batch, layer.depth)
     # The other picks may pool the batch, where one sample's inf or NaN leaves nothing to compare.
     can_pick = samples * N and (shares.finite or pick in ("top", "random"))
     if not can_pick or (isinstance(pick, str) and min(shares.K.tolist()) == N):

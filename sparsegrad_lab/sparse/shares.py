@@ -9,6 +9,12 @@ tokens. So it keeps a record for each of these divisors, with the division undon
 divisor some batches stand out, and inflate that record's maximum. The layer therefore follows the
 record that gives the smallest Y_max for a batch of average size. While all batches are equal, so
 are the records, and Y_max is the published one.
+
+For example, take a mean loss and batches of 32, 32 and 8, whose largest errors are 1, 1 and 4. The
+record for "nothing" has a maximum of 4 in 3 batches. The record for "samples" scales the last error
+by 8 / 32, and has a maximum of 1 in 2.25 batches of 32. Dividing by the number of batches brings
+both to one scale, and 1 / 2.25 is less than 4 / 3. So the layer keeps a Y_max of 1, and uses
+1 × 32 / 8 = 4 for the short batch.
 """
 
 import math
@@ -35,10 +41,10 @@ def add_batch(
 
     `precision` is "f" or "d", as in the state dict, so that a resumed run is exact.
     """
-    Y_max, before = history
+    stored_max, before = history
     if not errors:
-        return history, Y_max
-    before = before or [(divisor, Y_max, 0.0) for divisor in divisors]
+        return history, stored_max
+    before = before or [(divisor, stored_max, 0.0) for divisor in divisors]
     batch_max, records, least = max(errors), [], math.inf
     for (old_divisor, largest, batches), divisor in zip(before, divisors, strict=True):
         new_divisor = max(old_divisor, divisor)
@@ -47,8 +53,8 @@ def add_batch(
         batches = batches * old_scale + batch_scale
         records.append((new_divisor, largest, batches))
         if largest / batches <= least:
-            least, Y_max, scale = largest / batches, largest, batch_scale
-    return (Y_max, tuple(records)), max(Y_max / scale, batch_max)
+            least, stored_max, scale = largest / batches, largest, batch_scale
+    return (stored_max, tuple(records)), max(stored_max / scale, batch_max)
 
 
 class Shares(NamedTuple):
@@ -56,7 +62,7 @@ class Shares(NamedTuple):
 
     Y: np.ndarray  # the error, sum |g|
     Y_max: float  # the largest Y so far, this batch included, at this batch's scale
-    ratio: np.ndarray  # the policy's share, before rounding
+    ratio: np.ndarray  # the share to keep, from the policy; `record` has the same name for it
     K: np.ndarray  # the number of entries to keep
     N: int  # the number of entries that a sample has
     finite: bool  # False if any sample has an inf or a NaN

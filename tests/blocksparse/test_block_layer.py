@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -65,8 +66,9 @@ def test_it_equals_the_dense_layer(path, rows, columns, b, leading, gating, bias
 
 
 def test_the_path_fixture_decides_all_three_products(path, monkeypatch):
-    kernels, calls = products.kernels(), []
-    monkeypatch.setattr(products, "kernels", lambda: calls.append(1) or kernels)
+    kernels = Mock(wraps=products.kernels)
+    calls = kernels.method_calls
+    monkeypatch.setattr(products, "kernels", kernels)
     layer_of(gated=True)(torch.randn(5, 32, requires_grad=True)).sum().backward()
     assert len(calls) == (3 if path == "kernel" else 0)
 

@@ -29,6 +29,12 @@ def short_sweeps(monkeypatch):
     monkeypatch.setattr(per_sample_cost.experiment, "BATCH_SIZES", (4,))
 
 
+@pytest.fixture
+def undrawn(monkeypatch):
+    """No frame is drawn unless `png` is read, which saves a third of a lab's time."""
+    monkeypatch.setattr(Picture, "show", lambda picture, *_: picture._pngs.clear())
+
+
 class Pointer:
     """Stands in for the browser: it reads a lab's frames, and sends what picture.js would."""
 

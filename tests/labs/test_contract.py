@@ -94,7 +94,7 @@ def test_history_leaves_no_trace(lab_class):
 
 @each_lab
 @pytest.mark.parametrize("end", [0, -1])
-@pytest.mark.usefixtures("short_sweeps")
+@pytest.mark.usefixtures("short_sweeps", "undrawn")
 def test_all_controls_at_one_end_and_the_code_for_it_runs(lab_class, end, capsys, few_images):
     yours = {"data": few_images} if lab_class in (labs.RaceLab, labs.SweepLab) else {}
     lab = lab_class(
@@ -102,6 +102,7 @@ def test_all_controls_at_one_end_and_the_code_for_it_runs(lab_class, end, capsys
     )
     for control in lab.controls.values():
         control.value = stops(control)[end]
+    assert lab.png
     exec(lab.code().replace("seconds=30", "seconds=0.01"), yours)  # a race's script has 18 runs
     assert capsys.readouterr().out
 
@@ -121,6 +122,7 @@ def test_one_bundle_holds_the_widget_the_picture_and_the_summary(lab_class):
 
 
 @each_lab
+@pytest.mark.usefixtures("undrawn")
 def test_a_drag_there_and_back_leaves_hidden_controls_as_they_were(lab_class):
     """Every control in turn is the only one on show, and the others start at their far ends."""
     start = lab_class()
@@ -165,6 +167,7 @@ def faults(view, result):
 
 @each_lab
 @pytest.mark.parametrize("end", [None, 0, -1])
+@pytest.mark.usefixtures("undrawn")
 def test_all_text_can_be_read_in_the_smallest_picture_of_each_layout(lab_class, end):
     lab = lab_class()
     for control in lab.controls.values() if end is not None else ():

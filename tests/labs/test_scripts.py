@@ -31,7 +31,10 @@ from sparsegrad_lab.sparse.policies import PICKS
 
 CLASSIFIERS = "MLP", "1-D CNN", "2-D CNN"
 each_pick = pytest.mark.parametrize("pick", PICKS)
-pytestmark = pytest.mark.filterwarnings("ignore:sparsify left")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:sparsify left"),
+    pytest.mark.usefixtures("undrawn"),
+]
 
 
 def run(code, **yours):

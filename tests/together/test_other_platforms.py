@@ -74,7 +74,7 @@ def test_linear_as_one_op():
     for dim, where in ((0, Axis(0)), (1, Axis(1)), (2, "linear")):
         tracker = Tracker(x.shape[dim])
         arguments = tracker.enter(x.detach(), dim), layer.weight
-        assert tracker.where(tracker.follow(aten.linear.default, arguments, {})) == where
+        assert tracker.locate(tracker.follow(aten.linear.default, arguments, {})) == where
 
 
 def test_a_gpu_is_warmed_up_before_the_count_begins(monkeypatch):

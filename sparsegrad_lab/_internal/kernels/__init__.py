@@ -39,6 +39,16 @@ def load(name: str) -> ModuleType:
     return import_module(name)
 
 
+class LazyModule:
+    """Stands for a module of kernels, which is loaded when one of its names is first read."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(load(self._name), name)
+
+
 def max_threads() -> int:
     """Returns the number of threads that a kernel can use."""
     return torch.get_num_threads() if OPENMP else 1

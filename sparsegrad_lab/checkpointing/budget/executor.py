@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sparsegrad_lab._internal.torch_private import graph_is_retained, uncompiled, version
 from sparsegrad_lab.checkpointing.replay.checkpoint import Run
-from sparsegrad_lab.checkpointing.replay.snapshot import unchanged
+from sparsegrad_lab.checkpointing.replay.snapshot import require_unchanged
 from sparsegrad_lab.checkpointing.schedule import Schedule
 
 
@@ -94,7 +94,7 @@ class ScheduledPass:
                 in_hand = None
                 self.runs[i].forget()  # its placeholders are alive under retain_graph
             else:
-                in_hand = unchanged(*self.stored[i]) if i in self.stored else in_hand
+                in_hand = require_unchanged(*self.stored[i]) if i in self.stored else in_hand
                 if in_hand is not None:
                     in_hand = self.runs[i].replay([in_hand], fill=kind == "record", to_the_end=True)
                     in_hand = in_hand.detach()

@@ -1,4 +1,4 @@
-"""A checkpoint whose gradients, buffers and random state are those of the plain run.
+"""A checkpoint whose gradients, buffers and random state are those of a run without it.
 
 The forward pass builds the ordinary autograd graph. But each time that an op saves a tensor for
 backward, a saved-tensor hook hands autograd an empty placeholder instead, and the tensor is freed.
@@ -10,9 +10,10 @@ So far this is the idea of torch's non-reentrant checkpoint. That one updates ba
 replays spectral norm from the wrong vectors, misses a weight that changed before backward, and
 fails if the first op works in place. So we add two things:
 
-- A `Snapshot` of all that the forward pass depended on. The replay runs inside it, which makes
-  it equal to the forward pass and leaves the model unchanged.
-- A `ReplayCheck`, which compares the two, and raises `ReplayMismatch` if they still differ.
+- A `Snapshot` of the arguments, the modules and torch's random state. The replay runs inside it,
+  which makes it equal to the forward pass and leaves the model unchanged.
+- A `ReplayCheck`, which compares the two. It raises `ReplayMismatch` if they differ because of
+  something that no snapshot holds, such as a global variable or NumPy's random numbers.
 
 `Run` does this for one call of a function. Who keeps the arguments, and when the replay happens,
 is up to its owner: `checkpoint` here, or a schedule in `budget/executor.py`.
@@ -39,7 +40,7 @@ from sparsegrad_lab._internal.torch_private import (
     without_function_modes,
 )
 from sparsegrad_lab.checkpointing.replay.checks import Digest, OpLog, ReplayCheck, ReplayMismatch
-from sparsegrad_lab.checkpointing.replay.snapshot import Snapshot, Watcher, unchanged
+from sparsegrad_lab.checkpointing.replay.snapshot import Snapshot, Watcher, require_unchanged
 
 Output = TypeVar("Output")
 
@@ -48,8 +49,9 @@ Output = TypeVar("Output")
 def checkpoint(
     fn: Callable[..., Output], /, *args: object, verify: bool = False, **kwargs: object
 ) -> Output:
-    """Returns `fn(*args, **kwargs)`, and keeps only the arguments. Backward runs `fn` again.
+    """Returns `fn(*args, **kwargs)`, and forgets its activations. Backward runs `fn` again.
 
+    It keeps the arguments, and a little state with which to repeat the call and to check it.
     A replay that differs from the forward pass raises `ReplayMismatch`. That is judged by every
     entry that backward reads, up to rounding. `verify=True` compares every bit that every op
     reads, and is slow.
@@ -60,6 +62,7 @@ def checkpoint(
         return fn(*args, **kwargs)
     run, to_the_end = Run(fn, verify=verify, refills_each_time=True), replays_run_to_the_end()
 
+    # Each placeholder keeps `refill` alive, and so `holder`, whose node stores the arguments.
     def refill() -> None:
         run.replay(holder.grad_fn.saved_tensors, to_the_end=to_the_end)
 
@@ -96,9 +99,10 @@ class _Placeholder:
         """Returns the saved tensor. If it is missing, a replay first fills all the placeholders."""
         run = self.run
         if self.filling is None:
-            run.replay_so_far() if run.in_forward else self.refill()
+            refill = run.replay_so_far if run.in_forward else self.refill
+            refill()
         assert self.filling is not None
-        tensor = unchanged(*self.filling)
+        tensor = require_unchanged(*self.filling)
         if run.refills_each_time and not run.in_forward and graph_is_retained():
             self.filling = None
         return tensor
@@ -193,8 +197,9 @@ class Run(Generic[Output]):
             if fill and n < len(self.placeholders) and (waiting := self.placeholders[n]()):
                 fillings.append((waiting, kept, version(tensor)))
             if n + 1 == len(self.placeholders) and not to_the_end:
-                # If a workspace differs, the replay goes on, and its output has to decide.
-                has_stopped = not self.check.compare_saved(digests) or self.in_forward
+                # An op's scratch space may differ harmlessly. Then the output has to decide.
+                differing_workspaces = self.check.require_same_saved(digests)
+                has_stopped = self.in_forward or not differing_workspaces
                 if has_stopped:
                     raise _StopReplay
             return kept if self.calls_autograd else None
@@ -217,7 +222,7 @@ class Run(Generic[Output]):
         if log is not None:
             log.finish()
         if not has_stopped:
-            self.check.compare_all(digests, returned)
+            self.check.require_same(digests, returned)
         for placeholder, tensor, seen in fillings:
             placeholder.filling = tensor, seen
         fillings.clear()

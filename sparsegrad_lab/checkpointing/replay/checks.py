@@ -36,6 +36,8 @@ from sparsegrad_lab._internal.torch_private import (
 MAX_PER_SUM = 256  # the most entries in one sum of a digest
 SMALL = 2048  # a tensor of up to this many entries is its own digest, which is quicker
 PIECE = 2**20  # the most entries that are copied at once
+NOISY_FACTOR = 8  # how much further a single sum may move when all of them are rounded differently
+MOST_INTEGER_ERROR = 0.2  # the root mean square error of indices and masks that rounding explains
 HUGE = 1e8  # a sum this large would hide what its ordinary entries do
 
 # This lets NumPy read any memory. `tensor.numpy()` would forbid resizing the tensor for good.
@@ -105,7 +107,7 @@ class ReplayCheck:
             tensors = [tensor for tensor in tensors_inside(output) if tensor.requires_grad]
             return [digest(tensor, *self.returned[n : n + 1]) for n, tensor in enumerate(tensors)]
 
-    def compare_saved(self, saved: list[Digest]) -> list[int]:
+    def require_same_saved(self, saved: list[Digest]) -> list[int]:
         """Raises if a saved tensor differs. Returns the numbers of the workspaces that differ."""
         with without_function_modes(), without_dispatch_modes():
             different = list(_differences(self.saved, saved))
@@ -118,9 +120,9 @@ class ReplayCheck:
                 raise ReplayMismatch(f"The replay gave {self._place(n)} other values.")
         return different
 
-    def compare_all(self, saved: list[Digest], returned: list[Digest]) -> None:
+    def require_same(self, saved: list[Digest], returned: list[Digest]) -> None:
         """Raises unless a finished replay has saved and returned what the forward pass did."""
-        workspaces, count = self.compare_saved(saved), len(saved)
+        workspaces, count = self.require_same_saved(saved), len(saved)
         if count != len(self.saved):
             raise ReplayMismatch(
                 f"The replay saved {count} tensors for backward, and the first run "
@@ -136,7 +138,7 @@ class ReplayCheck:
 
     def explain_failure(self, saved: list[Digest], error: Exception) -> ReplayMismatch:
         """Returns the error for a replay that raised. An earlier difference is raised instead."""
-        self.compare_saved(saved)
+        self.require_same_saved(saved)
         return ReplayMismatch(f"The replay failed near {self._place(len(saved))}, with {error!r}.")
 
     def _place(self, n: int) -> str:
@@ -269,14 +271,15 @@ def _differences(first: list[Digest], again: list[Digest]) -> Iterator[int]:
             real = (each.dtype for each in first if each.dtype.is_floating_point)
             limit = min(max(torch.finfo(d).eps for d in (a.dtype, *real)) ** 0.5, 0.01)
             errors = _errors(a, b)
-            # Where most sums are equal to the last bit, one entry alone is held to that limit.
+            # Where most sums are equal to the last bit, one entry alone is held to that limit. It
+            # moves its sum by about 1 / sqrt(per_sum) of the sum's size.
             is_noisy = rounded or np.count_nonzero(errors) > len(errors) / 4
-            most = limit * (8 if is_noisy else 2 / a.per_sum**0.5)
+            most = limit * (NOISY_FACTOR if is_noisy else 2 / a.per_sum**0.5)
             if np.mean(errors**2) > limit**2 or errors.max() > most:
                 yield i
             rounded = True
-        elif not rounded or np.mean(_errors(a, b) ** 2) > 0.04:
-            yield i  # but after rounding, the odd maximum or mask may fall the other way
+        elif not rounded or np.mean(_errors(a, b) ** 2) > MOST_INTEGER_ERROR**2:
+            yield i  # after a difference in rounding, a few indices or mask entries may change
 
 
 def _identical(a: Sums | None, b: Sums | None) -> bool:

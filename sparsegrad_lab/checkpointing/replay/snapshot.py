@@ -49,7 +49,7 @@ from sparsegrad_lab._internal.torch_private import (
 from sparsegrad_lab.checkpointing.replay.contexts import Contexts
 
 
-def unchanged(tensor: Tensor, seen: int) -> Tensor:
+def require_unchanged(tensor: Tensor, seen: int) -> Tensor:
     """Returns the tensor, and raises if it was changed in place since its version was `seen`.
 
     Autograd makes this check itself, but not for what passes through saved-tensor hooks.
@@ -84,15 +84,16 @@ class External(StandIn):
     and gives a replay a new tensor with those.
     """
 
-    is_held = was_read = False
-    held: Tensor | None = None
-    old_values: Tensor | None = None  # a copy, if the forward pass has written to it
-    was_overwritten = False
+    was_read = was_overwritten = False  # by the forward pass
+    is_held = False  # this stays True when `release_arguments` hands the values on
+    held: Tensor | None = None  # the tensor, for as long as the snapshot itself keeps it
+    old_values: Tensor | None = None  # a copy from before the forward pass wrote to it
     tangent: Tensor | None = None  # in forward-mode differentiation
     attributes: dict[str, object] | None = None
 
     def __init__(self, tensor: Tensor) -> None:
-        self.original, self.version = weakref.ref(tensor), version(tensor)
+        self.original = weakref.ref(tensor)  # calling it gives the tensor, or None if it is gone
+        self.version = version(tensor)
         self.requires_grad, self.is_leaf = tensor.requires_grad, _is_leaf(tensor)
 
     def hold(self, tensor: Tensor) -> None:
@@ -178,14 +179,14 @@ class Snapshot:
         return external
 
     def _hold_argument(self, tensor: Tensor) -> Tensor | External:
-        """A weight has to reach the replay as itself, and so has one that is of a subclass."""
+        """Returns the argument's entry. A weight or an inference tensor is passed on as it is."""
         is_weight = type(tensor) is not Tensor and tensor.requires_grad and tensor.is_leaf
         if is_weight or isinstance(tensor, nn.Parameter) or tensor.is_inference():
             return tensor
         return self._hold(tensor, self.arguments)
 
     def _hold_activation(self, tensor: Tensor) -> Tensor | External:
-        """An activation from the last step is held, or it would keep that step's graph alive."""
+        """Returns a leaf as it is. Other tensors are held, or they would keep their graph alive."""
         return tensor if _is_leaf(tensor) else self._hold(tensor, self.activations)
 
     def copy_before_writing(self, target: Tensor) -> None:
@@ -243,7 +244,7 @@ class Snapshot:
     def restored(
         self, arguments: Sequence[Tensor]
     ) -> Iterator[tuple[Args, Kwargs, dict[int, Tensor]]]:
-        """Inside, all is as when the forward pass began, and no change outlasts the block.
+        """Inside, all that was recorded is as it was at first, and no change outlasts the block.
 
         It gives the args and kwargs for a replay, and the copies that stand for the tensors that
         the function writes to, by the id of the original.
@@ -282,14 +283,14 @@ class Snapshot:
         for each in self.activations:
             values[each] = each.values(with_graph=True)
             if each.held is not None and each.was_read and not each.was_overwritten:
-                unchanged(each.held, each.version)
+                require_unchanged(each.held, each.version)
         with without_function_modes():
             for each in self.external.values():
                 if not each.is_held and (tensor := each.original()) is not None:
                     if each.old_values is not None:
                         values[each] = each.old_values
                     else:
-                        unchanged(tensor, each.version)
+                        require_unchanged(tensor, each.version)
         return values
 
     def _frozen_or_thawed_since(self) -> list[Tensor]:
