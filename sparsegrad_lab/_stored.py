@@ -1,4 +1,4 @@
-"""Opening models that earlier releases pickled. No other module knows what those looked like.
+"""Opening models and results that earlier releases pickled. No other module knows what those looked like.
 
 A pickle names each class or function by its module, and looks that name up when it is loaded.
 Importing this module puts every name that has moved back where old pickles will look for it.
@@ -16,6 +16,8 @@ from sparsegrad_lab.checkpointing.budget import assumptions, chains, fitted, pla
 from sparsegrad_lab.checkpointing.grid import GridMLP
 from sparsegrad_lab.checkpointing.head.deferred import Head
 from sparsegrad_lab.checkpointing.replay.checkpoint import checkpoint
+from sparsegrad_lab.meters import Report, ledger, memory
+from sparsegrad_lab.per_sample.gradients import Gradients
 
 
 class Scheduled(fitted.fitted_class(nn.Sequential)):  # type: ignore[misc]
@@ -41,6 +43,7 @@ MOVED: dict[str, object] = {
     "checkpointing.budget.Scheduled": Scheduled,
     "checkpointing.checkpoint.checkpoint": checkpoint,
     "checkpointing.grid_mlp.GridMLP": GridMLP,
+    "meters.report.Report": Report,
     # From 0.2.0 on
     "checkpointing.assumptions.Assumptions": assumptions.Assumptions,
     "checkpointing.fitted.fitted": fitted.fitted,
@@ -48,6 +51,10 @@ MOVED: dict[str, object] = {
     "checkpointing.plans.Block": plans.Block,
     "checkpointing.plans.BlockPlan": plans.BlockPlan,
     "checkpointing.plans.ChainPlan": plans.ChainPlan,
+    "meters.live.Life": ledger.Life,
+    "meters.live.LiveTensor": ledger.LiveTensor,
+    "meters.live.LiveTensors": memory.LiveTensors,
+    "per_sample.routes.Gradients": Gradients,
 }
 
 for old_name, current in MOVED.items():

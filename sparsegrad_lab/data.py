@@ -52,6 +52,8 @@ def load_dataset(
 def _as_dataset(images: np.ndarray, labels: np.ndarray) -> TensorDataset:
     if labels.ndim != 1 or images.shape != (len(labels), 28, 28):
         raise ValueError(f"labels of shape {labels.shape} come with images of shape {images.shape}")
+    if not len(labels):
+        raise ValueError("the files hold no images")
     pixels = torch.from_numpy(images.astype(np.float32)).unsqueeze(1).div_(255)
     return TensorDataset(pixels, torch.from_numpy(labels.astype(np.int64)))
 

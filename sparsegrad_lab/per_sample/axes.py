@@ -15,7 +15,7 @@ in the forward pass say where its batch is.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from sparsegrad_lab._internal import ops
 from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.ops import Args, Facts, Kwargs, facts, storage_of, written
-from sparsegrad_lab._internal.state import WeakIdDict
+from sparsegrad_lab._internal.state import WeakIdDict, replaced
 from sparsegrad_lab._internal.torch_private import OpOverload, tensors_in
 from sparsegrad_lab.batches import each_tensor
 
@@ -101,11 +101,12 @@ class Tracker(private.DispatchMode):
     def paused(self, *operands: Tensor) -> AbstractContextManager[object]:
         """Returns a context for ops of our own, since to watch a small op costs more than the op.
 
-        It does nothing if another mode, or a subclass among the operands, has to see those ops.
+        If another mode, or a subclass among the operands, has to see those ops, they only stay out
+        of `ops`. Otherwise a model would seem to have changed as soon as it is measured.
         """
         are_plain = {*map(type, operands)} <= {Tensor, nn.Parameter}
         is_safe = are_plain and private.is_the_only_mode(self)
-        return private.without_dispatch_modes() if is_safe else nullcontext()
+        return private.without_dispatch_modes() if is_safe else replaced(vars(self), "ops", None)
 
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None

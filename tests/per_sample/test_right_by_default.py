@@ -172,6 +172,14 @@ def test_inputs_that_are_one_dataclass_are_refused(slots):
         sg.per_sample_grads(model, None, batch, None)
 
 
+def test_measuring_a_checked_model_does_not_count_another_check():
+    model, x = sg.models.mlp([64]), torch.rand(48, 784)
+    plain = sg.measure(lambda: losses(model(x)).sum().backward(), repeats=1)
+    sg.clipped_grads(model, losses, x, None, 1.0)
+    clipped = sg.measure(lambda: sg.clipped_grads(model, losses, x, None, 1.0), repeats=1)
+    assert clipped.flops < 1.05 * plain.flops
+
+
 def test_a_list_of_another_length_is_shared():
     model, x = Net(lambda h, scales: h * torch.tensor(scales)), torch.randn(B, 4)
     found = sg.per_sample_grads(model, losses, (x, [1, 2, 3, 4]), None)

@@ -175,6 +175,28 @@ def test_pickled_models_open_and_train_as_they_did(release):
             assert_close({name: result}, {name: saved["result"]}, atol=1e-4, rtol=1e-4)
 
 
+@each_release
+def test_pickled_results_open_and_say_what_they_did(release):
+    for name, saved in torch.load(release / "results.pt").items():
+        result = torch.load(io.BytesIO(saved["pickle"].numpy().tobytes()), weights_only=False)
+        assert numbers_in(result) == saved["numbers"], name
+
+
+def numbers_in(result):
+    """Returns a result as plain data, by way of the fields that the manual names."""
+    if hasattr(result, "peak_bytes"):
+        timeline = [(e.phase, e.layer, e.kind, e.bytes, e.live_bytes) for e in result.timeline]
+        live = numbers_in(result.live()) if getattr(result, "lives", None) else None
+        return result.saved_bytes, result.peak_bytes, result.flops, timeline, live
+    if hasattr(result, "train"):
+        return [tuple(score) for score in result.train], result.layers["fc1"].K
+    if hasattr(result, "mask"):
+        return result.mask.tolist(), result.K.tolist(), result.Y_max
+    if isinstance(result, dict):
+        return getattr(result, "route", None), {name: g.tolist() for name, g in result.items()}
+    return [(x.bytes, x.shape, x.kind, x.layer, x.op, x.waiting) for x in result]
+
+
 def code_of(file, without=None):
     """Returns the code cells of a notebook's file, less those that have the tag `without`."""
     cells = [cell for cell in json.loads(file)["cells"] if cell["cell_type"] == "code"]
@@ -256,13 +278,36 @@ def keep_states(folder):
     torch.save(states, folder / "states.pt")
 
 
+def pickled(value):
+    """As a tensor of bytes, so that the file around it opens even if the value does not."""
+    torch.save(value, file := io.BytesIO())
+    return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+
+
+def keep_results(folder):
+    layer, x = nn.Linear(4, 2), torch.randn(3, 4)
+    report = sg.measure(lambda: layer(x).square().sum().backward())
+    model = sg.sparsify(sg.models.mlp([8]), POLICY)
+    data = torch.utils.data.TensorDataset(torch.rand(IMAGES), torch.tensor([3, 5]))
+    with sg.record(model) as records:
+        history = sg.fit(model, data, epochs=2, progress=False)
+    results = {
+        "measure": report,
+        "per_sample_grads": sg.per_sample_grads(layer, lambda y, _: y.sum(1), x, torch.ones(3)),
+        "fit": history,
+        "record": records["fc1"][0],
+        **({"live": report.live()} if hasattr(report, "live") else {}),
+    }
+    stored = {name: {"pickle": pickled(r), "numbers": numbers_in(r)} for name, r in results.items()}
+    torch.save(stored, folder / "results.pt")
+
+
 def keep_models(folder):
     models = {}
     for name, how in MODELS.items():
         model, x, g = in_use(*how)
-        torch.save(model, file := io.BytesIO())
         models[name] = {
-            "pickle": torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8),
+            "pickle": pickled(model),
             "keys": list(model.state_dict()),
             "x": x,
             "g": g,
@@ -296,5 +341,5 @@ def keep_notebooks(folder):
 if __name__ == "__main__":
     (HERE / sg.__version__).mkdir()
     torch.manual_seed(0)
-    for keep in (keep_states, keep_models, keep_notebooks):
+    for keep in (keep_states, keep_models, keep_results, keep_notebooks):
         keep(HERE / sg.__version__)

@@ -137,6 +137,14 @@ def test_a_damaged_file_is_reported_and_kept(content, small, tmp_path):
     assert damaged.read_bytes() == content
 
 
+def test_files_with_no_images_are_reported(small, tmp_path):
+    shutil.copytree(small, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(idx(IMAGES[:0]))
+    (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(idx(LABELS[:0]))
+    with pytest.raises(ValueError, match=r"cannot be read.*no images"):
+        sg.load_dataset("fashion-mnist", full=True, root=tmp_path)
+
+
 def test_an_unknown_name_lists_the_known():
     with pytest.raises(ValueError, match=r"'mnist', 'fashion-mnist'.*'cifar'"):
         sg.load_dataset("cifar")
