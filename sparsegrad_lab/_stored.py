@@ -1,4 +1,4 @@
-"""Opening models and results that earlier releases pickled. No other module knows what those looked like.
+"""Opening what earlier releases pickled. No other module knows what their classes were.
 
 A pickle names each class or function by its module, and looks that name up when it is loaded.
 Importing this module puts every name that has moved back where old pickles will look for it.
@@ -18,6 +18,7 @@ from sparsegrad_lab.checkpointing.head.deferred import Head
 from sparsegrad_lab.checkpointing.replay.checkpoint import checkpoint
 from sparsegrad_lab.meters import Report, ledger, memory
 from sparsegrad_lab.per_sample.gradients import Gradients
+from sparsegrad_lab.sparse.observers import SeenMask
 
 
 class Scheduled(fitted.fitted_class(nn.Sequential)):  # type: ignore[misc]
@@ -44,6 +45,7 @@ MOVED: dict[str, object] = {
     "checkpointing.checkpoint.checkpoint": checkpoint,
     "checkpointing.grid_mlp.GridMLP": GridMLP,
     "meters.report.Report": Report,
+    "sparse.recording.Record": SeenMask,
     # From 0.2.0 on
     "checkpointing.assumptions.Assumptions": assumptions.Assumptions,
     "checkpointing.fitted.fitted": fitted.fitted,

@@ -83,7 +83,7 @@ class Node:
 
     @property
     def n_required(self) -> int:
-        """The number of its readers: backward steps, and the recipes of needed children."""
+        """Returns the number of its readers: backward steps, and the recipes of needed children."""
         self.trace.catch_up()
         return self.count
 
@@ -119,23 +119,23 @@ class Trace:
 
     @property
     def events(self) -> list[Event]:
-        """Everything that has happened so far."""
+        """Returns everything that has happened so far."""
         self.catch_up()
         return self._events
 
     @property
     def needed(self) -> list[Node]:
-        """The nodes that backward still needs, in either state. None is left after it has run."""
+        """Returns the nodes that backward still needs. None is left after it has run."""
         return [node for node in self.nodes if node.n_required]
 
     @property
     def stored_bytes(self) -> int:
-        """The bytes of the needed nodes that are Computed, without the parameters."""
+        """Returns the bytes of the needed nodes that are Computed, without the parameters."""
         return sum(n.bytes for n in self.needed if n.state == COMPUTED and n.op != "parameter")
 
     @property
     def replayed(self) -> list[Node]:
-        """The nodes that have been replayed so far, in order."""
+        """Returns the nodes that have been replayed so far, in order."""
         return [self.nodes[event.node] for event in self.events if event.kind == "replay"]
 
     def add(self, op: str, parents: tuple[int, ...], size: int, state: str) -> Node:

@@ -65,7 +65,7 @@ class Chain:
 
     @property
     def held_twice(self) -> int:
-        """The output's bytes, if the last stage keeps it. The caller is taken to keep it too."""
+        """Returns the output's bytes if the last stage keeps it, as the caller then does too."""
         return self.stages[-1].output * self.stages[-1].keeps_output
 
     def size(self, i: int) -> int:
@@ -93,7 +93,7 @@ class Schedule:
 
     @property
     def forward_calls(self) -> int:
-        """The number of times that stages are run, which includes the first run of each."""
+        """Returns how many times stages are run, which includes the first run of each."""
         return sum(action.kind in ("forward", "record") for action in self.actions)
 
     def __repr__(self) -> str:

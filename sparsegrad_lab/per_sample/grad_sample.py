@@ -245,8 +245,8 @@ class Norms:
         # With no factors, a square can only underflow if the gradient itself is that small.
         is_dense = trusted.new_tensor([[isinstance(grad, Dense)] for grad in self.grads.values()])
         trusted |= is_dense & (squared <= least) & (negligible.square() > least)
-        for i, (name, doubts) in enumerate(zip(self.grads, (~trusted).tolist(), strict=True)):
-            if samples := [b for b, doubt in enumerate(doubts) if doubt]:
+        for i, (name, row) in enumerate(zip(self.grads, trusted.tolist(), strict=True)):
+            if samples := [b for b, is_trusted in enumerate(row) if not is_trusted]:
                 is_small = _select(self.grads[name], samples).bound() <= negligible[samples]
                 for b in compress(samples, (~is_small).tolist()):
                     self.multiplied_out[name].append(b)

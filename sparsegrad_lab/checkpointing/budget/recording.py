@@ -74,7 +74,7 @@ class Call:
 
     @cached_property
     def inner(self) -> int:
-        """The bytes that it saves, apart from its arguments."""
+        """Returns the bytes that it saves, apart from its arguments."""
         return size_of(self.saves - self.arguments)
 
 
