@@ -302,7 +302,7 @@ def test_a_registered_rule_replaces_the_fallback(monkeypatch):
 
 @pytest.mark.parametrize(("spare", "route"), [(0, "loop"), (3000, "vmap")])
 def test_the_fallback_works_in_chunks(monkeypatch, spare, route):
-    monkeypatch.setattr("sparsegrad_lab.per_sample.fallback.SPARE_BYTES", spare)
+    monkeypatch.setattr("sparsegrad_lab.per_sample.fallback.LEAST_VMAP_BYTES", spare)
     check(nn.ConvTranspose1d(B, 2, 3), torch.randn(12, B, B), route)
 
 
