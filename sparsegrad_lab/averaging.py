@@ -108,10 +108,7 @@ class LossAverage:
             output = forward(self.model, inputs)
         with tracker:
             loss = self.loss_fn(output, targets)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"{loss!r:.80}"
-            raise ValueError(f"loss_fn must return one number, as a tensor, got {got}")
-        return output, loss, tracker.finish(loss)
+        return output, loss, tracker.finish(checks.loss(loss))
 
     def _find_growth(self, terms: list[_Term[float]], batch: Nested) -> None:
         """Finds out how each new term grows with the batch, unless that is certain."""

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Collection
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def fraction(name: str, value: Any, *, allow_zero: bool = True) -> float:
@@ -41,6 +41,14 @@ def one_of(name: str, value: object, options: Collection[str]) -> None:
 def optional_function(name: str, value: object) -> None:
     if not (value is None or callable(value)):
         raise TypeError(f"{name} must be a function or None, got {value!r:.80}")
+
+
+def loss(value: object) -> Tensor:
+    """Returns what a `loss_fn` returned, and raises unless that is one number in a tensor."""
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.80}"
+        raise ValueError(f"loss_fn must return one number, as a tensor, got {got}")
+    return value
 
 
 def module(name: str, value: object, kind: type[nn.Module] = nn.Module) -> None:

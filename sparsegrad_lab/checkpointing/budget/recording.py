@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab._internal.objects import ObjectSnapshot
+from sparsegrad_lab._internal.objects import tensors_inside
 from sparsegrad_lab._internal.ops import storage_of
 from sparsegrad_lab._internal.state import WeakIdDict
 from sparsegrad_lab._internal.torch_private import (
@@ -129,9 +129,8 @@ class Recording(Tracer):
         self.root.end = self.now
         self.lasting = {piece for piece, _ in self._pieces.entries.values() if piece.bytes}
         self.returns_logits = any(isinstance(tensor, Logits) for tensor in tensors(output))
-        inside: list[Tensor] = []
         with without_function_modes():
-            ObjectSnapshot().record_arguments(output, inside.append)
+            inside = tensors_inside(output)
         self.has_a_cache = bool({*map(id, inside)} - {*map(id, tensors(output))})  # in some object
 
     def untiled_peak(self, head: Head) -> float:
@@ -153,9 +152,8 @@ class Recording(Tracer):
     def _call(
         self, name: str, kind: type, chain: int, forward: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        given: list[Tensor] = []
         with without_function_modes():
-            ObjectSnapshot().record_arguments((args, kwargs), given.append)
+            given = tensors_inside((args, kwargs))
         arguments, number = {*map(self._piece, given)}, self.calls[name]
         del given
         self.calls[name] += 1

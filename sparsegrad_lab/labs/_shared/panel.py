@@ -34,6 +34,8 @@ def handles(key: Key) -> list[Artist]:
 
 
 class Panel(Axes):
+    """A view draws on these axes. Make them with `View.panel` or `View.blank`."""
+
     # These methods lay a panel out, in a view's `background`.
 
     def key(self, key: Key, **place: Any) -> None:

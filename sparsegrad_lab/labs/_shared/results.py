@@ -21,7 +21,7 @@ Progress = Callable[[float], None]  # is told the share of the work that is done
 class Result(ABC):
     """The numbers that a lab shows for one setting of its controls."""
 
-    calls: Sequence[Call[object]]  # that its script makes
+    calls: Sequence[Call[object]]  # the calls that its script makes
     figures: str  # what the script prints, in labs whose summary is that text
 
     @abstractmethod

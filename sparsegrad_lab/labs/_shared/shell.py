@@ -2,8 +2,8 @@
 
 A move of a control, a click in the picture and a call of `set` all take the same three steps:
 
-1. `_follow` lets the moved control carry the others, as S_min carries S_max. Meanwhile nothing is
-   drawn, so that one move gives one frame.
+1. `_follow` lets the moved control *carry* the others, which means that it moves them where they
+   would conflict with it: S_min pushes S_max up. Nothing is drawn yet, so one move gives one frame.
 2. `_run` makes the result for the controls' values.
 3. `_draw` shows it.
 """

@@ -77,10 +77,8 @@ class Models:
         """Returns the user's (train, test) pair once it is checked, or for None Fashion-MNIST."""
         if data is None:
             return FASHION
-        wanted, why = (
-            "data must be a pair of data sets (train, test)",
-            "the lab compares accuracies",
-        )
+        wanted = "data must be a pair of data sets (train, test)"
+        why = "the lab compares accuracies"
         if not (isinstance(data, tuple | list) and len(data) == 2):
             raise TypeError(f"{wanted}, got {data!r:.80}")
         if isinstance(train := data[0], DataLoader):
@@ -239,9 +237,7 @@ def _check(model: nn.Module, batch: Batch, loss_fn: LossFn | None, limits: Limit
             f"{shapes[0]} and targets {shapes[1] or None}; pass a batch= and loss_fn= that fit "
             f"({error})"
         ) from error
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"{loss!r:.80}"
-        raise ValueError(f"loss_fn must return one number, as a tensor, got {got}")
+    checks.loss(loss)
     default_loss = _for_scripts(default, output, targets) if loss_fn is None else None
     return Checked(default_loss, any(map(version, tensors(inputs))))
 

@@ -11,6 +11,7 @@ import torch
 from llvmlite.binding import get_host_cpu_name
 
 from sparsegrad_lab._internal.kernels import max_threads
+from sparsegrad_lab._internal.kernels.runtime import ceil_div
 from sparsegrad_lab._internal.kernels.simd import LANES
 
 # Torch's matrix product is MKL's on x86-64, which uses 512-bit registers on Intel's processors
@@ -36,7 +37,7 @@ def break_even(samples: int, fan_in: int, channels: int | None = None, groups: i
     elif groups > 1 and channels < 4:  # the registers would be all but empty
         return 0.0
     else:
-        registers = -(-channels // LANES)
+        registers = ceil_div(channels, LANES)
         multiplying, listing = CONV
         busy_threads = min(max_threads(), groups * registers * samples)
         dense = fan_in = fan_in // channels * registers * LANES  # both work on whole registers
