@@ -17,6 +17,7 @@ dependencies:
   - numba>=0.61
   - filelock>=3.12
   - nbformat>=5.9
+  - psutil>=5.9
   - pip
   - pip:
       - .

@@ -4,15 +4,16 @@ A pickle names each class or function by its module, and looks that name up when
 Importing this module puts every name that has moved back where old pickles will look for it.
 """
 
-import math
 import sys
+from collections import namedtuple
+from dataclasses import fields
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
 from sparsegrad_lab._internal.torch_private import members
-from sparsegrad_lab.checkpointing.budget import assumptions, chains, fitted, plans
+from sparsegrad_lab.checkpointing.budget import fitted, plans
 from sparsegrad_lab.checkpointing.grid import GridMLP
 from sparsegrad_lab.checkpointing.head.deferred import Head
 from sparsegrad_lab.checkpointing.replay.checkpoint import checkpoint
@@ -21,21 +22,27 @@ from sparsegrad_lab.per_sample.gradients import Gradients
 from sparsegrad_lab.sparse.observers import SeenMask
 
 
-class Scheduled(fitted.fitted_class(nn.Sequential)):  # type: ignore[misc]
+class OldPlan:
+    """A plan of 0.2.0, which knew its peak but not its budget. So that peak becomes the budget."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        kept = state.keys() & {each.name for each in fields(plans.Plan)}
+        moves, peak = getattr(state.get("schedule"), "actions", ()), state["predicted_peak_bytes"]
+        plan = plans.Plan(**{name: state[name] for name in kept}, moves=moves, budget=peak)
+        vars(self).update(vars(plan), may_let_go=False, calls=plan.calls | {"": 1})
+        self.__class__ = plans.Plan  # type: ignore[assignment]
+
+
+class Scheduled(fitted.subclass(fitted.Fitted, nn.Sequential)):  # type: ignore[misc]
     """A chain from `fit_budget` in 0.1.0, which kept the parts of its plan as attributes."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         names = "bounds", "schedule", "example_shape", "predicted_peak_bytes"
-        fields = {name: state.pop(name) for name in names}
-        room = chains.LOSS_BYTES if state.pop("_counts_on_a_sum", False) else math.inf
+        parts = {name: state.pop(name) for name in names}
+        state.pop("_counts_on_a_sum", None)
         nn.Module.__setstate__(self, state)
-        # Only the shape of the example was noted, so no other change can be warned of.
-        tensors = assumptions.tensor_facts(self, {})
-        tensors[assumptions.THE_INPUT] = tuple(fields["example_shape"]), None, True
-        in_training = frozenset(range(len(list(self.modules()))))
-        assumed = assumptions.Assumptions(tensors, None, in_training, (room, room))
-        plan = plans.ChainPlan(names=tuple(members(self)), assumed=assumed, **fields)
-        fitted.own(self)["plan"] = plan
+        (plan := OldPlan()).__setstate__(parts | {"names": tuple(members(self))})
+        fitted.own(self).update(fitted.own(fitted.fitted(fitted.given(self), plan)))  # type: ignore[arg-type]
 
 
 # The name in a pickle, and what stands for it today.
@@ -47,12 +54,12 @@ MOVED: dict[str, object] = {
     "meters.report.Report": Report,
     "sparse.recording.Record": SeenMask,
     # From 0.2.0 on
-    "checkpointing.assumptions.Assumptions": assumptions.Assumptions,
+    "checkpointing.assumptions.Assumptions": namedtuple("Assumptions", "a b c d e", defaults=[()]),
     "checkpointing.fitted.fitted": fitted.fitted,
     "checkpointing.head.deferring.Head": Head,
     "checkpointing.plans.Block": plans.Block,
-    "checkpointing.plans.BlockPlan": plans.BlockPlan,
-    "checkpointing.plans.ChainPlan": plans.ChainPlan,
+    "checkpointing.plans.BlockPlan": OldPlan,
+    "checkpointing.plans.ChainPlan": OldPlan,
     "meters.live.Life": ledger.Life,
     "meters.live.LiveTensor": ledger.LiveTensor,
     "meters.live.LiveTensors": memory.LiveTensors,

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial, wraps
-from traceback import clear_frames
+from traceback import clear_frames, walk_stack
 from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -21,9 +21,11 @@ from torch._C._profiler import RecordScope, _EventType, _TensorMetadata
 from torch.overrides import TorchFunctionMode
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
 from torch.utils._pytree import tree_map
 
-__all__ = ["function_modes", "profiler_is_running", "tree_map"]  # and all that is defined below
+# These, and all that is defined below.
+__all__ = ["dispatch_modes", "function_modes", "profiler_is_running", "tree_map"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -229,6 +231,15 @@ def lazy_hook(module: Any, action: Callable[[], None]) -> tuple[Any, int, Callab
     return module._forward_pre_hooks, handle.id, once
 
 
+class Replicated:
+    """A mixin that is shown each copy that `nn.DataParallel` makes of it, by `_on_replica`."""
+
+    __slots__ = ()
+
+    def _replicate_for_data_parallel(self: Any) -> Any:
+        return self._on_replica(super()._replicate_for_data_parallel())  # type: ignore[misc]
+
+
 def inside_ddp() -> bool:
     """Returns whether this is a forward pass of DistributedDataParallel."""
     return torch.nn.parallel.DistributedDataParallel._active_ddp_module is not None
@@ -286,9 +297,8 @@ class DispatchMode(TorchDispatchMode):
             frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, skip)
 
 
-def any_dispatch_mode() -> bool:
-    """Returns whether a dispatch mode is on."""
-    return torch._C._len_torch_dispatch_stack() > 0
+# In a hook of a backward node, this turns a mode on. Autograd takes it off when the node is done.
+enter_for_this_node = torch._C._push_on_torch_dispatch_stack
 
 
 def is_the_only_mode(mode: DispatchMode) -> bool:
@@ -378,13 +388,16 @@ def hooks_registered() -> int:
     return torch.utils.hooks.RemovableHandle.next_id
 
 
-def roots_of_backward(thread: int) -> list[Any]:
-    """Returns the nodes at which the running backward pass began, if that thread called it."""
-    frame = sys._current_frames().get(thread)
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
-        frame = frame.f_back
-    outputs = () if frame is None else frame.f_locals["t_outputs"]
-    return [getattr(output, "grad_fn", None) for output in outputs]
+def roots_of_backward() -> list[Any]:
+    """Returns the nodes at which the running backward pass began. A GPU's has its own thread."""
+    others = [
+        top for thread, top in sys._current_frames().items() if thread != threading.get_ident()
+    ]
+    for top in (sys._getframe(1), *others):
+        for frame, _ in walk_stack(top):
+            if frame.f_code.co_name == "_engine_run_backward":
+                return [getattr(output, "grad_fn", None) for output in frame.f_locals["t_outputs"]]
+    return []
 
 
 def called_from_python() -> bool:

@@ -14,7 +14,6 @@ was recorded and keeps it: `pinned` tells the two cases apart.
 
 import numpy as np
 
-from sparsegrad_lab.checkpointing.budget.floor import BudgetTooSmall
 from sparsegrad_lab.checkpointing.schedule import Chain, Schedule, simulate, store_all, unfold
 
 UNITS = 500  # The table has about this many levels of memory.
@@ -92,7 +91,7 @@ class _Table:
         self.needs, self.unit, n = _Needs(chain), unit, len(chain.stages)
         self.m = np.arange(units + 1)
         self.spent = np.cumsum([0, *(stage.cost for stage in chain.stages)])
-        self.T = np.empty((2, n, n, units + 1))
+        self.T = np.empty((2, n, n, units + 1), np.float32 if n > 128 else float)
         for i, j, pinned in self.needs.spans():
             self.T[pinned, i, j] = self.options(i, j, pinned).min(0)
 
@@ -128,13 +127,13 @@ class _Table:
 
 
 def optimal(chain: Chain, budget: int) -> Schedule:
-    """Returns the cheapest schedule whose simulated peak is at most `budget`."""
+    """Returns the cheapest schedule whose simulated peak is within `budget`, or the leanest."""
     n = len(chain.stages)
     if simulate(store_all(n), chain).peak <= budget:
         return store_all(n)
     smallest, lean = leanest(chain)
     if smallest > budget:
-        raise BudgetTooSmall(budget, smallest)
+        return lean
     # Sizes round to the nearest unit, so a plan may be a little over or under. Start above the
     # budget and take the first that fits when simulated exactly.
     unit = max(budget / (UNITS if n <= 128 else UNITS // 2), 1)

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 import sparsegrad_lab as sg
 from sparsegrad_lab._internal.state import private_rng
-from sparsegrad_lab.checkpointing.budget.assumptions import THE_INPUT
-from sparsegrad_lab.checkpointing.budget.fitted import Fitted, own
+from sparsegrad_lab.checkpointing.budget.fitted import Fitted, plan_of
 from sparsegrad_lab.exercises.pictures import Budgets, Goal
 from sparsegrad_lab.exercises.verdict import Function, Task, Verdict, Wrong
 from sparsegrad_lab.labs._shared.workload import FASHION
@@ -46,7 +45,7 @@ def fresh_model() -> nn.Sequential:
 
 def _why_the_peak_is_high(module: nn.Module, images: Tensor, peak: int) -> str:
     sparse = any(isinstance(layer, SparseGradLayer) for layer in module.modules())
-    if not isinstance(module, Fitted):
+    if (plan := plan_of(module)) is None:
         advice = (
             "A sparse backward pass stores as much as a dense one, so something has to be "
             "forgotten and replayed."
@@ -54,9 +53,8 @@ def _why_the_peak_is_high(module: nn.Module, images: Tensor, peak: int) -> str:
         if sparse and not any(isinstance(inner, Fitted) for inner in module.modules()):
             advice += " If you called fit_budget, return its result: it leaves the model as it is."
         return advice
-    plan = own(module)["plan"]
     planned = plan.predicted_peak_bytes
-    if plan.assumed.tensors.get(THE_INPUT, [None])[0] != images.shape:
+    if plan.example_shape != images.shape:
         return "The plan was made for another input. Give fit_budget the whole batch of images."
     # A plan that was made for these layers and this batch is never exceeded.
     if sparse and peak > planned:

@@ -8,16 +8,23 @@
 """
 
 import statistics
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import nn
 
 from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal.process import growth_during
+from sparsegrad_lab._internal.state import replaced
 from sparsegrad_lab._internal.units import format_bytes
-from sparsegrad_lab.meters.flops import count_flops
+from sparsegrad_lab.meters.flops import counting_flops
 from sparsegrad_lab.meters.memory import Memory, trace_memory
 from sparsegrad_lab.meters.timing import seconds
+
+# While `measure` repeats a step, `repeat.seen_by` is a new set each time. A budget then leaves out
+# the gradients of the run before, so that every run follows the same plan.
+repeat = threading.local()
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,12 @@ class Report(Memory):
 
     flops: int
     seconds: float
+    process_bytes: int = 0  # by how much the step makes the RAM of the whole process grow
 
     def __str__(self) -> str:
         return (
             f"saved {format_bytes(self.saved_bytes)}, peak {format_bytes(self.peak_bytes)}, "
+            f"process +{format_bytes(self.process_bytes)}, "
             f"{self.flops / 1e6:,.1f} MFLOP, {self.seconds * 1e3:.2f} ms on {self.device}"
         )
 
@@ -37,10 +46,10 @@ class Report(Memory):
 def measure(step: Callable[[], object], *, repeats: int = 3) -> Report:
     """Runs a training step that takes no arguments, and returns its memory, FLOPs and time.
 
-    The step really runs, 2 + `repeats` times: first for memory, then for FLOPs, then untraced
-    for the median time. So no meter disturbs another, but a step that updates weights updates
-    them that often. Memory is that of the first run, so an optimizer that has never stepped is
-    seen creating its state. `report.live()` lists the tensors at the peak, or at any other moment.
+    The step really runs, 2 + `repeats` times: first for the memory of its tensors, then for its
+    FLOPs and the growth of the process, then untraced for the median time. So no meter disturbs
+    another, but a step that updates weights updates them that often. An optimizer that has never
+    stepped is seen creating its state. `report.live()` lists the tensors at any moment.
     """
     if not callable(step) or isinstance(step, nn.Module):
         raise TypeError(
@@ -49,6 +58,15 @@ def measure(step: Callable[[], object], *, repeats: int = 3) -> Report:
         )
     repeats = checks.integer("repeats", repeats, 1)
     memory = trace_memory(step, describe=True)
-    flops = count_flops(step)
-    time = statistics.median(seconds(step) for _ in range(repeats))
-    return Report(**vars(memory), flops=flops, seconds=time)
+
+    def again() -> None:
+        with replaced(vars(repeat), "seen_by", set()):
+            step()
+
+    with counting_flops() as counter:
+        growth = growth_during(again)
+    # What the first run has left, such as gradients, was in the process before the second began.
+    if memory.device.type == "cpu":
+        growth += sum(event.bytes for event in memory.timeline if event.phase != "before")
+    time = statistics.median(seconds(again) for _ in range(repeats))
+    return Report(**vars(memory), flops=counter.flops, seconds=time, process_bytes=growth)

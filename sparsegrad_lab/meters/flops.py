@@ -3,11 +3,11 @@
 Elementwise work, norms and sorting are not counted, as is the custom. The count is of what ran:
 a dense product on a masked gradient multiplies its zeros, and pays for them.
 
-A dispatch mode sees each op and looks up its formula. Most formulas come from torch's table in
-`torch.utils.flop_counter`. Our table in `_internal.ops` adds those that torch lacks: for vectors,
-for in-place products, and for the CPU's attention and LSTM kernels.
+A dispatch mode sees each op and looks up its formula. Our table in `_internal.ops` has those of
+the CPU's products, attention and LSTM kernels. Any other is from `torch.utils.flop_counter`.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,16 +18,13 @@ import torch
 from sparsegrad_lab._internal.ops import facts
 from sparsegrad_lab._internal.torch_private import DispatchMode, FunctionMode
 
+_IN_TORCH_S_TABLE = re.compile("conv|attention|mm")
+
 
 class FlopCounter(DispatchMode):
     """A dispatch mode that adds the FLOPs of each op to `flops`."""
 
-    def __init__(self) -> None:
-        from torch.utils.flop_counter import flop_registry  # slow to import
-
-        super().__init__()
-        self.torch_formulas = flop_registry
-        self.flops = 0
+    flops = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -38,8 +35,11 @@ class FlopCounter(DispatchMode):
         result = op(*args, **kwargs)
         if formula := facts(op).flops:
             self.flops += formula(args, result)
-        elif torch_formula := self.torch_formulas.get(op.overloadpacket):
-            self.flops += torch_formula(*args, **kwargs, out_val=result)
+        elif _IN_TORCH_S_TABLE.search(op.__name__) or op.namespace != "aten":
+            from torch.utils.flop_counter import flop_registry  # which may load 70 MiB of Triton
+
+            if torch_formula := flop_registry.get(op.overloadpacket):
+                self.flops += torch_formula(*args, **kwargs, out_val=result)
         return result
 
 

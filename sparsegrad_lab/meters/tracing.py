@@ -72,10 +72,7 @@ def trace(step: Callable[[], object], *, describe: bool = False) -> tuple[list[E
     of step are run a second time, without the inputs: one whose memory was changed by recording
     them, and one that uses `torch.func`, which refuses to run under saved-tensor hooks.
     """
-    if private.profiler_is_running():
-        raise RuntimeError("measure uses torch's profiler, so call it outside any other profiler")
-    with _PROFILER_LOCK, _garbage_collector_paused(), _profiler_log_hidden():
-        _warm_up_gpus()
+    with ready_to_profile():
         watch_saves = True
         try:
             events, profiler = _Tracer(describe).run(step, watch_saves, record_inputs=describe)
@@ -87,6 +84,16 @@ def trace(step: Callable[[], object], *, describe: bool = False) -> tuple[list[E
             watch_saves = False
         events, _ = _Tracer(describe).run(step, watch_saves, record_inputs=False)
         return events, False
+
+
+@contextmanager
+def ready_to_profile() -> Iterator[None]:
+    """Inside, the profiler is free and quiet, and the same work takes the same memory."""
+    if private.profiler_is_running():
+        raise RuntimeError("measure uses torch's profiler, so call it outside any other profiler")
+    with _PROFILER_LOCK, _garbage_collector_paused(), _profiler_log_hidden():
+        _warm_up_gpus()
+        yield
 
 
 def check_metered(tensor: Tensor) -> None:

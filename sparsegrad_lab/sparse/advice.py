@@ -10,7 +10,6 @@ from typing import Self
 import numpy as np
 from torch import nn
 
-from sparsegrad_lab._internal.torch_private import profiler_is_running
 from sparsegrad_lab.sparse.policies import Policy, TinyProp
 
 STARVED_SHARE, STARVING_FACTOR = 0.01, 0.1  # it takes both: a small share, and zeta to blame
@@ -58,7 +57,6 @@ class UncalledLayers:
 
     def __init__(self) -> None:
         self.names: dict[int, str] = {}  # by the depth that `sparsify` gave
-        self.least_depth = 0  # that any converted layer was given
         self.has_warned = False
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -67,8 +65,6 @@ class UncalledLayers:
     def count_below(self, depth: int) -> int:
         """Returns how many of them lie nearer the output. The first call warns of them all."""
         if self.names and not self.has_warned:
-            if self.least_depth in self.names and profiler_is_running():
-                return 0  # `fit_budget` measures a chain in stages, and has not reached the end
             self.has_warned = True
             why = "they were not called before the first backward pass"
             warnings.warn(

@@ -86,7 +86,6 @@ def sparsify(
             converted.append(sparse)
     if uncalled and converted:
         uncalled.names = {layer.depth: names[layer] for layer in converted}
-        uncalled.least_depth = converted[0].depth
 
     left = {name: left[name] for name in names.values() if name in left}  # from the input on
     left.update(other_matrices(model, names))

@@ -1,6 +1,5 @@
-"""A step stays within its budget, or a warning says why it may not."""
+"""A step like the example stays within its budget, or a warning says why it did not."""
 
-import copy
 import warnings
 
 import pytest
@@ -167,40 +166,6 @@ def test_lazy_layers_get_their_weights_as_in_a_first_call():
     fitted = sg.fit_budget(model, x, 2**20)
     torch.manual_seed(1)
     assert_close((twin(x), twin.state_dict()), (fitted(x), fitted.state_dict()))
-
-
-class StaysOff(nn.Dropout):
-    def train(self, mode=True):
-        return super().train(False)
-
-
-CHANGES = {
-    "'0.0.weight' now needs a gradient": lambda f, x: f.requires_grad_()(x),
-    "the input now needs a gradient": lambda f, x: f(x.requires_grad_()),
-    r"\(2, 64, 128\) is larger than the example, \(16, 8, 128\)": lambda f, x: f(
-        x.view(2, 64, 128)
-    ),
-    "dtype of the input is torch.float64 and not torch.float32": lambda f, x: f.double()(
-        x.double()
-    ),
-    "autocast is torch.bfloat16 and not off": lambda f, x: torch.autocast("cpu")(f)(x),
-    "'6' is now in training mode": lambda f, x: nn.Module.train(f[6]) and f(x),
-    "'0.0' is now a SparseGradLinear and not a Linear": lambda f, x: (
-        sg.sparsify(f, sg.Fixed(0.5)),
-        f(x),
-    ),
-    "'5.1' is now a Mish and not a GELU": lambda f, x: f[5].add_module("1", nn.Mish()) or f(x),
-}
-
-
-@pytest.mark.parametrize("message", CHANGES, ids=range(len(CHANGES)))
-def test_a_change_that_may_take_more_memory_is_named(message):
-    model, x = mlp().append(StaysOff().eval()), torch.randn(16, 8, 128)
-    model[:4].requires_grad_(False)
-    fitted, _ = tightest(model, x)
-    with pytest.warns(UserWarning, match=message) as caught:
-        CHANGES[message](copy.deepcopy(fitted), x)
-    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_a_part_that_came_in_evaluation_mode_is_planned_for_training():

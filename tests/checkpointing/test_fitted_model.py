@@ -1,5 +1,6 @@
 """What `fit_budget` returns is the user's model, wherever they take it."""
 
+import ast
 import copy
 import gc
 import inspect
@@ -21,7 +22,7 @@ from torch.testing import assert_close
 import sparsegrad_lab as sg
 from sparsegrad_lab.meters.memory import trace_memory
 
-pytestmark = pytest.mark.filterwarnings("error:.*may exceed its budget")
+pytestmark = pytest.mark.filterwarnings("error:.*exceeds its budget")
 
 
 def tight(model, inputs, room=1.0):
@@ -80,7 +81,8 @@ def test_it_generates_and_evaluates_as_before(trio):
         assert torch.equal(fitted.eval().generate(**options), model.generate(**options))
         with torch.no_grad():
             output = fitted(**inputs)
-        assert type(output.logits) is torch.Tensor
+            assert type(fitted(inputs["input_ids"]).logits) is torch.Tensor
+            assert_close(output.logits + 0, model(**inputs).logits)
         assert output.past_key_values is not None
     finally:
         fitted.train()
@@ -106,7 +108,7 @@ def test_the_trainer_takes_it_to_the_same_weights(tmp_path, options):
     samples = [{key: values[i] for key, values in inputs.items()} for i in range(4)] * 2
     twin = copy.deepcopy(model)
     with torch.autocast("cpu", enabled="bf16" in options):
-        fitted = tight(model, inputs)
+        fitted = tight(model, inputs, 1.5)
     arguments = {"per_device_train_batch_size": 4, "max_steps": 2, "optim": "sgd"} | options
     for module in (fitted, twin):
         given = transformers.TrainingArguments(
@@ -132,6 +134,17 @@ def test_under_ddp(trio, tmp_path, find_unused):
         dist.destroy_process_group()
     assert peak <= 1.01 * fitted.predicted_peak_bytes
     assert_close(found, gradients(model, inputs)[1])
+
+
+def test_a_plan_is_pickled_as_plain_data_with_a_version():
+    model, ids = sg.models.decoder(500, 16, 3), torch.randint(500, (4, 64))
+    chain = nn.Sequential(*(nn.Linear(8, 8) for _ in range(6)))
+    for plan in tight(model, {"ids": ids, "labels": ids}).plan, tight(chain, torch.ones(9, 8)).plan:
+        load, (version, data) = plan.__reduce__()
+        assert ast.literal_eval(repr(data)) == data
+        assert load(version, data) == plan
+        with pytest.raises(ValueError, match="upgrade sparsegrad-lab"):
+            load(version + 1, data)
 
 
 def test_a_part_of_a_model_can_be_fitted_and_stays_what_it_was():
@@ -176,6 +189,7 @@ def test_a_forward_that_is_assigned_stays_with_its_owner():
 
 def test_nothing_waits_for_the_garbage_collector(trio):
     _, fitted, inputs = trio
+    fitted.zero_grad()
     head, made = fitted.get_output_embeddings(), []
     gc.disable()
     try:

@@ -253,7 +253,7 @@ def test_a_loss_that_comes_last_is_tiled_and_reading_before_backward_warns():
     model, ids = LossLast(F.linear), torch.randint(1000, (4, 200))
     logits, loss = sg.fit_budget(model, ids, 2**21)(ids)
     loss = loss + logits.logsumexp(-1).mean()
-    with pytest.warns(UserWarning, match="something else has read them"):
+    with pytest.warns(UserWarning, match="other than their cross-entropy has read"):
         loss.backward()
     assert_close(sg.evaluate(model, [{"ids": ids}]).loss, model(ids)[1].item())
 

@@ -2,6 +2,7 @@ import gc
 import os
 import subprocess
 import sys
+import time
 from collections import Counter
 
 import pytest
@@ -266,3 +267,19 @@ def test_fused_ops_count_as_their_products(without):
         assert sg.measure(lambda: layer.self_attn(x, x, x)).flops == attention
         weight = torch.randn(3, 8, 8)
         assert sg.measure(lambda: torch.bilinear(x[0], x[0], weight)).flops == 2 * 2 * 3 * 8 * 8
+
+
+def test_the_growth_of_the_process_has_what_is_no_tensor_and_what_the_first_run_left():
+    kept = []
+
+    def step():
+        kept[:] = kept or [torch.ones(2**23)]  # 32 MiB, which stay
+        outside = bytearray(b"1") * 2**26
+        torch.ones(2**24).sum()
+        time.sleep(0.02)
+        return outside
+
+    report = sg.measure(step, repeats=1)
+    assert report.peak_bytes // 2**20 == 96
+    assert 96 <= report.process_bytes / 2**20 < 180
+    assert "process +" in str(report)

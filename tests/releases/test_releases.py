@@ -25,7 +25,7 @@ from sparsegrad_lab.handouts import course
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/states.pt"))
-pytestmark = pytest.mark.filterwarnings("ignore:.*the step may exceed its budget")
+pytestmark = pytest.mark.filterwarnings("ignore:.*exceeds its budget")
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 POLICY, PUBLISHED = sg.TinyProp(0.1, 0.9, 1), compat.TinyPropParams(0.1, 0.9, 0.9, 2)

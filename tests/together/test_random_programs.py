@@ -165,7 +165,7 @@ def test_under_a_budget(names, slack, training):
     fitted = sg.fit_budget(model, x, budget := int(slack * caught.value.smallest))
     exact = outcome(twin, twin, x.detach())
     with warnings.catch_warnings():  # the first call's loss has the second call in it
-        warnings.filterwarnings("ignore", "the loss needs")
+        warnings.filterwarnings("ignore", ".*exceeds its budget")
         right_or_named(names, lambda: outcome(fitted, model, x.detach()), exact)
     if "unrepeatable" not in names:
         model.zero_grad()

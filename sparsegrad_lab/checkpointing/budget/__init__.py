@@ -1,11 +1,13 @@
-"""`fit_budget` measures a model, chooses a plan, runs it and watches it. Start at `fit`.
+"""`fit_budget` measures a model, chooses a plan, follows it and watches it. Start at `fit`.
 
-Measure   `example_step` runs the user's step without changing the model, and `recording`
-          notes what one forward pass calls and saves.
-Choose    `chains` plans for an nn.Sequential. For any other model, `blocks` finds the calls
-          that are worth a replay, and `choices` decides what each does. `floor` explains a
-          budget that cannot be met.
-Run       `plans` has the two kinds of plan, `executor` runs a chain's schedule, and `fitted`
-          attaches a plan to the model.
-Watch     `assumptions` warns of a step that needs more than was planned for.
+Measure   `example_step` runs the user's step without changing the model. `recording` notes what
+          one forward pass calls and saves, and `measuring` the memory of one whole step.
+Choose    `chains` plans for an nn.Sequential. For any other model, `blocks` finds the calls that
+          are worth a replay, and `choices` decides what each does. The result is in `plans`.
+          `optimizers` adds the weights and the optimizer.
+Follow    `fitted` is the model that the user gets. Its calls go to `follower`, and a chain's go on
+          to `executor`.
+Watch     `tally` counts the tensors that are alive and makes room for new ones. `watch` keeps it
+          going through a training step, and tells the user of an overrun. `loss_memory` fills the
+          one gap in that count.
 """

@@ -10,6 +10,7 @@ A row of bare layers in an `nn.Sequential` has no such blocks, so there we halve
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import accumulate, groupby, pairwise
 from typing import Any
 
@@ -96,14 +97,9 @@ class Cut:
 
     def kept(self, block: Call, pieces: set[Piece]) -> int:
         """Returns how much more is held if this block keeps `pieces`, and is not replayed."""
-        end, saved = self.following[block], self.recording.root.saves
-        lasting = self.recording.lasting
-        more = (piece for piece in pieces - lasting if self.held.get(piece, end + 1) > end)
-        given = (
-            p for p in block.arguments - pieces - saved - lasting if self.held[p] == block.start
-        )
-        copies = overwritten(block.arguments, block.start)
-        return size_of(more) - size_of(given) - size_of(copies)
+        end, more = self.following[block], pieces - self.recording.lasting
+        copies = overwritten(block.arguments & pieces, block.start)  # the replay's is held as well
+        return size_of(p for p in more if self.held.get(p, end + 1) > end) + size_of(copies)
 
     def _held_by(self, held: dict[Piece, int]) -> Callable[[int], int]:
         return _running_total((moment, piece.bytes) for piece, moment in held.items())
@@ -113,6 +109,7 @@ class Cut:
         held = self._held_by(self.held)
         return max([held(until), *(held(block.start) + block.inner for block in self.blocks)])
 
+    @cached_property
     def estimate(self) -> int:
         """Returns about the step's peak, without scratch space."""
         held = self._held_by(self.held | dict.fromkeys(self.recording.lasting, 0))
@@ -153,7 +150,7 @@ def natural(found: list[Cut]) -> Cut:
     best, *finer = [cut for cut in found if cut.blocks] or found
     for cut in finer:
         gain = best.activations(until) / max(cut.activations(until), 1)
-        if gain > MUCH_BETTER or (gain > BETTER and cut.estimate() <= best.estimate()):
+        if gain > MUCH_BETTER or (gain > BETTER and cut.estimate <= best.estimate):
             best = cut
     return best
 

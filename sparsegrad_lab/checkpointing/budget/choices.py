@@ -4,225 +4,97 @@ Backward passes the blocks in the reverse of their order in forward. So while a 
 either direction, memory holds what all the earlier blocks have kept, and the later ones count for
 nothing. That makes it a knapsack problem with a limit at every block.
 
-One real step, with every block replayed, gives the memory at each block and between them. The
-`Recording` tells how much more each choice would keep. The chosen plan is then run and measured,
-so its predicted peak is no estimate.
+One measured step, with every block replayed, gives the memory at each block. The `Recording` tells
+how much more each other choice would keep.
 """
 
-from bisect import bisect_right
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property, partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from sparsegrad_lab._internal.ops import leaves_among, nodes_under
-from sparsegrad_lab._internal.state import gradients_set_aside
-from sparsegrad_lab._internal.torch_private import (
-    Allocation,
-    Op,
-    next_node_number,
-    without_autocast,
-)
-from sparsegrad_lab.checkpointing.budget.assumptions import Needs, estimate
-from sparsegrad_lab.checkpointing.budget.blocks import Cut
-from sparsegrad_lab.checkpointing.budget.example_step import ExampleStep
-from sparsegrad_lab.checkpointing.budget.fitted import around_forward
-from sparsegrad_lab.checkpointing.budget.plans import CHEAP, REPLAY, STORE, Block, BlockPlan
-from sparsegrad_lab.checkpointing.budget.recording import FLOPS_PER_BYTE, Call, overwritten, size_of
-from sparsegrad_lab.checkpointing.head.deferred import Head
-from sparsegrad_lab.meters.ledger import Ledger
-from sparsegrad_lab.meters.memory import busiest_device
-from sparsegrad_lab.meters.tracing import trace
-
-
-class MeasuredPlan(Ledger):
-    """One real step by a plan. It notes the memory in use at each autograd node."""
-
-    def __init__(self, step: ExampleStep, plan: BlockPlan) -> None:
-        self.plan, self.spans, model = plan, dict[Block, range](), step.model
-
-        def run() -> None:
-            output = model(*args, **kwargs)
-            self.turn = next_node_number()
-            loss = step.loss_fn(output)
-            self.loss = estimate([loss.grad_fn], self.turn)
-            stack.enter_context(gradients_set_aside(leaves_among(nodes_under([loss.grad_fn]))))
-            with without_autocast():
-                loss.backward()
-
-        with ExitStack() as stack:
-            args, kwargs = stack.enter_context(step.fresh_inputs())
-            stack.enter_context(gradients_set_aside(model.parameters()))
-            around_forward(stack, model, partial(replace(plan, spans=self.spans).run, model))
-            events = trace(run)[0]
-        super().__init__(busiest_device(events))
-        self.node = self.peak = self.total = self.at_the_turn = 0
-        self.moments: list[tuple[int, int, bool]] = []  # node, bytes, and whether in a replay
-        self.read(events)
-
-    def run(self, op: Op, parents: tuple[Op, ...]) -> None:
-        super().run(op, parents)
-        if op.sequence >= 0 and not any(parent.is_backward for parent in parents):
-            if self.node < self.turn <= op.sequence and not self.at_the_turn:
-                self.at_the_turn = self.total
-            self.node = op.sequence
-
-    def allocate(self, event: Allocation, parents: tuple[Op, ...]) -> None:
-        super().allocate(event, parents)
-        self.total += event.bytes
-        self.moments.append((self.node, self.total, self.live[event.address].kind == "recomputed"))
-        if self.total > self.peak:
-            self.peak, self.peak_node, self.highest = self.total, self.node, len(self.entries)
-
-    def release(self, event: Allocation, parents: tuple[Op, ...]) -> None:
-        self.total -= self.live[event.address].size
-        super().release(event, parents)
-
-    def room_for_the_loss(self, budget: int) -> Needs:
-        spare = budget - self.peak
-        return Needs(max(budget - self.at_the_turn, self.loss.peak), self.loss.lasting + spare)
-
-    def floor(self) -> tuple[str, dict[str, int]]:
-        """Returns where the peak is, and what it is made of."""
-        kinds = Counter[str]()
-        for _, block, sign in self.entries[: self.highest]:
-            kinds[block.kind] += sign * block.size
-        end = max((span.stop for span in self.spans.values()), default=self.turn)
-        names = (repr(str(block)) for block, span in self.spans.items() if self.peak_node in span)
-        layer = self.entries[self.highest - 1][1].layer
-        outside = repr(layer) if layer and self.peak_node < end else "the output layer and the loss"
-        return next(names, outside), kinds
-
+from sparsegrad_lab.checkpointing.budget import blocks, example_step, measuring, recording
+from sparsegrad_lab.checkpointing.budget.measuring import AFTER, AT_THE_END, BACKWARD, FORWARD
+from sparsegrad_lab.checkpointing.budget.plans import CHEAP, REPLAY, STORE, Block, Plan
 
 MOST_STATES = 2000
-TRIES = 4
-ESTIMATE_MARGIN = 1.03  # the estimate of the plain step's peak may be this much too high
 
 
 class Option(NamedTuple):
     action: str
     kept: int  # from its forward to its backward, beyond what a replay holds
-    peak: int  # while it runs, without what earlier blocks have kept
+    peak: int  # while it runs and until the next one does, without what earlier blocks have kept
     work: float
 
 
-def cheapest(options: list[list[Option]], between: list[int], limit: int) -> list[Option] | None:
-    """Returns an option for each block, with the least work within `limit`, or None if none fit.
+def cheapest(options: list[list[Option]], limit: int) -> list[Option]:
+    """Returns an option for each block, with the least work within `limit`. One way must fit.
 
-    `between[i]` is the peak ahead of block i, or after the last. We go through the blocks, and
-    follow each way so far that no other beats on both memory and work.
+    We go through the blocks, and follow each way so far that no other beats on memory and work.
     """
-    kept, work, trail = np.zeros(int(between[0] <= limit), np.int64), np.zeros(1), []
-    for choices, after in zip(options, between[1:], strict=True):
-        more, peak, cost = (
-            np.array(column)[:, None] for column in [*zip(*choices, strict=True)][1:]
-        )
-        fits = np.flatnonzero((kept + peak <= limit) & (kept + more + after <= limit))
+    kept, work, trail = np.zeros(1), np.zeros(1), []
+    for choices in options:
+        more, peak, cost = np.array([choice[1:] for choice in choices]).T[..., None]
+        fits = np.flatnonzero(kept + peak <= limit)
         count, kept, work = len(kept), (kept + more).ravel(), (work + cost).ravel()
         ways = fits[np.lexsort((work[fits], kept[fits]))]
         ways = ways[work[ways] < np.minimum.accumulate(np.append(np.inf, work[ways]))[:-1]]
-        if not len(ways):
-            return None
-        evenly = np.linspace(0, len(ways) - 1, min(len(ways), MOST_STATES))
-        ways = ways[np.unique(evenly.round().astype(int))]
+        ways = ways[np.linspace(0, len(ways) - 1, min(len(ways), MOST_STATES)).round().astype(int)]
         kept, work = kept[ways], work[ways]
         trail.append(np.divmod(ways, count))
     way, chosen = len(kept) - 1, []
     for choices, (picks, earlier) in zip(options[::-1], trail[::-1], strict=True):
         chosen.append(choices[picks[way]])
         way = earlier[way]
-    return chosen[::-1] if len(kept) else None
+    return chosen[::-1]
+
+
+def uniform(step: example_step.ExampleStep, cut: blocks.Cut, action: str) -> Plan:
+    """Returns the plan in which all the blocks of a cut do the same."""
+    found = tuple(Block(call.name, call.number, call.part, action) for call in cut.blocks)
+    # A block's siblings of the same class are listed too, since layer drop may have skipped them.
+    kinds = {name: (name.rpartition(".")[0], type(m)) for name, m in step.model.named_modules()}
+    wanted = {kinds[block.name] for block in found}
+    calls = {name: cut.recording.calls[name] for name, kind in kinds.items() if kind in wanted}
+    return Plan(blocks=found, calls=calls, head=step.head, keywords=cut.recording.keywords)
 
 
 class Chooser:
-    """The plans for one cut of the model."""
+    """The plans for one cut of the model. Its tiled head was free to fill `room` when measured."""
 
-    def __init__(self, step: ExampleStep, cut: Cut, head: Head | None) -> None:
-        self.step, self.cut, self.head = step, cut, head
-        self.measured: dict[tuple[str, ...], MeasuredPlan] = {}
+    def __init__(self, step: example_step.ExampleStep, cut: blocks.Cut, room: float) -> None:
+        self.cut, self.measured = cut, measuring.Measured(step, uniform(step, cut, REPLAY), room)
+        self.options = [*map(self._options, cut.blocks, self.measured.plan.blocks)]
 
-    def measure(self, actions: tuple[str, ...]) -> MeasuredPlan:
-        if actions not in self.measured:
-            blocks = (
-                Block(c.name, c.number, c.part, a)
-                for c, a in zip(self.cut.blocks, actions, strict=True)
-            )
-            plan = BlockPlan(
-                blocks=tuple(blocks),
-                calls=self._calls,
-                head=self.head,
-                keywords=self.cut.recording.keywords,
-            )
-            self.measured[actions] = MeasuredPlan(self.step, plan)
-        return self.measured[actions]
+    def _options(self, call: recording.Call, block: Block) -> list[Option]:
+        cut, measured, peaks = self.cut, self.measured, self.measured.peaks
+        spans = (AFTER, block), *(AT_THE_END if call is cut.blocks[-1] else ())
+        forward, after = peaks[FORWARD, block], max(peaks[span] for span in spans)
+        # A forward pass that keeps its tensors rises no higher than its replay did.
+        kept_all = measured.bases[FORWARD, block] + measured.rises[BACKWARD, block]
 
-    @cached_property
-    def _calls(self) -> dict[str, int]:
-        """Returns how often each block's module ran. Those that layer drop skipped have 0."""
-        counts, names = self.cut.recording.calls, {block.name for block in self.cut.blocks} - {""}
-        modules = dict(self.step.model.named_modules())
-        kinds = {(name.rpartition(".")[0], type(modules[name])) for name in names}
-        alike = (name for name, m in modules.items() if (name.rpartition(".")[0], type(m)) in kinds)
-        return {name: counts[name] for name in alike if name}
+        def option(action: str, pieces: set[recording.Piece], work: float) -> Option:
+            kept = cut.kept(call, pieces)
+            own = min(forward + kept, max(forward, kept_all + measured.step.unseen))
+            return Option(action, kept, max(own, after + kept, peaks[BACKWARD, block]), work)
 
-    def all(self, action: str) -> MeasuredPlan:
-        return self.measure((action,) * len(self.cut.blocks))
+        (stored, replayed), store = cut.recording.cheap(call), option(STORE, call.saves, 0)
+        cheap = option(CHEAP, stored, recording.FLOPS_PER_BYTE * recording.size_of(replayed))
+        pays = cheap.kept < store.kept and not recording.overwritten(stored, call.end)
+        return [store, *[cheap] * pays, option(REPLAY, set(), call.work)]
 
-    @cached_property
-    def table(self) -> tuple[list[list[Option]], list[int]]:
-        """Returns the first two arguments of `cheapest`."""
-        base = self.all(REPLAY)
-        spans = [base.spans.get(block, range(0)) for block in base.plan.blocks]
-        edges = np.maximum.accumulate([0, *(n for s in spans for n in (s.start, s.stop))]).tolist()
-        with_replay, without = [0] * len(edges), [0] * len(edges)  # between, block, between, ...
-        for node, size, is_replay in base.moments:
-            i = bisect_right(edges, node) - 1
-            with_replay[i] = max(with_replay[i], size)
-            without[i] = max(without[i], size * (not is_replay))
-        peaks = zip(self.cut.blocks, with_replay[1::2], without[1::2], strict=True)
-        return [self._options(*each) for each in peaks], with_replay[::2]
-
-    def _options(self, block: Call, with_replay: int, without: int) -> list[Option]:
-        store = Option(STORE, self.cut.kept(block, block.saves), without, 0)
-        stored, replayed = self.cut.recording.cheap(block)
-        work = FLOPS_PER_BYTE * size_of(replayed)
-        cheap = Option(CHEAP, self.cut.kept(block, stored), without, work)
-        pays = cheap.kept < store.kept and not overwritten(stored, block.end)
-        return [store, *[cheap] * pays, Option(REPLAY, 0, with_replay, block.work)]
-
-    def _estimate(self, chosen: list[Option]) -> int:
-        kept = np.cumsum([0, *(option.kept for option in chosen)])
-        return int(max(*(kept + self.table[1]), *(kept[:-1] + [o.peak for o in chosen]), 0))
-
-    @property
-    def plain_peak(self) -> int:
-        """Returns an estimate of the peak when every block is stored."""
-        return self._estimate([options[0] for options in self.table[0]])
-
-    def best(self, budget: int) -> MeasuredPlan:
+    def best(self, budget: int) -> measuring.Candidate:
         """Returns the cheapest plan within the budget, or else the leanest."""
-        base = self.all(REPLAY)
-        enough = max(budget, base.peak)
-        if self.plain_peak <= ESTIMATE_MARGIN * enough and self.all(STORE).peak <= enough:
-            return self.all(STORE)
-        limit = budget
-        for _ in range(TRIES if base.peak <= budget else 0):
-            if (chosen := cheapest(*self.table, limit)) is None:
-                break
-            measured = self.measure(tuple(option.action for option in chosen))
-            if measured.peak <= budget:
-                return measured
-            limit = self._estimate(chosen) - (measured.peak - budget)
-        return base
-
-    def cheap_throughout(self) -> Iterator[MeasuredPlan]:
-        """Yields `recompute` around the whole model, for a forward that has few blocks."""
-        recording = self.cut.recording
-        stored = size_of(recording.cheap(recording.root)[0])
-        if stored < self.cut.activations(recording.now):
-            blocks = (Block("", 0, None, CHEAP),)
-            yield MeasuredPlan(self.step, replace(self.all(REPLAY).plan, blocks=blocks))
+        leanest, cache = self.measured.candidate(), self.measured.step.cache
+        if (plan := leanest.plan).least > budget:
+            return leanest
+        # The KV cache stays if it can. A replay makes one block's part of it a second time.
+        cache += cache // max(len(plan.blocks), 1)
+        cache, keywords = (cache, {}) if plan.least + cache <= budget else (0, plan.keywords)
+        chosen = cheapest(self.options, budget - cache)
+        before = accumulate((option.kept for option in chosen), initial=0)
+        peak = max([plan.least, *(o.peak + kept for o, kept in zip(chosen, before, strict=False))])
+        found = (b._replace(action=o.action) for b, o in zip(plan.blocks, chosen, strict=True))
+        plan = replace(plan, blocks=tuple(found), keywords=keywords, least=plan.least + cache)
+        return leanest._replace(plan=replace(plan, predicted_peak_bytes=peak + cache))

@@ -10,12 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.optim import Optimizer
 
-from sparsegrad_lab._internal.objects import ObjectSnapshot
+from sparsegrad_lab._internal.objects import ObjectSnapshot, tensors_inside
 from sparsegrad_lab._internal.ops import Args, Kwargs, nodes_under
 from sparsegrad_lab._internal.state import initialize_lazy_layers, train_mode, untouched
-from sparsegrad_lab._internal.torch_private import BatchNorm, without_compiler
+from sparsegrad_lab._internal.torch_private import (
+    BatchNorm,
+    next_node_number,
+    without_compiler,
+    without_function_modes,
+)
 from sparsegrad_lab.batches import arguments, count, each_tensor, own_loss, tensors
+from sparsegrad_lab.checkpointing.budget.follower import by_name
+from sparsegrad_lab.checkpointing.budget.optimizers import Footprint, footprint, trainable_bytes
+from sparsegrad_lab.checkpointing.budget.tally import Live, Ops, Tally
 from sparsegrad_lab.checkpointing.head.deferred import Deferring, Logits
 from sparsegrad_lab.checkpointing.replay.snapshot import Snapshot, writable_copy
 from sparsegrad_lab.meters.tracing import check_metered
@@ -60,7 +69,11 @@ def _refuse(_: Any) -> Tensor:
 
 @contextmanager
 def example_step(
-    model: nn.Module, example: object, loss_fn: OutputLoss | None
+    model: nn.Module,
+    example: object,
+    loss_fn: OutputLoss | None,
+    budget: int = 2**30,
+    optimizer: Optimizer | None = None,
 ) -> Iterator["ExampleStep"]:
     """Yields the model's step on the example. Inside, the model trains and is not compiled."""
     for tensor in tensors(example):
@@ -76,7 +89,17 @@ def example_step(
         stack.enter_context(train_mode(model, training=True))
         for norm in norms if count(example) == 1 else ():  # one sample may have no statistics
             norm.eval()
-        yield ExampleStep(model, example, loss_fn or usual_loss)
+        needs = Footprint() if optimizer is None else footprint(model, optimizer)
+        yield ExampleStep(
+            model, example, loss_fn or usual_loss, budget - needs.bytes_with(model), needs
+        )
+
+
+def cache_bytes(output: object) -> int:
+    """Returns the bytes of the tensors inside some object in the output, such as a KV cache."""
+    with without_function_modes():
+        plain = {*map(id, tensors(output))}
+        return Live().add(x for x in tensors_inside(output) if id(x) not in plain)
 
 
 class ExampleStep:
@@ -85,23 +108,35 @@ class ExampleStep:
     `head` is the output layer, if tiling it would pay.
     """
 
-    def __init__(self, model: nn.Module, example: object, loss_fn: OutputLoss) -> None:
-        self.model, self.example, self.loss_fn = model, example, loss_fn
+    def __init__(
+        self,
+        model: nn.Module,
+        example: object,
+        loss_fn: OutputLoss,
+        budget: int,
+        optimizer: Footprint,
+    ) -> None:
+        self.model, self.example, self.loss_fn, self.optimizer = model, example, loss_fn, optimizer
+        self.budget, self.ops = max(budget, gradients := trainable_bytes(model)), Ops()
+        self.tally = Tally(self.budget, next(model.parameters(), tensors(example)[0]).device, {})
+        self.tally.expects_backward = False
         self.snapshot = Snapshot()  # finds the generators and tensors that no module lists
-        self.keeps_saves = False
+        self.keeps_saves, first = False, next_node_number()
         # Which product is the output layer's shows only at the loss, so all wide ones are put off.
-        finder = Deferring({id(p): name for name, p in model.named_parameters() if p.dim() == 2})
-        try:
-            self.forward(partial(self._watch, finder))
-        except Exception:  # if the model is at fault, it will say so without the finder too
-            finder = Deferring({})
-        if not finder.weights:
+        for weights in {id(p): name for name, p in model.named_parameters() if p.dim() == 2}, {}:
+            finder = Deferring(weights, self.tally)
             try:
-                self.forward(partial(self._watch, finder))
+                self.loss = self.forward(partial(self._watch, finder), self._note)
+                break
             except Exception as error:
-                error.add_note("This came from running the model and its loss on the example")
-                raise
-        gradients = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+                if not weights:  # if the model is at fault, it will say so without the finder too
+                    error.add_note("This came from running the model and its loss on the example")
+                    raise
+        self.snapshot.objects = ObjectSnapshot()  # `untouched` has those, and they are many
+        old_values = (each.old_values for each in self.snapshot.external.values())
+        self.overwritten = sum(x.nbytes for x in old_values if x is not None)
+        # A tally misses a generator's state, and the 8 bytes of each Python number in an op.
+        self.unseen = 5120 + 8 * (next_node_number() - first)
         heads = (head for name, head in finder.heads.items() if name not in finder.read)
         worthy = (head for head in heads if head.bytes >= WORTH_TILING * gradients)
         self.head = max(worthy, key=lambda head: head.bytes, default=None)
@@ -110,6 +145,12 @@ class ExampleStep:
         """Watches the first run, so that whatever it changes can be rolled back."""
         stack.enter_context(self.snapshot.capture(self.model))
         stack.enter_context(finder)
+
+    def _note(self, output: object) -> None:
+        given = by_name(self.model.forward, *arguments(self.example))
+        self.cache = cache_bytes(output) if given.get("use_cache") is None else 0
+        has_a_loss = own_loss(output, anywhere=True) is not None
+        self.inputs = tuple(name for name in given if tensors(given[name]) and has_a_loss)
 
     @contextmanager
     def fresh_inputs(self, **keywords: Any) -> Iterator[tuple[Args, Kwargs]]:
@@ -144,6 +185,7 @@ class ExampleStep:
         try:
             with ExitStack() as stack:
                 args, kwargs = stack.enter_context(self.fresh_inputs(**keywords))
+                stack.enter_context(self.tally)
                 see = prepare(stack) or id
 
                 def pack(tensor: Tensor) -> Tensor | None:

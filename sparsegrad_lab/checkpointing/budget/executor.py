@@ -7,14 +7,18 @@ forgets. When the gradient reaches such a stage, the schedule is played on up to
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
 
 from sparsegrad_lab._internal.torch_private import graph_is_retained, uncompiled, version
+from sparsegrad_lab.checkpointing.budget.plans import runs_of
 from sparsegrad_lab.checkpointing.replay.checkpoint import Run
 from sparsegrad_lab.checkpointing.replay.snapshot import require_unchanged
-from sparsegrad_lab.checkpointing.schedule import Schedule
+from sparsegrad_lab.checkpointing.schedule import Action, Schedule
+
+Stage = Callable[[Tensor], Tensor]
 
 
 def is_chain(model: nn.Module) -> bool:
@@ -22,7 +26,7 @@ def is_chain(model: nn.Module) -> bool:
     return isinstance(model, nn.Sequential) and forward is nn.Sequential.forward
 
 
-def in_turn(modules: Sequence[nn.Module]) -> Callable[[Tensor], Tensor]:
+def in_turn(modules: Sequence[Stage]) -> Stage:
     """Returns a function that calls the modules one after the other."""
     return partial(_call_each, *modules)  # no Sequential: Ctrl+C can be lost as a module dies
 
@@ -34,17 +38,41 @@ def _call_each(*modules_and_input: Any) -> Tensor:
     return x
 
 
+def in_segments(schedule: Schedule, keeps_input: Sequence[bool]) -> tuple[list[slice], Schedule]:
+    """Returns the runs of stages that always move together, and the same schedule for those.
+
+    One replay of several stages is quicker than several replays. It holds its input to the end, so
+    a segment begins with a stage that would keep its input anyway. Those that are only stored stay
+    short, since each may yet have to let go.
+    """
+    runs, firsts = runs_of(schedule.actions), [0]
+    stored = {i for kind, i in schedule.actions if kind == "store"}
+    for i in range(1, len(runs)):
+        is_full = runs[i] == 1 and (i - firsts[-1]) ** 2 >= len(runs)
+        if (
+            i in stored
+            or runs[i] != runs[i - 1]
+            or is_full
+            or not any(keeps_input[firsts[-1] :][:1])
+        ):
+            firsts.append(i)
+    numbers = {first: number for number, first in enumerate(firsts)}
+    actions = tuple(Action(kind, numbers[i]) for kind, i in schedule.actions if i in numbers)
+    return [slice(*ends) for ends in pairwise([*firsts, len(runs)])], Schedule(actions)
+
+
 class ScheduledPass:
     """One forward pass and its backward. It lives as long as a forgotten tensor is wanted."""
 
-    def __init__(self, stages: Sequence[Callable[[Tensor], Tensor]], schedule: Schedule) -> None:
-        self.stages, self.actions = stages, schedule.actions
+    def __init__(self, stages: list[Stage], schedule: Schedule, on_arrival: Callable) -> None:
+        self.stages, self.actions, self.on_arrival = stages, schedule.actions, on_arrival
         self.runs: dict[int, Run[Tensor]] = {}
         self.stored: dict[int, tuple[Tensor, int]] = {}  # each with its version
         self.roots: dict[int, tuple[Tensor, int]] = {}  # those that no replay can make again
         self.position: int | None = None  # until the first sweep is over
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, record: Callable[[int, Tensor], Tensor]) -> Tensor:
+        """Plays the first sweep, in which `record(i, x)` runs a stage that is not forgotten."""
         self.stored[0] = x.detach(), version(x)
         turn = next(n for n, action in enumerate(self.actions) if action.kind == "backward")
         for kind, i in self.actions[:turn]:
@@ -53,7 +81,7 @@ class ScheduledPass:
             elif kind == "free":
                 del self.stored[i]
             else:
-                x = self.stages[i](x) if kind == "record" else self._forget(i, x)
+                x = record(i, x) if kind == "record" else self._forget(i, x)
         self.roots = {i: kept for i, kept in self.stored.items() if i - 1 not in self.runs}
         self.position = turn
         return x
@@ -61,10 +89,11 @@ class ScheduledPass:
     def _forget(self, i: int, x: Tensor) -> Tensor:
         def arrive(grad: Tensor) -> None:
             if (alive := this()) is not None and alive.position is not None:
+                alive.on_arrival()
                 alive.play_until(i)
 
         this, node = weakref.ref(self), x.grad_fn
-        self.runs[i] = Run(self.stages[i])
+        self.runs[i] = Run(self.stages[i], refills_each_time=False)
         y, arguments = self.runs[i].forward((x,), {}, partial(self.play_until, i))
         if i in self.stored and arguments:  # a copy, if the stage overwrote its input
             self.stored[i] = arguments[0].detach(), version(arguments[0])

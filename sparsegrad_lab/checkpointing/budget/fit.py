@@ -1,141 +1,175 @@
-"""`fit_budget`, and its search among the plans for a model that is no chain.
-
-The search decides where to cut the model into blocks, whether to tile the head, and whether the
-model keeps its KV cache.
-"""
+"""`fit_budget`: its search from the plain step to the leanest plan, and its refusal."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab._internal import checks
-from sparsegrad_lab.batches import arguments, tensors
-from sparsegrad_lab.checkpointing.budget import chains
-from sparsegrad_lab.checkpointing.budget.assumptions import Assumptions, by_name, in_training
-from sparsegrad_lab.checkpointing.budget.blocks import cuts, natural
-from sparsegrad_lab.checkpointing.budget.choices import Chooser, MeasuredPlan
+from sparsegrad_lab._internal.units import format_bytes, parse_bytes
+from sparsegrad_lab.batches import arguments, count, tensors
+from sparsegrad_lab.checkpointing.budget import blocks, chains, choices, fitted, measuring, plans
 from sparsegrad_lab.checkpointing.budget.example_step import ExampleStep, OutputLoss, example_step
-from sparsegrad_lab.checkpointing.budget.fitted import fitted, given
-from sparsegrad_lab.checkpointing.budget.floor import BudgetTooSmall, explain, unit_hint
-from sparsegrad_lab.checkpointing.budget.plans import STORE, BlockPlan, Plan
-from sparsegrad_lab.checkpointing.budget.recording import Recording
+from sparsegrad_lab.checkpointing.budget.recording import Recording, size_of
+from sparsegrad_lab.checkpointing.head.deferred import COPIES
+from sparsegrad_lab.checkpointing.head.tiled import tile_rows
+from sparsegrad_lab.checkpointing.schedule import store_all
 
 Model = TypeVar("Model", bound=nn.Module)
+
+MARGIN = 1.15  # an estimate from the recording may be this much above the real peak
+UNIT_HINT = 'A number counts bytes: write "{0} MiB", or {0} * 2**30 for GiB'
 
 
 def fit_budget(
     model: Model,
     example: object,
-    budget_bytes: int,
+    budget_bytes: float | str,
     *,
     loss_fn: OutputLoss | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> Model:
-    """Returns the same model, with a forward and backward pass that fit in `budget_bytes`.
+    """Returns the same model, with a training step that fits in `budget_bytes`.
 
     `example` is the largest input that it will be given: a tensor, a tuple of arguments or a
-    mapping of keywords. The budget is `measure`'s `peak_bytes`: activations, gradients and the
-    loss, but not the parameters or the optimizer. One that cannot be met raises a ValueError with
+    mapping of keywords. The budget is a number, or a text such as "1.5 GiB". It covers activations,
+    gradients and the loss, as `measure`'s `peak_bytes` does. With `optimizer` it also covers the
+    weights, the optimizer's state and its update. One that cannot be met raises a ValueError with
     the smallest that can.
 
     `loss_fn(output)` is the loss that you train with. Without it the plan goes by the model's own
-    loss, or else leaves room for a mean square. A step that may need more than was planned for
-    gets a warning that says why.
+    loss, or else leaves room for a mean square. A step that needs more than the example did
+    replays more. If it still exceeds the budget, a warning says by how much, and why.
     """
     checks.module("model", model)
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("model must be written in Python, got a ScriptModule; pass its source")
     if not tensors(example):
-        raise TypeError(
-            "example must be one input: a tensor, or a tuple or a mapping with tensors in it, got "
-            f"{example!r:.80}"
-        )
-    if isinstance(budget_bytes, float) and budget_bytes < float("inf"):
-        if 0 < budget_bytes < 1024:
-            raise ValueError(
-                f"budget_bytes is too small, got {budget_bytes}. {unit_hint(budget_bytes)}"
-            )
-        budget_bytes = int(budget_bytes)  # 1.5 * 2**20 is a natural thing to write
-    budget = checks.integer("budget_bytes", budget_bytes, 0)
-    model, args = given(model), arguments(example)[0]
+        wanted = "one input: a tensor, or a tuple or a mapping with tensors in it"
+        raise TypeError(f"example must be {wanted}, got {example!r:.80}")
+    if isinstance(budget := budget_bytes, str):
+        budget = parse_bytes("budget_bytes", budget)
+    elif isinstance(budget, float) and budget < math.inf:
+        if 0 < budget < 1024:
+            raise ValueError(f"budget_bytes is too small, got {budget}. {UNIT_HINT.format(budget)}")
+        budget = int(budget)  # 1.5 * 2**20 is a natural thing to write
+    budget = checks.integer("budget_bytes", budget, 0)
+    model, args = fitted.given(model), arguments(example)[0]
     if len(args) == 1 and isinstance(args[0], Tensor):
         example = args[0]
-    with example_step(model, example, loss_fn) as step:
-        plan = _plan(step, budget)
-    return fitted(model, plan)
-
-
-def _plan(step: ExampleStep, budget: int) -> Plan:
-    """Returns a chain's plan if there is one that fits, and otherwise a plan for blocks."""
-    try:
-        plan = chains.plan_for(step, budget)
-    except BudgetTooSmall as error:
-        if not chains.has_inner_blocks(step):
-            raise
-        floor = error.args[1:]
-    else:
-        return plan or Search(step).plan(budget)
-    try:
-        return Search(step).plan(budget)
-    except BudgetTooSmall as error:
-        raise BudgetTooSmall(budget, *min(floor, error.args[1:])) from None
-
-
-CUT_MARGIN = 1.15  # a cut's estimate may be this much above its real peak
+    with example_step(model, example, loss_fn, budget, optimizer) as step:
+        return fitted.fitted(model, Search(step).plan(budget))
 
 
 class Search:
     """Finds plans for one model. It remembers what it measured, so a second budget is quicker."""
 
     def __init__(self, step: ExampleStep) -> None:
-        self.step, self.recording = step, Recording(step)
-        # From the plainest to the leanest, each with the least budget at which it is worth a try.
-        self.choosers: dict[Chooser, float] = {}
-        recordings = [self.recording, *self._without_a_cache()]
-        for recording in recordings:
-            peaks = {cut: cut.estimate() for cut in cuts(recording)}
-            lowest = min(peaks, key=peaks.__getitem__)
-            for cut in dict.fromkeys([natural([*peaks]), lowest]):
-                is_last = recording is recordings[-1] and peaks[cut] <= CUT_MARGIN * peaks[lowest]
-                least = 0 if is_last else peaks[cut] / CUT_MARGIN
-                self.choosers[Chooser(step, cut, step.head)] = least
-        self.untiled = Chooser(step, next(iter(self.choosers)).cut, None)
+        self.step, self.recording = step, Recording(step, use_cache=not step.cache)
+        self.held = step.optimizer.bytes_with(step.model)
+        found, self.is_a_chain = blocks.cuts(self.recording), any(chains.bounds(self.recording))
+        self.natural = blocks.natural(found)
+        self.lowest = min(self.natural, *found, key=lambda cut: cut.estimate)
+        self.chains = cache(partial(chains.Chains, step, self.recording))
+        self.chooser, self.plain = cache(partial(choices.Chooser, step)), cache(self._plain)
 
-    def _without_a_cache(self) -> Iterator[Recording]:
-        """Yields a recording with use_cache=False, if that drops a KV cache and keeps the loss.
-
-        A cache in the output lasts through backward, and training has no use for it.
-        """
-        step, first = self.step, self.recording
-        inputs = by_name(step.model.forward, *arguments(step.example))
-        if first.has_a_cache and inputs.get("use_cache") is None:
-            try:
-                second = Recording(step, use_cache=False)
-            except TypeError:
-                return
-            if not second.has_a_cache and math.isclose(first.loss, second.loss, rel_tol=1e-6):
-                yield second
-
-    def _candidates(self, budget: int) -> Iterator[MeasuredPlan]:
-        """Yields measured plans, from the plainest to the leanest."""
-        if self.step.head and self.recording.untiled_peak(self.step.head) <= budget:
-            yield self.untiled.all(STORE)
-        choosers = [chooser for chooser, least in self.choosers.items() if least <= budget]
-        for chooser in choosers:
-            yield chooser.best(budget)
-        yield from choosers[-1].cheap_throughout()
-
-    def plan(self, budget: int) -> BlockPlan:
+    def plan(self, budget: int) -> plans.Plan:
         """Returns the first candidate that fits, or raises `BudgetTooSmall`."""
-        model, example, misses = self.step.model, self.step.example, []
-        for measured in self._candidates(budget):
-            if measured.peak <= budget:
-                room = measured.room_for_the_loss(budget)
-                assumed = Assumptions.of(model, example, room, in_training(model))
-                return replace(measured.plan, predicted_peak_bytes=measured.peak, assumed=assumed)
-            misses.append(measured)
-        leanest = min(misses, key=lambda miss: miss.peak)
-        raise BudgetTooSmall(budget, leanest.peak, explain(*leanest.floor()))
+        misses: list[measuring.Candidate] = []
+        for candidate in self._candidates(budget - self.held, misses):
+            if candidate.peak + self.held <= budget:
+                return self.finished(candidate.plan, budget)
+            misses.append(candidate)
+        raise self._refusal(budget, min(misses, key=lambda miss: miss.peak))
+
+    def finished(self, plan: plans.Plan, budget: int) -> plans.Plan:
+        """Returns the plan with all that its watch needs to know."""
+        step, peak = self.step, plan.predicted_peak_bytes + self.held
+        tighter = plan if plan.moves else choices.uniform(step, self.lowest, plans.STORE)
+        tighter = replace(tighter, head=plan.head or step.head, may_let_go=True)
+        plan = replace(plan, tighter=tighter, budget=budget, predicted_peak_bytes=peak)
+        shape = max(tensors(step.example), key=torch.numel).shape
+        plan = replace(plan, example_shape=shape, inputs=step.inputs)
+        return replace(plan, optimizer=step.optimizer, ops=dict(step.ops))
+
+    def _rooms(self, budget: int, estimate: int) -> list[float]:
+        """Returns the memory that a head's tile may fill: the budget's, and then the floor's."""
+        if (head := self.step.head) is None:
+            return [math.inf]
+        is_ample = budget >= estimate + (1 + COPIES) * 4 * head.classes * tile_rows(*head[1:3])
+        return [math.inf if is_ample else max(budget, estimate), estimate]
+
+    def _candidates(self, budget: int, misses: list) -> Iterator[measuring.Candidate]:
+        """Yields plans from the plainest to the leanest. Each is measured when it is reached."""
+        step, recording, lowest = self.step, self.recording, self.lowest
+        logits = (COPIES + recording.returns_logits) * step.head.bytes if step.head else 0
+        plain = max(blocks.Cut(recording, []).estimate, size_of(recording.root.saves) + logits)
+        if plain <= MARGIN * budget:
+            near = self.plain(may_let_go=True)
+            if 2 * near.peak <= budget:  # even two forward passes fit, so spare the blocks the work
+                yield near._replace(plan=replace(near.plan, may_let_go=False, least=near.peak))
+            yield near
+            if near.peak <= 2 * budget:  # it may fit if the blocks keep nothing for a replay
+                yield (near := self.plain(may_let_go=False))
+            if near.peak <= budget + step.unseen:
+                yield self.plain(may_let_go=False, exact=True)
+        if self.is_a_chain:
+            yield from (self.chains(room).best(budget) for room in self._rooms(budget, 0))
+        for cut in self.natural, lowest:
+            may_be_the_floor = all(cut.estimate < miss.peak for miss in misses if miss.plan.moves)
+            if cut.estimate <= MARGIN * max(budget, lowest.estimate * may_be_the_floor):
+                rooms = self._rooms(budget, cut.estimate)
+                yield from (self.chooser(cut, room).best(budget) for room in rooms)
+        # A forward with few blocks may still gain from `recompute` around the whole of it.
+        if size_of(recording.cheap(recording.root)[0]) < lowest.activations(recording.now):
+            whole = (plans.Block("", 0, None, plans.CHEAP),)
+            plan = replace(choices.uniform(step, lowest, plans.CHEAP), blocks=whole, calls={"": 1})
+            yield measuring.Measured(step, plan, lowest.estimate).candidate()
+
+    def _plain(self, may_let_go: bool, exact: bool = False) -> measuring.Candidate:
+        if self.is_a_chain:
+            planner = self.chains(math.inf)
+            plan = planner.plan(store_all(len(planner.chain.stages)))
+        else:
+            plan = choices.uniform(self.step, self.natural, plans.STORE)
+        plan = replace(plan, head=None, keywords={}, may_let_go=may_let_go)
+        found = measuring.Measured(self.step, plan, math.inf, exact).candidate()
+        if may_let_go and not self.is_a_chain:
+            kept = sum(self.natural.kept(block, block.saves) for block in self.natural.blocks)
+            least = min(max(found.peak - kept, self.natural.estimate), found.peak)
+            return found._replace(plan=replace(found.plan, least=least))
+        return found
+
+    def _refusal(self, budget: int, leanest: measuring.Candidate) -> "BudgetTooSmall":
+        """Returns an error that lists the parts of the floor, with remedies for the large ones."""
+        optimizer, smallest = self.step.optimizer, self.held + leanest.peak
+        parts = {"weights": self.held - optimizer.state, "optimizer state": optimizer.state}
+        parts |= leanest.parts
+        parts["activations"] = smallest - sum(parts.values())
+        remedies = {
+            "weights": "keep the weights in a smaller dtype",
+            "optimizer state": "choose an optimizer with less state, such as Adafactor",
+            measuring.TEMPORARIES: "give the optimizer fused=True" * optimizer.can_fuse,
+            "gradients": "freeze some layers",
+            "activations": f"use a smaller {'batch' if count(self.step.example) > 1 else 'input'}",
+        }
+        ranked = sorted((p for p in parts if parts[p] > smallest / 50), key=lambda p: -parts[p])
+        why = "; ".join(f"{format_bytes(parts[part])} of {part}" for part in ranked)
+        ways = [remedies[p] for p in ranked if parts[p] > smallest / 15 and remedies.get(p)]
+        why += f". To lower it, {', or '.join(ways)}" * bool(ways)
+        why = f"The floor is set at {leanest.where}, by {why}"
+        why = UNIT_HINT.format(budget) if 1 < budget < 1024 else why
+        floor = f"the smallest budget that can is {smallest} bytes ({format_bytes(smallest)})"
+        return BudgetTooSmall(f"budget_bytes={budget} cannot be met: {floor}. {why}", smallest)
+
+
+class BudgetTooSmall(ValueError):
+    """No plan fits. `smallest` is the least budget for which one does."""
+
+    def __init__(self, message: str, smallest: int = 0) -> None:
+        super().__init__(message)
+        self.smallest = smallest

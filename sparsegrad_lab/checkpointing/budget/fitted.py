@@ -1,28 +1,32 @@
-"""What `fit_budget` returns: the user's model under a second name, whose forward follows a plan.
+"""What `fit_budget` returns: the user's model under a second name, whose calls follow a plan.
 
 The two objects share one `__dict__`, so they never disagree about a weight, a mode or a hook, even
 one that is bound to the first. The second is of a subclass, which keeps the plan in a slot.
+
+A training loop may call a module inside the model, as Lightning's `self.net(x)` does. So a module
+that leads to the plan's blocks is handed out under a second name too, as a `Part`.
 """
 
 import copy
+import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from types import MethodType
 from typing import Any, TypeVar
 
 from torch import nn
 
-from sparsegrad_lab._internal.state import replaced
-from sparsegrad_lab._internal.torch_private import uncompiled
+from sparsegrad_lab._internal import torch_private as private
+from sparsegrad_lab.checkpointing.budget.follower import Follower, saves_belong_to_another
+from sparsegrad_lab.checkpointing.budget.plans import Plan
 
 Model = TypeVar("Model", bound=nn.Module)
 
 OF_THE_PLAN = "schedule", "predicted_peak_bytes", "bounds", "example_shape"
 
 
-def own(module: nn.Module) -> dict[str, Any]:
-    """Returns what a fitted model does not share. A new instance, such as a slice, has nothing."""
+def own(module: Any) -> dict[str, Any]:
+    """Returns what a second name does not share. A new instance, such as a slice, has nothing."""
     try:
         return object.__getattribute__(module, "_own")
     except AttributeError:
@@ -30,24 +34,73 @@ def own(module: nn.Module) -> dict[str, Any]:
         return own(module)
 
 
-def around_forward(stack: ExitStack, module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """Until `stack` ends it, the module's forward is `wrapper(forward, *args, **kwargs)`."""
-    forward, table = module.forward, own(module) if isinstance(module, Fitted) else vars(module)
-    stack.enter_context(replaced(table, "forward", wraps(forward)(partial(wrapper, forward))))
+def plan_of(module: nn.Module) -> Plan | None:
+    follower = own(module).get("follower") if isinstance(module, Fitted) else None
+    return follower and follower.plan
+
+
+def _handed_out(parent: Any, value: Any) -> Any:
+    """Returns the value, or its `Part` if it is a child whose calls have to follow the plan."""
+    follower = own(parent).get("follower")
+    if not (follower and isinstance(value, nn.Module)) or follower.watch.in_forward:
+        return value
+    key = next((key for key, child in private.members(parent).items() if child is value), None)
+    name = f"{own(parent).get('name', '')}.{key}".lstrip(".")
+    # A replay must find what its forward pass found.
+    if (
+        name not in follower.names
+        or private.backward_pass() is not None
+        or saves_belong_to_another()
+    ):
+        return value
+    return _second_name(Part, value, follower=follower, name=name)
+
+
+@private.uncompiled
+def _run(module: nn.Module, twin: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Returns the result of `call`, which runs `module`, under the twin's plan if it has one."""
+    if (follower := own(twin).get("follower")) is None:
+        return call(*args, **kwargs)
+    return follower.run(own(twin).get("name", ""), module, call, args, kwargs)
+
+
+class Part:
+    """A module inside a fitted model. It equals the module itself, and is copied as that."""
+
+    __slots__ = ()
+
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _run(given(self), self, given(self), args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return _handed_out(self, getattr(own(self)["model"], name))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(own(self)["model"], name, value)
+
+    __class__ = property(lambda self: type(own(self)["model"]))  # type: ignore[assignment]
+
+    def __eq__(self, other: object) -> bool:
+        return vars(self) is getattr(other, "__dict__", None)
+
+    def __hash__(self) -> int:
+        return hash(own(self)["model"])
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return given, (own(self)["model"],)
 
 
 class _Forward:
     """A method that can be assigned to, as accelerate does, without touching the given model."""
 
     def __init__(self, plain: Callable[..., Any]) -> None:
-        @uncompiled
-        @wraps(plain)  # the Trainer reads its signature
-        def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            inner = own(model).get("inner") or MethodType(plain, model)
-            if (plan := own(model).get("plan")) is None:
-                return inner(*args, **kwargs)
-            return plan.run(model, inner, *args, **kwargs)
+        @wraps(plain)
+        def forward(twin: Any, /, *args: Any, **kwargs: Any) -> Any:
+            model = given(twin)
+            return _run(model, twin, lambda *a, **k: model.forward(*a, **k), args, kwargs)
 
+        # The Trainer reads the signature. accelerate would follow `__wrapped__` past the plan.
+        vars(forward)["__signature__"] = inspect.signature(vars(forward).pop("__wrapped__"))
         self.function = forward
 
     def __get__(self, model: Any, _: Any = None) -> Any:
@@ -62,48 +115,77 @@ class _Forward:
         own(model).pop("forward", None)
 
 
-class Fitted:
+class Fitted(private.Replicated):
     __slots__ = ()
     unfitted: Any  # the model's class
+    own_attributes = staticmethod(own)
+
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """This covers the model's hooks, and a forward that a trainer has put in place of ours."""
+        return _run(self, self, super().__call__, args, kwargs)  # type: ignore[misc]
 
     def __getattr__(self: Any, name: str) -> Any:
         """The model's own attributes come first: a diffusion model may have a `schedule`."""
         try:
-            return super().__getattr__(name)  # type: ignore[misc]
+            return _handed_out(self, super().__getattr__(name))  # type: ignore[misc]
         except AttributeError:
-            if (plan := own(self).get("plan")) is None or name not in ("plan", *OF_THE_PLAN):
+            if (plan := plan_of(self)) is None or name not in ("plan", *OF_THE_PLAN):
                 raise
         return plan if name == "plan" else getattr(plan, name)
 
     def extra_repr(self: Any) -> str:
-        parts = super().extra_repr(), str(own(self).get("plan", ""))  # type: ignore[misc]
-        return "\n".join(filter(None, parts))
+        return "\n".join(filter(None, (super().extra_repr(), str(plan_of(self) or ""))))  # type: ignore[misc]
+
+    def _on_replica(self: Any, replica: Any) -> Any:
+        twin = fitted(given(replica), plan_of(self))
+        if plan_of(self):  # each device has its own tally, but the user is told only once
+            ours, theirs = own(self)["follower"].watch, own(twin)["follower"].watch
+            theirs.told, theirs.excess = ours.told, ours.excess
+        return twin
 
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
         """Pickle cannot import a class that was made on the spot."""
-        rest = {key: value for key, value in own(self).items() if key not in ("model", "plan")}
-        return fitted, (given(self), own(self).get("plan")), rest
+        return fitted, (given(self), plan_of(self)), {"forward": own(self).get("forward")}
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         own(self).update(state)
 
     def __copy__(self: Any) -> Any:
-        return fitted(copy.copy(given(self)), own(self).get("plan"))
+        return fitted(copy.copy(given(self)), plan_of(self))
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
-        _, (model, plan), rest = self.__reduce_ex__(4)
-        model = copy.deepcopy(model, memo)
-        twin = memo.setdefault(id(self), fitted(model, plan))
-        twin.__setstate__(copy.deepcopy(rest, memo))
+        twin = memo.setdefault(id(self), fitted(copy.deepcopy(given(self), memo), plan_of(self)))
+        twin.forward = copy.deepcopy(own(self).get("forward"), memo)
         return twin
 
 
+def _giving_layers_as_they_are(getter: Callable[..., Any]) -> Callable[..., Any]:
+    """peft looks for the result of `get_output_embeddings` among `modules()`, by identity."""
+
+    @wraps(getter)
+    def get(*args: Any, **kwargs: Any) -> Any:
+        found: Any = getter(*args, **kwargs)
+        is_a_layer = isinstance(found, Part) and not private.members(own(found)["model"])
+        return given(found) if is_a_layer else found
+
+    return get
+
+
 @cache
-def fitted_class(base: Any) -> Any:
+def subclass(mixin: type, base: Any) -> Any:
     """Returns a subclass with the same names, by which transformers saves and knows a model."""
-    names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members = {"__slots__": ("_own",), "forward": _Forward(base.forward), "unfitted": base}
-    return type(base)(base.__name__, (Fitted, base), names | members)
+    members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"__slots__": ("_own",), "unfitted": base}
+    if mixin is Fitted:
+        members["forward"] = _Forward(base.forward)
+    for name in {name for name in dir(base) if name.startswith("get_")} - {"get_extra_state"}:
+        if inspect.isfunction(getter := inspect.getattr_static(base, name)):
+            members[name] = _giving_layers_as_they_are(getter)
+    if hasattr(base, "__getitem__"):
+        members["__getitem__"] = lambda self, key: _handed_out(self, base.__getitem__(self, key))
+    if hasattr(base, "__iter__"):
+        members["__iter__"] = lambda self: (_handed_out(self, each) for each in base.__iter__(self))
+    return type(base)(base.__name__, (mixin, base), members)
 
 
 def _sharing(cls: type, module: nn.Module) -> Any:
@@ -112,17 +194,20 @@ def _sharing(cls: type, module: nn.Module) -> Any:
     return twin
 
 
+def _second_name(mixin: type, model: Any, **unshared: object) -> Any:
+    if isinstance(model, Part | Fitted):  # it has a plan of its own
+        return model
+    own(twin := _sharing(subclass(mixin, model.__class__), model)).update(unshared, model=model)
+    return twin
+
+
 def given(model: Model) -> Model:
     """Returns the model without its plan, if it has one."""
-    if not isinstance(model, Fitted):
+    if not isinstance(model, Fitted | Part):
         return model
     return own(model)["model"] if "model" in own(model) else _sharing(model.unfitted, model)
 
 
-def fitted(model: Any, plan: Any) -> Any:
-    """Returns a second object for the same model, whose forward follows the plan."""
-    twin = _sharing(fitted_class(model.__class__), model)
-    own(twin).update(model=model, inner=vars(model).get("forward"))
-    if plan is not None:
-        own(twin)["plan"] = plan
-    return twin
+def fitted(model: Any, plan: Plan | None) -> Any:
+    """Returns a second object for the same model, whose calls follow the plan."""
+    return _second_name(Fitted, model, follower=plan and Follower(model, plan))

@@ -5,29 +5,27 @@ Its nodes are values, and an in-place op makes a new one. A budget counts memory
 uses again, so each storage also has a `Piece` that names the node of its present values.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.objects import tensors_inside
 from sparsegrad_lab._internal.ops import storage_of
 from sparsegrad_lab._internal.state import WeakIdDict
-from sparsegrad_lab._internal.torch_private import (
-    has_plain_memory,
-    tensors_in,
-    without_function_modes,
-)
+from sparsegrad_lab._internal.torch_private import members, tensors_in, without_function_modes
 from sparsegrad_lab.batches import tensors
-from sparsegrad_lab.checkpointing.budget.example_step import ExampleStep
+from sparsegrad_lab.checkpointing.budget.example_step import ExampleStep, cache_bytes
 from sparsegrad_lab.checkpointing.budget.executor import is_chain
-from sparsegrad_lab.checkpointing.budget.fitted import around_forward
-from sparsegrad_lab.checkpointing.head.deferred import Head, Logits
+from sparsegrad_lab.checkpointing.budget.follower import around_forward
+from sparsegrad_lab.checkpointing.head.deferred import Logits
 from sparsegrad_lab.checkpointing.recompute import COMPUTED, Node, Origin, Tracer
 from sparsegrad_lab.meters.flops import counting_flops
 
@@ -78,19 +76,35 @@ class Call:
         return size_of(self.saves - self.arguments)
 
 
-def _length(module: Any) -> int:
-    return len(module) if is_chain(module) else 0
+class Link(NamedTuple):
+    """What one module of a chain hands to the next, and how far the pass had come by then."""
+
+    piece: Any  # False if it is no tensor
+    has_grad: bool
+    moment: int
+    saves: int
+    work: float
 
 
 class Recording(Tracer):
-    """Runs one forward pass with `keywords` added and the head in tiles, and notes what it does."""
+    """Runs one forward pass with the head in tiles, and notes what it does.
+
+    A KV cache in the output lasts through backward, and training has no use for it. Unless
+    `use_cache`, the model is asked to leave it out, if it can and if that keeps the loss.
+    """
 
     makes_recipes = False
 
-    def __init__(self, step: ExampleStep, **keywords: object) -> None:
+    def __init__(self, step: ExampleStep, use_cache: bool = True) -> None:
         super().__init__("balanced", {})
-        self.keywords = keywords
-        self.loss = step.forward(partial(self._prepare, step), self._finish, **keywords)
+        run = partial(step.forward, partial(self._prepare, step), self._finish)
+        self.keywords = {} if use_cache else {"use_cache": False}
+        with suppress(TypeError) if self.keywords else nullcontext():
+            loss = run(**self.keywords)
+            if use_cache or (math.isclose(loss, step.loss, rel_tol=1e-6) and not self.cache):
+                return
+        self.keywords, step.cache = {}, 0
+        run()
 
     def cheap(self, call: Call) -> tuple[set[Piece], set[Piece]]:
         """Returns what `recompute` around this call would store, and what it would replay."""
@@ -106,21 +120,25 @@ class Recording(Tracer):
 
     def _prepare(self, step: ExampleStep, stack: ExitStack) -> Callable[[Tensor], None]:
         model, self.now, self.made = step.model, 0, 0
-        self.root = Call("", 0, (type(model), 0), set(), 0, chain=_length(model))
+        self.chains = Counter({n: len(members(m)) for n, m in model.named_modules() if is_chain(m)})
+        self.root = Call("", 0, (type(model), 0), set(), 0, chain=self.chains[""])
         self.saves: list[tuple[int, Piece, list[Call]]] = []  # when, what, and inside which calls
         self.gradients: dict[int, tuple[int, int]] = {}  # by weight: its last use, and its bytes
+        self.links: list[Link] = []  # if the model is a chain
         self._pieces: WeakIdDict[Piece] = WeakIdDict()
         self._piece_of_node: dict[int, Piece] = {}
-        self._open, self.calls = [(self.root, 0.0)], Counter[str]()
+        self._open, self.calls = [(self.root, 0.0)], Counter([""])
         stack.callback(self._pieces.clear)
         stack.callback(self.origins.clear)
         for name, module in model.named_modules():
             if name and not isinstance(module, torch.jit.ScriptModule):
-                around_forward(
-                    stack, module, partial(self._call, name, type(module), _length(module))
-                )
+                around_forward(stack, module, partial(self._call, name, module))
+        if self.root.chain and isinstance(step.example, Tensor):
+            around_forward(stack, model, partial(self._chain, [*members(model).values()]))
         if step.head is not None:
-            stack.enter_context(step.head.deferred(model)).on_product = self._note_the_head
+            stack.enter_context(
+                step.head.deferred(model, step.tally)
+            ).on_product = self._note_the_head
         self._counter = stack.enter_context(counting_flops())
         stack.enter_context(self)
         return self._save
@@ -129,14 +147,15 @@ class Recording(Tracer):
         self.root.end = self.now
         self.lasting = {piece for piece, _ in self._pieces.entries.values() if piece.bytes}
         self.returns_logits = any(isinstance(tensor, Logits) for tensor in tensors(output))
-        with without_function_modes():
-            inside = tensors_inside(output)
-        self.has_a_cache = bool({*map(id, inside)} - {*map(id, tensors(output))})  # in some object
+        self.cache = cache_bytes(output)
 
-    def untiled_peak(self, head: Head) -> float:
-        """Returns a little under the plain step's peak. Its loss needs the logits three times."""
-        copies = 3 + self.returns_logits
-        return 0.98 * (size_of(self.root.saves) + copies * head.bytes)
+    def _chain(self, modules: list[nn.Module], forward: object, x: Any) -> Any:
+        for module in (None, *modules):
+            x = x if module is None else module(x)
+            piece: Any = isinstance(x, Tensor) and self._piece(x)
+            so_far = self.now, len(self.saves), self._work()
+            self.links.append(Link(piece, piece and x.requires_grad, *so_far))
+        return x
 
     def _work(self) -> float:
         return self._counter.flops + FLOPS_PER_BYTE * self.made
@@ -149,15 +168,12 @@ class Recording(Tracer):
             piece = self._pieces[storage] = Piece()
         return piece
 
-    def _call(
-        self, name: str, kind: type, chain: int, forward: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _call(self, name: str, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         with without_function_modes():
-            given = tensors_inside((args, kwargs))
-        arguments, number = {*map(self._piece, given)}, self.calls[name]
-        del given
+            arguments = {*map(self._piece, tensors_inside((args, kwargs)))}
+        kind, chain = (type(module), len(self._open)), self.chains[name]
+        call = Call(name, self.calls[name], kind, arguments, self.now, chain=chain)
         self.calls[name] += 1
-        call = Call(name, number, (kind, len(self._open)), arguments, self.now, chain=chain)
         self._open[-1][0].children.append(call)
         self._open.append((call, self._work()))
         try:
@@ -189,14 +205,12 @@ class Recording(Tracer):
             self._piece_of_node[piece.node.id] = Piece(piece.bytes, piece.born, piece.node)
         piece.node, piece.written = None, self.now
 
-    def __torch_dispatch__(
-        self, op: Any, types: object, args: tuple = (), kwargs: Any = None
-    ) -> Any:
-        result = super().__torch_dispatch__(op, types, args, kwargs)
+    def __torch_dispatch__(self, op: Any, _: object, args: tuple = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(op, _, args, kwargs)
         inputs = tensors_in([args, kwargs])
         given = {*map(self._piece, inputs)}
         with without_function_modes():
-            for output in filter(has_plain_memory, tensors_in([result])):
+            for output in filter(private.has_plain_memory, tensors_in([result])):
                 if (piece := self._piece(output)).born < 0 and piece not in given:
                     piece.bytes, piece.born = output.untyped_storage().nbytes(), self.now
                     self.made += piece.bytes

@@ -10,8 +10,9 @@ computed on the spot and have their place in the graph.
 import math
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -25,10 +26,11 @@ from sparsegrad_lab._internal.torch_private import TransparentMode, tensors_in, 
 from sparsegrad_lab.batches import each_tensor
 from sparsegrad_lab.checkpointing.head.tiled import Scoring, TiledLoss, backward_of, tile_rows
 
-Callback = Callable[[], object]
 Operation = Callable[[Tensor], Tensor]
 
 MATMULS = torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm
+COPIES = 3  # A cross-entropy and its backward step hold this many tensors like the logits.
+FEWEST_ROWS = 16  # A tile is made this small only if the budget demands it.
 REDUCTIONS = "mean", "sum", "none"
 # These functions, given by name, leave the logits deferred.
 METADATA = """size dim ndimension numel nelement stride is_contiguous is_floating_point is_complex
@@ -46,27 +48,49 @@ class Head(NamedTuple):
     rows: int
     classes: int
     bytes: int  # This is the size of the logits, as the loss reads them.
+    tile: int = 0  # A tile has at most this many rows, or with 0 as many as are quickest.
 
-    def deferred(self, model: nn.Module, on_read: Callback = lambda: None) -> "Deferring":
+    def deferred(self, model: nn.Module, room: "Room") -> "Deferring":
         """Returns a mode that defers this layer's product, with the weight that it has now."""
-        weights = model.named_parameters(remove_duplicate=False)
-        return Deferring({id(p): name for name, p in weights if name == self.weight}, on_read)
+        with suppress(AttributeError):
+            return Deferring({id(attrgetter(self.weight)(model)): self.weight}, room, self.tile)
+        return Deferring({})
 
     def __str__(self) -> str:
-        tiles = math.ceil(self.rows / tile_rows(self.rows, self.classes))
+        tiles = math.ceil(self.rows / (self.tile or tile_rows(self.rows, self.classes)))
         return f"with its cross-entropy, in {tiles} tiles"
+
+
+class Room:
+    """The memory that the logits may take. This one has no limit, and a budget has its own."""
+
+    logits_read = 0  # These bytes of logits were computed whole.
+    tile = 0  # The latest loss had this many rows in each tile.
+    expects_backward = True  # A pass that only looks at the model has no use for gradients.
+
+    def make_room(self, size: int) -> bool:
+        """Returns whether that many bytes are free, after giving up what can be replayed."""
+        return True
+
+    def note_outputs(self, tensors: Iterable[Tensor]) -> None:
+        """Notes that these last as long as the model's output does."""
+
+    def counting(self) -> AbstractContextManager[object]:
+        """Returns a context in which new tensors count towards the limit."""
+        return nullcontext()
 
 
 class Deferring(TransparentMode):
     """A function mode that defers each product with one of `weights`, which maps ids to names.
 
-    It calls `on_read` when logits have been computed whole and take up memory during the step.
+    With `only_to_fit`, it defers only logits that are too large for `room`.
     """
 
-    def __init__(self, weights: dict[int, str], on_read: Callback = lambda: None) -> None:
+    def __init__(self, weights: dict[int, str], room: Room | None = None, tile: int = 0) -> None:
         super().__init__()
-        self.weights, self.on_read = weights, on_read
-        self.on_product: Callback = lambda: None  # It is called for each deferred product.
+        self.weights, self.room, self.tile = weights, room or Room(), tile
+        self.evaluates, self.only_to_fit = not torch.is_grad_enabled(), False
+        self.on_product: Callable[[], None] = lambda: None  # It is called for each deferral.
         self.heads: dict[str, Head] = {}  # The logits of these weights reached a cross-entropy.
         self.read: set[str] = set()  # The logits of these weights were computed whole after all.
 
@@ -91,17 +115,20 @@ class Deferring(TransparentMode):
         needs_grad = torch.is_grad_enabled() and any(t.requires_grad for t in given)
         has_rows = input.dim() > 1 and input.numel() > 0 and not input.is_nested
         is_a_layer = weight.dim() == 2 and (bias is None or bias.dim() == 1)
-        if not (needs_grad and has_rows and is_a_layer and input.is_floating_point()):
+        is_wanted = needs_grad != self.evaluates
+        if not (is_wanted and has_rows and is_a_layer and input.is_floating_point()):
             return None
         weight = weight if func is F.linear else weight.T
         classes, features = weight.shape
         if input.shape[-1] != features or classes < 2 * features:
             return None
+        shape = input.shape[:-1]
+        if self.only_to_fit and self.room.make_room(COPIES * 4 * classes * shape.numel()):
+            return None
         product = Product(self, name, *autocast(input, weight, bias))
         if any(t.dtype != product.x.dtype for t in product.weights):
             return None
         self.on_product()
-        shape = input.shape[:-1]
         like = torch.empty(*shape, classes, dtype=product.x.dtype, device="meta")
         rows = torch.arange(shape.numel(), device=input.device).view(*shape, 1)
         return Logits.of(product, like, History(rows, class_dim=len(shape)))
@@ -113,6 +140,9 @@ class Product:
     def __init__(
         self, mode: Deferring, name: str, x: Tensor, weight: Tensor, bias: Tensor | None
     ) -> None:
+        self.trainable = [w.requires_grad for w in tensors_in([weight, bias])]
+        if mode.evaluates:
+            x, weight, bias = each_tensor(Tensor.detach, (x, weight, bias))
         self.mode, self.name, self.x, self.weight, self.bias = mode, name, x, weight, bias
         self.weights = tensors_in([weight, bias])
         self.x_version, self.weight_versions = version(x), [*map(version, self.weights)]
@@ -120,7 +150,8 @@ class Product:
         self.copies: list[Tensor] = []  # They hold the weights as they were before an update.
         self.whole: Tensor | None = None
         self.scored = False  # It says whether a tiled cross-entropy has used the product.
-        self.reads: list[bool] = []  # The loss's backward step shares it, and may outlive us.
+        if mode.evaluates:
+            self.prepare_for_update()
 
     def _weights_changed(self) -> bool:
         has_same_row = self.weight[0].allclose(self.first_row, rtol=0, atol=0, equal_nan=True)
@@ -145,36 +176,34 @@ class Product:
     def actual(self) -> Tensor:
         """Returns the values, which the first call computes and reports to the mode."""
         if self.whole is None:
-            self.whole = self.compute()
-            self.reads.append(True)
+            room, size = self.mode.room, self.x.nbytes // self.x.shape[-1] * len(self.weight)
+            room.make_room((1 + COPIES) * size)
+            with room.counting():
+                self.whole = self.compute()
+            room.logits_read += size
             self.mode.read.add(self.name)
-            if not self.scored:  # After the loss, they do harm only if backward is still to come.
-                self.mode.on_read()
         return self.whole
 
     def backward_hook(self) -> Callable[[], None]:
         """Returns what the loss calls in backward. It does not keep this product alive."""
-        product, reads, on_read = weakref.ref(self), self.reads, self.mode.on_read
+        product = weakref.ref(self)
 
         def after_backward() -> None:
             if (still_held := product()) is not None:
-                still_held._prepare_for_update()
+                still_held.prepare_for_update()
 
-        def on_backward() -> None:
-            if reads:
-                on_read()
-            private.after_this_pass(after_backward)
+        return partial(private.after_this_pass, after_backward)
 
-        return on_backward
-
-    def _prepare_for_update(self) -> None:
+    def prepare_for_update(self) -> None:
         """Keeps the logits readable after an optimizer's step, in the way that takes less room."""
         if self.whole is None and not (self.copies or self._weights_changed()):
-            logits_are_smaller = self.x.numel() < self.x.shape[-1] ** 2
-            if logits_are_smaller and any(w.requires_grad for w in self.weights):
-                self.actual()
-            else:
-                self.copies = [w.detach().clone() if w.requires_grad else w for w in self.weights]
+            with self.mode.room.counting():
+                if self.trainable[0] and self.x.numel() < self.x.shape[-1] ** 2:
+                    self.whole = self.compute()
+                else:
+                    pairs = zip(self.weights, self.trainable, strict=True)
+                    self.copies = [w.detach().clone() if trains else w for w, trains in pairs]
+            self.mode.room.note_outputs(tensors_in([self.whole, self.copies]))
 
 
 class History(NamedTuple):
@@ -200,7 +229,7 @@ class Logits(Tensor):
         """Returns deferred logits with the shape, strides and dtype of `like`, a meta tensor."""
         new = _Link.apply(like, history.operations, product.x, *product.weights)
         new.product, new.history, new.parent, new.computed = product, history, None, None
-        new.is_linked = torch.is_grad_enabled()
+        new.is_linked = torch.is_grad_enabled() or product.mode.evaluates
         return new
 
     @classmethod
@@ -246,7 +275,7 @@ class Logits(Tensor):
             return None
         if name == "clone" and self.is_linked:
             return self._elementwise(Tensor.clone, [])
-        if not (self.is_linked and torch.is_grad_enabled()):
+        if not (self.is_linked and (torch.is_grad_enabled() or self.product.mode.evaluates)):
             return None
         if func is F.cross_entropy:
             return self._cross_entropy(*args, **kwargs)
@@ -320,11 +349,19 @@ class Logits(Tensor):
         if reduction == "mean":
             counted = targets != options.get("ignore_index", -100)
             divisor = counted.sum() if weight is None else weight[targets[counted]].sum()
-        scoring = Scoring(rows.flatten(), targets, loss, divisor, product.backward_hook())
+        classes, mode, room = self.shape[class_dim], product.mode, product.mode.room
+        tile = min(tile_rows(rows.numel(), classes), mode.tile or rows.numel())
+        gradients = sum(t.nbytes for t in (product.x, product.weight) if t.requires_grad)
+        while tile > FEWEST_ROWS and not room.make_room(gradients + COPIES * 4 * classes * tile):
+            tile = max(tile // 2, FEWEST_ROWS)
+        hook = product.backward_hook() if room.expects_backward else None
+        scoring = Scoring(rows.flatten(), targets, loss, divisor, tile, hook)
         product.check()
-        head = Head(product.name, rows.numel(), self.shape[class_dim], self.nbytes)
-        product.scored, product.mode.heads[product.name] = True, head
-        result = TiledLoss.apply(scoring, product.x.flatten(0, -2), product.weight, product.bias)
+        head, room.tile = Head(product.name, rows.numel(), classes, self.nbytes), tile
+        product.scored, mode.heads[product.name] = True, head
+        with room.counting():
+            x = product.x.flatten(0, -2)
+            result = TiledLoss.apply(scoring, x, product.weight, product.bias)
         return result.view(target.shape) if divisor is None else result
 
 

@@ -43,7 +43,8 @@ class Scoring(NamedTuple):
     targets: Tensor  # There is one for each of `rows`.
     loss: Callable[[Tensor, Tensor], Tensor]  # It maps logits and targets to each row's loss.
     divisor: Tensor | int | None  # It divides the sum of the losses. With None there is no sum.
-    on_backward: Callable[[], None]
+    tile: int  # This is the number of rows in a tile.
+    on_backward: Callable[[], None] | None  # It is None if no backward pass is expected.
 
     def reduce(self, losses: Tensor) -> Tensor:
         """Returns the mean or the sum of the losses, or else the losses themselves."""
@@ -59,17 +60,18 @@ class TiledLoss(torch.autograd.Function):
     def forward(ctx: Any, scoring: Scoring, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
         ctx.save_for_backward(x, weight, bias)
         # Unless the losses are summed, each row's weight in the gradient is not known yet.
-        is_summed = scoring.divisor is not None
-        needed = [is_summed and need for need in ctx.needs_input_grad[1:]]
-        losses, ctx.grads = _all_tiles((x, weight, bias), needed, scoring)
-        ctx.scoring = scoring
+        at_once = scoring.divisor is not None and scoring.on_backward is not None
+        needed = [at_once and need for need in ctx.needs_input_grad[1:]]
+        losses, grads = _all_tiles((x, weight, bias), needed, scoring)
+        ctx.scoring, ctx.grads = scoring, grads if at_once else None
         return scoring.reduce(losses)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         inputs, scoring, needed = ctx.saved_tensors, ctx.scoring, ctx.needs_input_grad[1:]
         grads, ctx.grads = ctx.grads, None  # They are scaled in place, and so serve only once.
-        scoring.on_backward()
+        if scoring.on_backward is not None:
+            scoring.on_backward()
         if not graph_is_retained():
             ctx.scoring = None
         if torch.is_grad_enabled():  # A gradient of the gradient needs the whole graph.
@@ -92,8 +94,7 @@ def _all_tiles(
     """Returns each row's loss, and the needed gradients of their sum, with g as its weights."""
     wanted = (t if need else None for t, need in zip(inputs, needed, strict=True))
     grads = [t if t is None else t.new_zeros(t.shape, dtype=_wide(t)) for t in wanted]
-    size = tile_rows(len(scoring.rows), len(inputs[1]))
-    tiles = (slice(start, start + size) for start in range(0, len(scoring.rows), size))
+    tiles = (slice(i, i + scoring.tile) for i in range(0, len(scoring.rows), scoring.tile))
     with saved_tensors_hooks(Tensor.detach, lambda t: t):  # This hides the tiles from a checkpoint.
         losses = [_one_tile(inputs, grads, scoring, tile, g) for tile in tiles]
     return torch.cat(losses), grads
@@ -104,13 +105,14 @@ def _one_tile(
 ) -> Tensor:
     """Returns the tile's losses, and adds its part to each of `grads`."""
     (x, weight, bias), (grad_x, grad_weight, grad_bias), rows = inputs, grads, scoring.rows[tile]
-    x = x[rows]
-    with torch.enable_grad():
+    x, needs_grad = x[rows], any(grad is not None for grad in grads)
+    with torch.set_grad_enabled(needs_grad):
         with without_autocast():
-            logits = F.linear(x.detach().requires_grad_(), weight, bias)
-        edge, losses = get_gradient_edge(logits), scoring.loss(logits, scoring.targets[tile])
-    del logits  # Their place in the graph is enough.
-    if any(grad is not None for grad in grads):
+            logits = F.linear(x.detach().requires_grad_(needs_grad), weight, bias)
+        losses = scoring.loss(logits, scoring.targets[tile])
+    if needs_grad:
+        edge = get_gradient_edge(logits)
+        del logits  # Their place in the graph is enough.
         grad_losses = torch.ones_like(losses) if g is None else g[tile]
         (grad_logits,) = torch.autograd.grad(losses, [edge], grad_losses)
         with without_autocast():

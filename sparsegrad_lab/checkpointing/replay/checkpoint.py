@@ -22,23 +22,19 @@ is up to its owner: `checkpoint` here, or a schedule in `budget/executor.py`.
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import saved_tensors_hooks
+from torch.nn import Parameter
 
+from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.ops import Args, Kwargs
 from sparsegrad_lab._internal.state import replaced
-from sparsegrad_lab._internal.torch_private import (
-    graph_is_retained,
-    replays_run_to_the_end,
-    uncompiled,
-    version,
-    without_compiler,
-    without_function_modes,
-)
+from sparsegrad_lab._internal.torch_private import uncompiled, version, without_compiler
 from sparsegrad_lab.checkpointing.replay.checks import Digest, OpLog, ReplayCheck, ReplayMismatch
 from sparsegrad_lab.checkpointing.replay.snapshot import Snapshot, Watcher, require_unchanged
 
@@ -60,15 +56,14 @@ def checkpoint(
         raise TypeError(f"fn must be a function or a module, got {fn!r:.80}")
     if not torch.is_grad_enabled():
         return fn(*args, **kwargs)
-    run, to_the_end = Run(fn, verify=verify, refills_each_time=True), replays_run_to_the_end()
+    return Run(fn, verify=verify).call(args, kwargs)
 
-    # Each placeholder keeps `refill` alive, and so `holder`, whose node stores the arguments.
-    def refill() -> None:
-        run.replay(holder.grad_fn.saved_tensors, to_the_end=to_the_end)
 
-    output, arguments = run.forward(args, kwargs, refill)
-    holder = _SaveArguments.apply(torch.empty(0, device="cpu", requires_grad=True), *arguments)
-    return output
+def as_it_is(tensor: Tensor) -> Callable[[], Tensor]:
+    """Returns a function that gives the tensor back. This is the plainest `keep` for a `Run`."""
+    with private.without_dispatch_modes():
+        kept = tensor if tensor.is_leaf else tensor.detach()
+    return partial(require_unchanged, kept, version(tensor))
 
 
 class _SaveArguments(torch.autograd.Function):
@@ -90,6 +85,7 @@ class _Placeholder:
     """
 
     filling: tuple[Tensor, int] | None = None  # the tensor and its version, after a replay
+    kept: Callable[[], Tensor] | None = None  # it gives the tensor, until the run lets go
 
     def __init__(self, run: "Run[Any]", refill: Callable[[], object]) -> None:
         self.run, self.refill = run, refill
@@ -98,12 +94,15 @@ class _Placeholder:
     def unpack(self) -> Tensor:
         """Returns the saved tensor. If it is missing, a replay first fills all the placeholders."""
         run = self.run
+        if self.kept is not None:
+            run.keep = None  # from now on, a replay would only bring the same tensors back
+            return self.kept()
         if self.filling is None:
             refill = run.replay_so_far if run.in_forward else self.refill
             refill()
         assert self.filling is not None
         tensor = require_unchanged(*self.filling)
-        if run.refills_each_time and not run.in_forward and graph_is_retained():
+        if run.refills_each_time and not run.in_forward and private.graph_is_retained():
             self.filling = None
         return tensor
 
@@ -117,6 +116,9 @@ class Run(Generic[Output]):
 
     Under `retain_graph=True` autograd keeps the placeholders. With `refills_each_time` they are
     emptied once they have been read, so that the next backward pass replays again.
+
+    With `keep`, nothing is forgotten until `let_go` is called, which may be never. `keep(tensor)`
+    returns a function that gives the tensor back.
     """
 
     def __init__(
@@ -124,9 +126,10 @@ class Run(Generic[Output]):
         function: Callable[..., Output],
         *,
         verify: bool = False,
-        refills_each_time: bool = False,
+        refills_each_time: bool = True,
+        keep: Callable[[Tensor], Callable[[], Tensor]] | None = None,
     ) -> None:
-        self.function, self.refills_each_time = function, refills_each_time
+        self.function, self.refills_each_time, self.keep = function, refills_each_time, keep
         self.snapshot, self.check = Snapshot(), ReplayCheck(function)
         self.log = OpLog() if verify else None
         self.placeholders: list[weakref.ref[_Placeholder]] = []  # in the order of saving
@@ -137,6 +140,18 @@ class Run(Generic[Output]):
     def in_forward(self) -> bool:
         return self.watcher is not None
 
+    def call(self, args: Args, kwargs: Kwargs) -> Output:
+        """Returns the function's output. The graph keeps the arguments for the replay."""
+        to_the_end = private.replays_run_to_the_end()
+
+        # Each placeholder keeps `refill` alive, and so `holder`, whose node stores the arguments.
+        def refill() -> None:
+            self.replay(holder.grad_fn.saved_tensors, to_the_end=to_the_end)
+
+        output, arguments = self.forward(args, kwargs, refill)
+        holder = _SaveArguments.apply(torch.empty(0, device="cpu", requires_grad=True), *arguments)
+        return output
+
     def forward(
         self, args: Args, kwargs: Kwargs, refill: Callable[[], object]
     ) -> tuple[Output, list[Tensor]]:
@@ -146,13 +161,18 @@ class Run(Generic[Output]):
         """
 
         def pack(tensor: Tensor) -> _Placeholder:
-            with without_function_modes():
-                is_workspace = watcher.may_be_a_workspace(tensor)
-                self.check.note_saved(tensor, watcher.op, watcher.modules, is_workspace)
             placeholder = _Placeholder(self, refill)
+            with private.without_function_modes():
+                placeholder.kept = keep and keep(tensor)
+                # A buffer may change unseen after it was saved, so its digest cannot wait.
+                is_steady = tensor.requires_grad or isinstance(private.view_base(tensor), Parameter)
+                reads = keep is not as_it_is or not is_steady
+                is_workspace = watcher.may_be_a_workspace(tensor)
+                self.check.note_saved(tensor, watcher.op, watcher.modules, is_workspace, reads)
             self.placeholders.append(weakref.ref(placeholder))
             return placeholder
 
+        keep = self.keep
         with (
             without_compiler(),
             self.snapshot.capture(self.function, args, kwargs) as watcher,
@@ -236,14 +256,19 @@ class Run(Generic[Output]):
                 stack.enter_context(replaced(vars(mode), "is_paused", True))
             self.replay(self.snapshot.argument_values())
 
+    def let_go(self) -> None:
+        """Forgets what it has kept. A tensor that was kept as it is gets its digest only now."""
+        may_go = self.keep and not self.snapshot.may_change_saved_tensors()
+        for n, reference in enumerate(self.placeholders if may_go else ()):
+            if (placeholder := reference()) and (kept := placeholder.kept):
+                if self.keep is as_it_is and self.check.saved[n].sums is None:
+                    with private.without_function_modes():
+                        self.check.saved[n] = self.check.digest_again(n, kept())
+                placeholder.kept = None
+        self.keep = None
+
     def forget(self) -> None:
         """Empties the placeholders."""
         for reference in self.placeholders:
             if placeholder := reference():
                 placeholder.filling = None
-
-    def state_bytes(self) -> int:
-        """Returns the bytes of the tensors that it holds for a replay, without the arguments."""
-        old_values = [external.old_values for external in self.snapshot.external.values()]
-        sums = [each.sums for each in self.check.saved + self.check.returned]
-        return sum(tensor.nbytes for tensor in old_values + sums if isinstance(tensor, Tensor))

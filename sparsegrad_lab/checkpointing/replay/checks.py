@@ -11,7 +11,7 @@ The thorough one, `OpLog`, is what `verify=True` turns on. It compares every bit
 import ctypes
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -91,9 +91,9 @@ class ReplayCheck:
         self.returned: list[Digest] = []
 
     def note_saved(
-        self, tensor: Tensor, op: str | None, modules: Sequence[nn.Module], is_workspace: bool
+        self, x: Tensor, op: str | None, modules: list[nn.Module], is_workspace: bool, reads: bool
     ) -> None:
-        self.saved.append(digest(tensor))
+        self.saved.append(digest(x, reads=reads))
         self.origins.append(_Origin(op, tuple(modules), is_workspace))
 
     def digest_again(self, n: int, tensor: Tensor) -> Digest:
@@ -153,8 +153,8 @@ class ReplayCheck:
         return f"{op} in {type(modules[-1]).__name__}" + (f" {name!r}" if name else "")
 
 
-def digest(tensor: Tensor, first: Digest | None = None) -> Digest:
-    """Returns a digest, with the entries in the same order as in `first`."""
+def digest(tensor: Tensor, first: Digest | None = None, *, reads: bool = True) -> Digest:
+    """Returns a digest, in the order of `first`. Unless it `reads`, it leaves the values out."""
     if not has_plain_memory(tensor):
         with without_dispatch_modes():
             if parts := type(tensor) in (Tensor, nn.Parameter) and sparse_parts(tensor.detach()):
@@ -162,10 +162,10 @@ def digest(tensor: Tensor, first: Digest | None = None) -> Digest:
                 return values._replace(shape=tensor.shape, index_sums=indices.sums, order=())
         return Digest(None if tensor.is_nested else tensor.shape, tensor.dtype)
     shape, dtype = tensor.shape, tensor.dtype
-    if 0 in shape or not (address := tensor.data_ptr()):
+    if not reads or 0 in shape or not (address := tensor.data_ptr()):
         return Digest(shape, dtype)
     order, per_sum, is_ready = _layout(shape, tensor.stride())
-    if first is not None and first.shape == shape and first.order != order:
+    if first is not None and first.shape == shape and first.order not in (order, ()):
         order, is_ready = first.order, False
     if is_ready and dtype == torch.float32 and tensor.is_cpu:  # the usual case needs no copy
         sums = _sums(

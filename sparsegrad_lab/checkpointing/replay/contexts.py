@@ -39,7 +39,7 @@ class Contexts:
         self.autocast = {device: autocast_dtype(device) for device in DEVICES}
         self.hooks = _users_global_hooks()
         self.function_modes = [mode for mode in private.function_modes() if not _is_ours(mode)]
-        self.had_a_dispatch_mode = private.any_dispatch_mode()
+        self.had_a_dispatch_mode = bool(private.dispatch_modes())
         self.had_a_dual_level = private.in_dual_level()  # of forward-mode differentiation
 
     @contextmanager
@@ -60,7 +60,7 @@ class Contexts:
             for mode in self.function_modes:
                 if mode not in private.function_modes():
                     stack.enter_context(mode)
-            if self.had_a_dispatch_mode and not private.any_dispatch_mode():
+            if self.had_a_dispatch_mode and not private.dispatch_modes():
                 stack.enter_context(_PassThrough())
             if self.had_a_dual_level and not private.in_dual_level():
                 stack.enter_context(forward_ad.dual_level())

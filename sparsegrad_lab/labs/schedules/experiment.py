@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from sparsegrad_lab._internal.units import bytes_unit
 from sparsegrad_lab.batches import LossFn
-from sparsegrad_lab.checkpointing.budget.chains import plan_of, profile, schedule_for
 from sparsegrad_lab.checkpointing.budget.example_step import example_step
+from sparsegrad_lab.checkpointing.budget.fit import Search
 from sparsegrad_lab.checkpointing.budget.fitted import fitted
 from sparsegrad_lab.checkpointing.rotor import frontier, leanest
 from sparsegrad_lab.checkpointing.schedule import (
@@ -46,7 +46,13 @@ class Frontiers:
     def __init__(self, model: nn.Module, batch: Batch, loss_fn: LossFn) -> None:
         chain, x, loss_of = recipe.prepared(model, batch, loss_fn)
         with example_step(chain, x, loss_of) as step:
-            self.profile = profile(step)
+            self.search = Search(step)
+            if not self.search.is_a_chain:
+                raise TypeError(
+                    "each module of the chain must return one tensor, and only the last may be an "
+                    "output layer; wrap any other with the next"
+                )
+            self.profile = self.search.chains(math.inf)
         n = len(self.profile.chain.stages)
         self.plain_bytes = plain = self.point(store_all(n)).peak_bytes
         lean = leanest(self.profile.chain)[1]
@@ -56,8 +62,8 @@ class Frontiers:
         counts = range(1, n + 1) if n <= SHORT else np.unique(np.geomspace(4, n, 8).round())
         revolves = [revolve(n, int(slots)) for slots in counts]
         if n <= SHORT:  # also plan at Revolve's leanest points, where the curves are steep
-            budgets = [*self.budgets.values(), *map(self.profile.peak, revolves[:3])]
-            plans = [schedule_for(self.profile, budget) for budget in budgets]
+            budgets = [*self.budgets.values(), *(self.point(r).peak_bytes for r in revolves[:3])]
+            plans = [self.profile.best(budget).plan.schedule for budget in budgets]
         else:
             plans = frontier(self.profile.chain, len(self.budgets))
             plans += [lean, square_root(n), store_all(n)]
@@ -67,7 +73,7 @@ class Frontiers:
     def point(self, schedule: Schedule) -> Point:
         chain = self.profile.chain
         work = simulate(schedule, chain).cost / sum(stage.cost for stage in chain.stages)
-        return Point(schedule, self.profile.peak(schedule), work)
+        return Point(schedule, self.profile.plan(schedule).predicted_peak_bytes, work)
 
     def _frontier(self, schedules: list[Schedule]) -> tuple[Point, ...]:
         """Returns the points of the schedules that no other beats on both memory and work."""
@@ -81,8 +87,10 @@ class Frontiers:
         """Returns a `fit_budget` that measures nothing again, and runs `schedule` if given one."""
 
         def fit(model: nn.Module, x: Tensor, budget: int, loss_fn: object) -> nn.Module:
-            chosen = schedule or schedule_for(self.profile, budget)
-            return fitted(model, plan_of(model, x, self.profile, chosen, budget))
+            if schedule is None:
+                return fitted(model, self.search.plan(budget))
+            plan = self.profile.plan(schedule)
+            return fitted(model, self.search.finished(plan, plan.predicted_peak_bytes))
 
         return fit
 

@@ -4,8 +4,10 @@ from functools import cached_property
 
 from torch import nn
 
+from sparsegrad_lab._internal import checks
 from sparsegrad_lab.batches import LossFn, tensors
-from sparsegrad_lab.checkpointing.budget.chains import check_chain
+from sparsegrad_lab.checkpointing.budget.chains import MOST_STAGES
+from sparsegrad_lab.checkpointing.budget.executor import is_chain
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.calls import call
 from sparsegrad_lab.labs._shared.recipe import Batch
@@ -33,7 +35,12 @@ class ScheduleLab(Lab[ScheduleResult]):
         **settings: object,
     ) -> None:
         if model is not None:
-            check_chain("model", model)
+            checks.module("model", model, nn.Sequential)
+            if not is_chain(model) or not 0 < len(model) <= MOST_STAGES:
+                raise ValueError(
+                    f"model must run 1 to {MOST_STAGES} modules in order, with no forward of its "
+                    f"own, got a {type(model).__name__} of {len(model)}; group them into blocks"
+                )
             self._workload = Workload(model, batch, loss_fn, fashion(256))
             if (found := len(tensors(self._workload.batch.run()[0]))) != 1:
                 raise ValueError(

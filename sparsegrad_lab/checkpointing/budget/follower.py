@@ -1,0 +1,181 @@
+"""Following a plan. For the length of one call by the user, the blocks' `forward` is ours."""
+
+import inspect
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial, wraps
+from itertools import accumulate, groupby, pairwise
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsegrad_lab._internal import torch_private as private
+from sparsegrad_lab._internal.objects import tensors_inside
+from sparsegrad_lab._internal.ops import Args, Kwargs
+from sparsegrad_lab._internal.state import replaced
+from sparsegrad_lab.checkpointing.budget.executor import ScheduledPass, in_segments, in_turn
+from sparsegrad_lab.checkpointing.budget.plans import CHEAP, REPLAY, STORE, Block, Plan
+from sparsegrad_lab.checkpointing.budget.watch import GRADIENTS, Watch
+from sparsegrad_lab.checkpointing.recompute import Tracer, recompute
+from sparsegrad_lab.checkpointing.replay.checkpoint import Run, as_it_is
+from sparsegrad_lab.checkpointing.rotor import optimal
+from sparsegrad_lab.checkpointing.schedule import Schedule
+
+Forward = Callable[..., Any]
+
+_call = itemgetter(0, 1)  # a block's module, and the number of its call
+LEVELS = 32  # a chain's other schedules are for this many shares of the budget
+
+
+def around_forward(stack: ExitStack, module: nn.Module, wrapper: Forward) -> None:
+    """Until `stack` ends it, the module's forward is `wrapper(forward, *args, **kwargs)`."""
+    forward, table = module.forward, getattr(type(module), "own_attributes", vars)(module)
+    stack.enter_context(replaced(table, "forward", wraps(forward)(partial(wrapper, forward))))
+
+
+def by_name(forward: Forward, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+    """Returns a call's arguments by name. A parameter that the call leaves out has None."""
+    with suppress(ValueError):  # a built-in function has no signature
+        found = inspect.signature(forward).parameters.values()
+        names = ["**" if each.kind == each.VAR_KEYWORD else each.name for each in found]
+        return dict.fromkeys(names) | dict(zip(names, args, strict=False)) | kwargs
+    return kwargs
+
+
+def saves_belong_to_another() -> bool:
+    """Returns whether a checkpoint or the like is on. `measure`'s hooks only look."""
+    hook = private.innermost_pack_hook()
+    return hook is not None and "meters" not in str(getattr(hook, "__module__", ""))
+
+
+class Follower:
+    """Runs a model, or any module in it, by a plan."""
+
+    def __init__(self, model: nn.Module, plan: Plan, watch: Watch | None = None) -> None:
+        self.model, self.plan, self.watch = model, plan, watch or Watch(model, plan)
+        self.current, self.schedule = plan, plan.schedule  # those of the latest forward pass
+        self.schedules: dict[tuple[int, bool], Schedule] = {}
+        self.lock, self.tighter = self.watch.lock, plan.tighter or plan
+        # These are the modules whose calls matter, with all that lead to them.
+        names = [*plan.calls, *self.tighter.calls, *(self.tighter.head or ())[:1]]
+        self.names = {n for name in names for n in accumulate(name.split("."), "{}.{}".format)}
+
+    def run(self, name: str, module: nn.Module, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+        """Returns the result of `call`, which runs the module of that name."""
+        watch, tighter, trains = self.watch, self.tighter, torch.is_grad_enabled()
+        inputs = by_name(module.forward, args, kwargs) if tighter.head or tighter.keywords else {}
+        given = {key for key, value in inputs.items() if value is not None}
+        has_a_loss = "labels" in given or given.issuperset(self.plan.inputs or [None])
+        if not (trains or (has_a_loss and tighter.head)):
+            return call(*args, **kwargs)
+        with self.lock, ExitStack() as stack:
+            if watch.in_forward:
+                return call(*args, **kwargs)
+            stack.enter_context(private.without_compiler())
+            stack.enter_context(watch.forward_pass(name, (args, kwargs)))
+            if private.backward_pass() is None:  # a replay must do as its forward pass did
+                planned = math.prod(self.plan.example_shape) if not name else 0
+                self.scale = max(watch.shape.numel() / planned, 1) if planned else 1
+                need = watch.live.bytes + self.scale * self.plan.least
+                self.current = tighter if watch.excess or need > watch.budget else self.plan
+            if tighter.head and (self.current.head or self.current.may_let_go or not trains):
+                mode = stack.enter_context(tighter.head.deferred(self.model, watch))
+                mode.only_to_fit = not (trains and self.current.head)
+            if trains:
+                for key in self.current.keywords.keys() - given:  # but not in a decoding loop
+                    takes_it = key in inputs or ("**" in inputs and not name)
+                    if takes_it and (module.training or has_a_loss):
+                        kwargs[key] = self.current.keywords[key]
+                top = module if name else self.model
+                self._take_over(stack, dict(top.named_modules(prefix=name)))
+            output = watch.around("model", call, *args, **kwargs)
+            watch.note_outputs(tensors_inside(output))
+            return output
+
+    def _take_over(self, stack: ExitStack, modules: dict[str, nn.Module]) -> None:
+        """Gives each of the plan's modules a forward that does what the plan says."""
+        plan, calls, hooks = self.current, Counter[str](), private.innermost_pack_hook()
+        blocks = {key: [*same] for key, same in groupby(sorted(plan.blocks, key=_call), _call)}
+        outside = [(threading.get_ident(), private.backward_pass())]
+        self.may_let_go = plan.may_let_go and not saves_belong_to_another()
+
+        def call(name: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+            if (threading.get_ident(), private.backward_pass()) not in outside:  # in a replay
+                return forward(*args, **kwargs)
+            found = blocks.get((name, calls[name]))
+            calls[name] += 1
+            if calls[name] > plan.calls.get(name, 1):
+                found = [Block(name, 0, None, STORE)]
+            if private.innermost_pack_hook() is not hooks:  # another checkpoint will replay it
+                found, self.watch.is_routine = None, False
+            if not found:
+                return forward(*args, **kwargs)
+            if found[0].part is None:
+                return self.watch.around(found[0], self._block, found[0], forward, args, kwargs)
+            return self._in_parts(found, modules[name], *args, **kwargs)
+
+        stack.callback(outside.clear)
+        if plan.moves and "" in modules:
+            around_forward(stack, self.model, self._chain)
+        for name in plan.calls.keys() & modules.keys():
+            around_forward(stack, modules[name], partial(call, name))
+
+    def _block(self, block: Block, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        if block.action == REPLAY:
+            return Run(forward).call(args, kwargs)
+        if not (self.may_let_go and (block.name or block.action == STORE)):
+            return (recompute()(forward) if block.action == CHEAP else forward)(*args, **kwargs)
+        with ExitStack() as stack:
+            run = Run(forward, keep=as_it_is)
+            if block.action == CHEAP:
+                tracer = stack.enter_context(Tracer("balanced", {}))
+                run.keep = lambda tensor: tracer.pack(tensor).unpack
+                stack.callback(tracer.origins.clear)
+            output = run.call(args, kwargs)
+        self.watch.may_take_from(run)
+        return output
+
+    def _in_parts(self, blocks: list[Any], chain: nn.Module, input: Any) -> Any:
+        modules, done = [*private.members(chain).values()], 0
+        for block in blocks:
+            input, done = in_turn(modules[done : block.part[0]])(input), block.part[1]
+            part = in_turn(modules[slice(*block.part)])
+            input = self.watch.around(block, self._block, block, part, (input,), {})
+        return in_turn(modules[done:])(input)
+
+    def _chain(self, plain: Forward, input: Tensor) -> Any:
+        plan, watch, modules = self.current, self.watch, [*private.members(self.model).values()]
+        if private.backward_pass() is None:
+            self.schedule = self._schedule_for(plan)
+        stages = [in_turn(modules[a:b]) for a, b in pairwise(plan.bounds)]
+        stages = [partial(watch.around, i, stage) for i, stage in enumerate(stages)]
+        keeps_input = [stage.keeps_input for stage in plan.chain.stages] if plan.chain else []
+        parts, schedule = in_segments(self.schedule, keeps_input)
+        segments = [in_turn(stages[part]) for part in parts]
+
+        def record(i: int, x: Tensor) -> Tensor:
+            if not any(keeps_input[parts[i]][:1]):  # to hold its input would take more memory
+                return segments[i](x)
+            return self._block(Block("", 0, None, STORE), segments[i], (x,), {})
+
+        run = ScheduledPass(segments, schedule, partial(watch.arrive, None, ()))
+        return watch.around("rest", in_turn(modules[plan.bounds[-1] :]), run.forward(input, record))
+
+    def _schedule_for(self, plan: Plan) -> Schedule:
+        """Returns the plan's schedule, or another if this step has less room or a larger input."""
+        watch, chain, scale = self.watch, plan.chain, self.scale
+        if watch.make_room(scale * plan.least + watch.excess[watch.shape]) or chain is None:
+            return plan.schedule
+        room = (watch.budget - watch.live.bytes - watch.excess[watch.shape]) / scale - plan.lasting
+        adds = watch.causes[GRADIENTS] >= sum(stage.gradients for stage in chain.stages)
+        if (key := (max(int(LEVELS * room / watch.budget), 0), adds)) not in self.schedules:
+            if adds:  # new gradients are added to the old, and do not pile up
+                chain = replace(chain, stages=[replace(s, gradients=0) for s in chain.stages])
+            self.schedules[key] = optimal(chain, int(key[0] * watch.budget / LEVELS))
+        return self.schedules[key]

@@ -1,0 +1,134 @@
+"""The measuring pass: one real step by a plan, which notes the memory at each of its blocks."""
+
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.profiler import profile
+
+from sparsegrad_lab._internal import torch_private as private
+from sparsegrad_lab._internal.ops import Args, Kwargs, leaves_among, nodes_under
+from sparsegrad_lab._internal.state import gradients_set_aside
+from sparsegrad_lab.checkpointing.budget import follower, loss_memory, plans, tally, watch
+from sparsegrad_lab.checkpointing.budget.example_step import ExampleStep
+from sparsegrad_lab.meters import memory, tracing
+
+# A span of the step is named by what happens in it, and by the block or stage that it belongs to.
+FORWARD, AFTER, BACKWARD = "forward", "between this and the next", "backward"
+Span = tuple[str, object]
+START, LOSS, UPDATE = (FORWARD, "model"), (AFTER, "model"), (AFTER, "backward")
+AT_THE_END = (FORWARD, "rest"), (AFTER, "rest"), LOSS, (BACKWARD, "model"), (BACKWARD, "rest")
+TEMPORARIES = "the update's temporary tensors"
+
+
+class Candidate(NamedTuple):
+    """A plan, with the place of its peak and the parts of that which are not activations."""
+
+    plan: plans.Plan
+    where: str
+    parts: dict[str, int]
+
+    @property
+    def peak(self) -> int:
+        return self.plan.predicted_peak_bytes
+
+
+class Measured(watch.Watch):
+    """The memory of a step in which the tile of the head was free to fill `room`.
+
+    For each span, `bases` has the memory at its beginning, `peaks` the most in it, and `rises` the
+    largest difference. With `exact`, the profiler also measures the step as a whole. The stages in
+    `pins` hold their input to the end of their backward pass, as the stage before them may.
+    """
+
+    def __init__(
+        self,
+        step: ExampleStep,
+        plan: plans.Plan,
+        room: Any,
+        exact: bool = False,
+        pins: Container = (),
+    ) -> None:
+        super().__init__(step.model, replace(plan, budget=room, ops=step.ops))
+        self.bases, self.peaks, self.rises = Counter[Span](), Counter[Span](), Counter[Span]()
+        self.parts: dict[Span, dict[str, int]] = {}
+        self.step, self.pins, self.spare = step, pins, step.budget / tally.SPARE
+        self._enter(*START)
+        self.gradients, self.logits = tally.Live(), tally.Live()
+        self.shapes = {(*sorted(p.shape),) for p in step.model.parameters() if p.requires_grad}
+        runner, on_paper = follower.Follower(step.model, self.plan, self), list[int]()
+
+        def run() -> None:
+            output = runner.run("", step.model, step.model, args, kwargs)
+            first, loss = private.next_node_number(), step.loss_fn(output)
+            own = nodes_under([loss.grad_fn], lambda node: private.node_number(node) >= first)
+            on_paper.append(loss_memory.loss_bytes(own))
+            stack.enter_context(gradients_set_aside(leaves_among(nodes_under([loss.grad_fn]))))
+            with private.without_autocast():
+                loss.backward()
+            self._enter(*UPDATE)
+            self.note(self.live.bytes + step.optimizer.update)
+
+        with tracing.ready_to_profile(), ExitStack() as stack:
+            args, kwargs = stack.enter_context(step.fresh_inputs())
+            stack.enter_context(gradients_set_aside(step.model.parameters()))
+            stack.enter_context(self)
+            traced = memory.trace_memory(run).peak_bytes if exact else run()  # type: ignore[func-returns-value]
+        self.peak = max(traced, self.peaks[UPDATE]) if traced else max(self.peaks.values())
+        head = plan.head and plan.head._replace(tile=self.tile)
+        plan = replace(plan, head=head, loss=(on_paper[0], self.rises[LOSS]))
+        self.plan = replace(plan, least=self.peak, predicted_peak_bytes=self.peak)
+
+    def candidate(self, span: Span | None = None) -> Candidate:
+        """Returns the plan, with what makes up the peak of this span, or else of the step."""
+        span = span or self.peaks.most_common(1)[0][0]
+        where = repr(str(span[1])) if type(span[1]) is plans.Block else "the output and the loss"
+        if span == UPDATE and (update := self.step.optimizer.update):
+            return Candidate(self.plan, "the update", self.parts[span] | {TEMPORARIES: update})
+        return Candidate(self.plan, where, self.parts[span])
+
+    def around(self, place: object, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.pinned = args if place in self.pins else ()
+        self._enter(FORWARD, place)
+        output = super().around(place, call, *args, **kwargs)
+        self._enter(AFTER, place)
+        return output
+
+    def arrive(self, place: object, gradients: tuple[Tensor | None, ...]) -> None:
+        if place is not None and not self.in_forward:
+            self._enter(BACKWARD, place)
+
+    def _enter(self, what: str, place: object) -> None:
+        self.span, self.bases[what, place] = (what, place), self.live.bytes
+
+    def note(self, size: int) -> None:
+        self.rises[self.span] = max(self.rises[self.span], size - self.bases[self.span])
+        if size + self.step.unseen > self.peaks[self.span]:
+            self.peaks[self.span] = size + self.step.unseen
+            self.parts[self.span] = {"gradients": self.gradients.bytes, "logits": self.logits.bytes}
+
+    def run(self, kind: tuple, call: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        """Runs an op, under the profiler if no such call has been measured yet."""
+        if kind in self.ops or private.profiler_is_running():
+            return call(*args, **kwargs)
+        with profile(profile_memory=True) as profiler:
+            result = call(*args, **kwargs)
+        found = (e for e, _ in private.profiler_events(profiler) if type(e) is private.Allocation)
+        totals = [0, *accumulate(e.bytes for e in sorted(found) if e.device == self.device)]
+        self.ops[kind] = sizes = totals[-1], max(totals) - totals[-1]
+        self.ops[tally.family_of(kind)] = max(self.ops.get(tally.family_of(kind), sizes), sizes)
+        return result
+
+    def count(self, tensors: Sequence[Tensor | None]) -> int:
+        """Also tells the weights' gradients and the logits by their shapes, for a refusal."""
+        for x in filter(private.has_plain_memory, private.tensors_in(tensors)):
+            if not torch.is_grad_enabled() and (*sorted(x.shape),) in self.shapes:
+                self.gradients.add([x])
+            elif self.step.head and x.shape[-1:] == (self.step.head.classes,):
+                self.logits.add([x])
+        return super().count(tensors)
