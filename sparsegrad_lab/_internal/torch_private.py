@@ -58,9 +58,9 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
     """Returns whether the tensor's values lie in a storage, where its strides say."""
     if (keys := torch._C._dispatch_keys(tensor).raw_repr()) not in _plain_kinds:
         _plain_kinds[keys] = (
-            tensor.layout == torch.strided
+            type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+            and tensor.layout == torch.strided
             and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
-            and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
             and torch._C._has_storage(tensor)
             and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
         )

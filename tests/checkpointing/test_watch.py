@@ -1,6 +1,7 @@
 """Steps that are not like the example: they fit if a plan can, and else the user is told."""
 
 import copy
+import pickle
 import re
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from common import allocator_peak
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 
 import sparsegrad_lab as sg
@@ -196,8 +198,7 @@ def test_a_block_that_has_let_go_is_still_checked():
 
     numbers, x = iter(range(1, 1000)), torch.randn(512, 32)
     model = nn.Sequential(*(Unsteady(32, 32) for _ in range(4)))
-    with pytest.raises(sg.ReplayMismatch):
-        sg.fit_budget(model, x, 2**30)
+    assert sg.fit_budget(model, x, 2**30)(x).sum().backward() is None
     numbers = iter([1] * 100)
     fitted = sg.fit_budget(model, x, 1.5 * sg.fit_budget(model, x, 2**30).predicted_peak_bytes)
     numbers = iter(range(1, 1000))
@@ -274,6 +275,41 @@ def test_a_module_inside_the_result_is_the_model_s_own_in_all_else():
     assert_close(fitted(ids), model(ids))
 
 
+def test_a_child_may_be_put_back_wrapped_or_replaced():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.ModuleDict({key: chain()[0][:4] for key in "abc"})
+            self.last = nn.Sequential(*(f() for f in (nn.Tanh, partial(nn.Linear, 64, 64)) * 4))
+
+        def features(self, x):
+            for block in self.body.values():
+                x = block(x)
+            return x
+
+        def forward(self, x):
+            return self.last(self.features(x))
+
+    model, x = Net(), torch.randn(256, 64)
+    fitted = sg.fit_budget(model, x, budget := int(1.2 * floor(model, x)))
+    assert outcome(fitted, lambda m: m.features(x).mean().backward())[0] <= budget
+    assert fitted.body is fitted.body
+    assert b"sparsegrad" not in pickle.dumps(fitted.body)
+    fitted.body = fitted.body.float()
+    assert type(model.body) is nn.ModuleDict
+    fitted.body["a"] = checkpoint_wrapper(fitted.body["a"])
+    fitted.last = nn.Linear(64, 3)
+    ours, plain = (outcome(m, lambda m: m(x).mean().backward())[1] for m in (fitted, model))
+    assert_close(ours, plain)
+
+
+def test_a_step_is_not_blamed_for_a_call_that_had_no_backward_pass():
+    model, x, loss_fn = chain()
+    fitted = sg.fit_budget(model, x, floor(model, x))
+    fitted(x.repeat(8, 1))
+    assert not outcome(fitted, lambda m: loss_fn(m(x)).backward())[2]
+
+
 def test_measure_s_repeats_are_no_accumulation():
     model, inputs, loss_fn = llama()
     fitted = sg.fit_budget(model, inputs, 1.5 * floor(model, inputs))
@@ -314,6 +350,13 @@ def test_logits_from_an_evaluation_outlast_an_update():
         model.head.weight.mul_(2)
     assert type(ours) is not torch.Tensor
     assert_close(ours + 0, exact)
+
+    model.head.requires_grad_(False)  # a frozen layer is not copied, so a change is an error
+    with torch.no_grad():
+        ours = fitted(**inputs)["logits"]
+    model.head.weight.data.mul_(2)
+    with pytest.raises(RuntimeError, match="has changed since"):
+        ours.sum()
 
 
 OPTIMIZERS = {

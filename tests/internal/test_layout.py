@@ -34,7 +34,7 @@ def foreign_names(tree, ours):
 
 
 def test_private_torch_names_stand_in_one_file():
-    ours = {"_replace", "_fields", "_asdict"}  # NamedTuple's
+    ours = {"_replace", "_fields", "_asdict", "_make"}  # NamedTuple's
     ours |= {path.stem for path in PACKAGE.rglob("_*")}
     for node in (node for tree in TREES.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef):

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
 import sparsegrad_lab as sg
+from sparsegrad_lab.checkpointing.budget.fitted import fitted
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 MOST_SAMPLES = int(
@@ -73,10 +75,10 @@ def scheduled(x):
     """A schedule that replays the module twice: small inputs would fit any budget unreplayed."""
 
     def fit(model):
-        fitted = sg.fit_budget(model, x.clone().requires_grad_(), 2**40)
-        fitted.schedule = sg.revolve(len(fitted.bounds) - 1, 1)
-        assert fitted.schedule.forward_calls >= 6
-        return fitted
+        plan = sg.fit_budget(model, x.clone().requires_grad_(), 2**40).plan
+        schedule = sg.revolve(len(plan.bounds) - 1, 1)
+        assert schedule.forward_calls >= 6 or not x.numel()  # where there is nothing to store
+        return fitted(model, replace(plan, moves=schedule.actions))
 
     return fit
 

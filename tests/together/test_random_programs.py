@@ -160,15 +160,19 @@ def test_under_checkpoint(names, size, training, second_order):
 def test_under_a_budget(names, slack, training):
     model, twin = build(names, training), build(names, training)
     x = torch.randn(512, WIDTH, dtype=torch.float64, requires_grad=True)
-    with pytest.raises(ValueError, match="smallest") as caught:
+    with pytest.raises((ValueError, sg.ReplayMismatch), match=r"smallest|replay") as caught:
         sg.fit_budget(model, x, 0)
-    fitted = sg.fit_budget(model, x, budget := int(slack * caught.value.smallest))
+    is_named = caught.type is sg.ReplayMismatch  # and then it can still run with no replays
+    assert "unrepeatable" in names or not is_named
+    budget = 2**30 if is_named else int(slack * caught.value.smallest)
+    fitted = sg.fit_budget(model, x, budget)
     exact = outcome(twin, twin, x.detach())
     with warnings.catch_warnings():  # the first call's loss has the second call in it
         warnings.filterwarnings("ignore", ".*exceeds its budget")
         right_or_named(names, lambda: outcome(fitted, model, x.detach()), exact)
     if "unrepeatable" not in names:
         model.zero_grad()
+        fitted = sg.fit_budget(model, x, budget)  # which has not learned from those two calls
         assert trace_memory(lambda: fitted(x).square().mean().backward()).peak_bytes <= budget
 
 

@@ -82,7 +82,7 @@ class Cut:
         self.recording, self.blocks = recording, calls
         least = NEGLIGIBLE * max((call.inner for call in calls), default=0)
         self._account()
-        self.blocks = [call for call in calls if self.kept(call, call.saves) > least]
+        self.blocks = [call for call in calls if self._gain(call) > least]
         self._account()
 
     def _account(self) -> None:
@@ -94,6 +94,13 @@ class Cut:
         for moment, piece in sorted(holds + self.between, key=lambda pair: pair[0]):
             self.held.setdefault(piece, moment)
         self.following = dict(zip(self.blocks, [*starts[1:], self.recording.now], strict=False))
+
+    def _gain(self, block: Call) -> int:
+        """Returns what a replay saves. It holds arguments that autograd may have had no use for."""
+        unsaved = block.arguments - self.recording.root.saves - self.recording.lasting
+        own = (piece for piece in unsaved if self.held[piece] == block.start)
+        copies = overwritten(block.arguments, block.start)
+        return self.kept(block, block.saves) - size_of(own) - size_of(copies)
 
     def kept(self, block: Call, pieces: set[Piece]) -> int:
         """Returns how much more is held if this block keeps `pieces`, and is not replayed."""

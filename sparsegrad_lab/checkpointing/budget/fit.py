@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import TypeVar
@@ -17,6 +18,7 @@ from sparsegrad_lab.checkpointing.budget.example_step import ExampleStep, Output
 from sparsegrad_lab.checkpointing.budget.recording import Recording, size_of
 from sparsegrad_lab.checkpointing.head.deferred import COPIES
 from sparsegrad_lab.checkpointing.head.tiled import tile_rows
+from sparsegrad_lab.checkpointing.replay.checks import ReplayMismatch
 from sparsegrad_lab.checkpointing.schedule import store_all
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -89,7 +91,10 @@ class Search:
     def finished(self, plan: plans.Plan, budget: int) -> plans.Plan:
         """Returns the plan with all that its watch needs to know."""
         step, peak = self.step, plan.predicted_peak_bytes + self.held
-        tighter = plan if plan.moves else choices.uniform(step, self.lowest, plans.STORE)
+        tighter = replace(plan, keywords=self.recording.keywords)
+        is_coarse = plan.calls == choices.uniform(step, self.natural, plans.STORE).calls
+        if plan.blocks and is_coarse and MARGIN * self.lowest.estimate < self.natural.estimate:
+            tighter = choices.uniform(step, self.lowest, plans.STORE)
         tighter = replace(tighter, head=plan.head or step.head, may_let_go=True)
         plan = replace(plan, tighter=tighter, budget=budget, predicted_peak_bytes=peak)
         shape = max(tensors(step.example), key=torch.numel).shape
@@ -131,14 +136,13 @@ class Search:
             yield measuring.Measured(step, plan, lowest.estimate).candidate()
 
     def _plain(self, may_let_go: bool, exact: bool = False) -> measuring.Candidate:
-        if self.is_a_chain:
-            planner = self.chains(math.inf)
-            plan = planner.plan(store_all(len(planner.chain.stages)))
-        else:
-            plan = choices.uniform(self.step, self.natural, plans.STORE)
+        plan = choices.uniform(self.step, self.natural, plans.STORE)
+        with suppress(ReplayMismatch):  # a chain that cannot be replayed still runs as it is
+            if self.is_a_chain and (planner := self.chains(math.inf)):
+                plan = planner.plan(store_all(len(planner.chain.stages)))
         plan = replace(plan, head=None, keywords={}, may_let_go=may_let_go)
         found = measuring.Measured(self.step, plan, math.inf, exact).candidate()
-        if may_let_go and not self.is_a_chain:
+        if may_let_go and not plan.moves:
             kept = sum(self.natural.kept(block, block.saves) for block in self.natural.blocks)
             least = min(max(found.peak - kept, self.natural.estimate), found.peak)
             return found._replace(plan=replace(found.plan, least=least))

@@ -12,15 +12,13 @@ import inspect
 from collections.abc import Callable
 from functools import cache, wraps
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
 from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab.checkpointing.budget.follower import Follower, saves_belong_to_another
 from sparsegrad_lab.checkpointing.budget.plans import Plan
-
-Model = TypeVar("Model", bound=nn.Module)
 
 OF_THE_PLAN = "schedule", "predicted_peak_bytes", "bounds", "example_shape"
 
@@ -53,7 +51,9 @@ def _handed_out(parent: Any, value: Any) -> Any:
         or saves_belong_to_another()
     ):
         return value
-    return _second_name(Part, value, follower=follower, name=name)
+    if given(own(parent).get(f".{key}", parent)) is not value:
+        own(parent)[f".{key}"] = _second_name(Part, value, follower=follower, name=name)
+    return own(parent)[f".{key}"]
 
 
 @private.uncompiled
@@ -70,24 +70,29 @@ class Part:
     __slots__ = ()
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Inside a wrapper it may be called by the model itself. A replay has to do the same.
+        if (follower := own(self).get("follower")) and private.backward_pass() is None:
+            own(self)["is_inner"] = follower.watch.in_forward
+        if own(self).get("is_inner"):
+            return given(self)(*args, **kwargs)
         return _run(given(self), self, given(self), args, kwargs)
 
-    def __getattr__(self, name: str) -> Any:
-        return _handed_out(self, getattr(own(self)["model"], name))
+    def __getattr__(self: Any, name: str) -> Any:
+        return _handed_out(self, getattr(given(self), name))
 
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(own(self)["model"], name, value)
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        setattr(given(self), name, given(value) if isinstance(value, Part) else value)
 
-    __class__ = property(lambda self: type(own(self)["model"]))  # type: ignore[assignment]
+    __class__ = property(lambda self: type(given(self)))  # type: ignore[assignment]
 
     def __eq__(self, other: object) -> bool:
         return vars(self) is getattr(other, "__dict__", None)
 
     def __hash__(self) -> int:
-        return hash(own(self)["model"])
+        return object.__hash__(own(self).get("model", self))
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return given, (own(self)["model"],)
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        return given(self).__reduce_ex__(protocol)
 
 
 class _Forward:
@@ -133,6 +138,9 @@ class Fitted(private.Replicated):
                 raise
         return plan if name == "plan" else getattr(plan, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, given(value) if isinstance(value, Part) else value)
+
     def extra_repr(self: Any) -> str:
         return "\n".join(filter(None, (super().extra_repr(), str(plan_of(self) or ""))))  # type: ignore[misc]
 
@@ -165,7 +173,7 @@ def _giving_layers_as_they_are(getter: Callable[..., Any]) -> Callable[..., Any]
     @wraps(getter)
     def get(*args: Any, **kwargs: Any) -> Any:
         found: Any = getter(*args, **kwargs)
-        is_a_layer = isinstance(found, Part) and not private.members(own(found)["model"])
+        is_a_layer = isinstance(found, Part) and not private.members(given(found))
         return given(found) if is_a_layer else found
 
     return get
@@ -185,10 +193,13 @@ def subclass(mixin: type, base: Any) -> Any:
         members["__getitem__"] = lambda self, key: _handed_out(self, base.__getitem__(self, key))
     if hasattr(base, "__iter__"):
         members["__iter__"] = lambda self: (_handed_out(self, each) for each in base.__iter__(self))
+    if issubclass(base, nn.ModuleDict):
+        members["values"] = lambda self: [self[key] for key in self]
+        members["items"] = lambda self: [(key, self[key]) for key in self]
     return type(base)(base.__name__, (mixin, base), members)
 
 
-def _sharing(cls: type, module: nn.Module) -> Any:
+def _sharing(cls: type, module: Any) -> Any:
     twin: Any = object.__new__(cls)
     object.__setattr__(twin, "__dict__", vars(module))
     return twin
@@ -201,9 +212,9 @@ def _second_name(mixin: type, model: Any, **unshared: object) -> Any:
     return twin
 
 
-def given(model: Model) -> Model:
+def given(model: Any) -> Any:
     """Returns the model without its plan, if it has one."""
-    if not isinstance(model, Fitted | Part):
+    if not isinstance(model, Part | Fitted):
         return model
     return own(model)["model"] if "model" in own(model) else _sharing(model.unfitted, model)
 

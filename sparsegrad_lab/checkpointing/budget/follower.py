@@ -19,7 +19,8 @@ from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.objects import tensors_inside
 from sparsegrad_lab._internal.ops import Args, Kwargs
 from sparsegrad_lab._internal.state import replaced
-from sparsegrad_lab.checkpointing.budget.executor import ScheduledPass, in_segments, in_turn
+from sparsegrad_lab.checkpointing.budget import executor
+from sparsegrad_lab.checkpointing.budget.executor import in_turn, is_chain
 from sparsegrad_lab.checkpointing.budget.plans import CHEAP, REPLAY, STORE, Block, Plan
 from sparsegrad_lab.checkpointing.budget.watch import GRADIENTS, Watch
 from sparsegrad_lab.checkpointing.recompute import Tracer, recompute
@@ -59,7 +60,7 @@ class Follower:
 
     def __init__(self, model: nn.Module, plan: Plan, watch: Watch | None = None) -> None:
         self.model, self.plan, self.watch = model, plan, watch or Watch(model, plan)
-        self.current, self.schedule = plan, plan.schedule  # those of the latest forward pass
+        self.current, self.schedule = plan, Schedule(plan.moves)  # those of the latest forward pass
         self.schedules: dict[tuple[int, bool], Schedule] = {}
         self.lock, self.tighter = self.watch.lock, plan.tighter or plan
         # These are the modules whose calls matter, with all that lead to them.
@@ -72,18 +73,20 @@ class Follower:
         inputs = by_name(module.forward, args, kwargs) if tighter.head or tighter.keywords else {}
         given = {key for key, value in inputs.items() if value is not None}
         has_a_loss = "labels" in given or given.issuperset(self.plan.inputs or [None])
-        if not (trains or (has_a_loss and tighter.head)):
+        is_traced = torch.jit.is_tracing() or private.transform_is_active()
+        if is_traced or not (trains or (has_a_loss and tighter.head)):
             return call(*args, **kwargs)
         with self.lock, ExitStack() as stack:
+            if not (name and watch.in_forward):  # a checkpoint may lie between call and forward
+                self.hooks = private.innermost_pack_hook()
+                self.is_alone = not saves_belong_to_another()
             if watch.in_forward:
                 return call(*args, **kwargs)
+            stack.callback(setattr, self, "hooks", None)
             stack.enter_context(private.without_compiler())
             stack.enter_context(watch.forward_pass(name, (args, kwargs)))
             if private.backward_pass() is None:  # a replay must do as its forward pass did
-                planned = math.prod(self.plan.example_shape) if not name else 0
-                self.scale = max(watch.shape.numel() / planned, 1) if planned else 1
-                need = watch.live.bytes + self.scale * self.plan.least
-                self.current = tighter if watch.excess or need > watch.budget else self.plan
+                self._choose(name)
             if tighter.head and (self.current.head or self.current.may_let_go or not trains):
                 mode = stack.enter_context(tighter.head.deferred(self.model, watch))
                 mode.only_to_fit = not (trains and self.current.head)
@@ -98,12 +101,33 @@ class Follower:
             watch.note_outputs(tensors_inside(output))
             return output
 
+    def _choose(self, name: str) -> None:
+        """Picks the plan and the schedule for this forward pass, by the room that it has."""
+        watch, plan = self.watch, self.plan
+        self.current, self.schedule, excess = plan, Schedule(plan.moves), watch.excess[watch.shape]
+        planned = 0 if name else math.prod(plan.example_shape)
+        scale = max(watch.shape.numel() / planned, 1) if planned else 1
+        # A chain needs all of its room from the start. Blocks can let go when the time comes.
+        fits = plan.moves and watch.make_room(scale * plan.least + excess)
+        if fits or not self.is_alone:
+            return
+        if plan.moves or watch.excess or watch.live.bytes + scale * plan.least > watch.budget:
+            self.current = self.tighter
+        if (chain := plan.chain) is not None:
+            room = (watch.budget - watch.live.bytes - excess) / scale - plan.lasting
+            adds = watch.causes[GRADIENTS] >= sum(stage.gradients for stage in chain.stages)
+            if (key := (max(int(LEVELS * room / watch.budget), 0), adds)) not in self.schedules:
+                if adds:  # new gradients are added to the old, and do not pile up
+                    chain = replace(chain, stages=[replace(s, gradients=0) for s in chain.stages])
+                self.schedules[key] = optimal(chain, int(key[0] * watch.budget / LEVELS))
+            self.schedule = self.schedules[key]
+
     def _take_over(self, stack: ExitStack, modules: dict[str, nn.Module]) -> None:
         """Gives each of the plan's modules a forward that does what the plan says."""
-        plan, calls, hooks = self.current, Counter[str](), private.innermost_pack_hook()
+        plan, calls = self.current, Counter[str]()
         blocks = {key: [*same] for key, same in groupby(sorted(plan.blocks, key=_call), _call)}
         outside = [(threading.get_ident(), private.backward_pass())]
-        self.may_let_go = plan.may_let_go and not saves_belong_to_another()
+        chains = {name for name in ("", *plan.calls) if name in modules and is_chain(modules[name])}
 
         def call(name: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
             if (threading.get_ident(), private.backward_pass()) not in outside:  # in a replay
@@ -112,16 +136,16 @@ class Follower:
             calls[name] += 1
             if calls[name] > plan.calls.get(name, 1):
                 found = [Block(name, 0, None, STORE)]
-            if private.innermost_pack_hook() is not hooks:  # another checkpoint will replay it
+            if private.innermost_pack_hook() is not self.hooks:  # another checkpoint will replay it
                 found, self.watch.is_routine = None, False
             if not found:
                 return forward(*args, **kwargs)
-            if found[0].part is None:
+            if found[0].part is None or name not in chains:  # it may have been replaced
                 return self.watch.around(found[0], self._block, found[0], forward, args, kwargs)
             return self._in_parts(found, modules[name], *args, **kwargs)
 
         stack.callback(outside.clear)
-        if plan.moves and "" in modules:
+        if plan.moves and "" in chains:
             around_forward(stack, self.model, self._chain)
         for name in plan.calls.keys() & modules.keys():
             around_forward(stack, modules[name], partial(call, name))
@@ -129,7 +153,8 @@ class Follower:
     def _block(self, block: Block, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         if block.action == REPLAY:
             return Run(forward).call(args, kwargs)
-        if not (self.may_let_go and (block.name or block.action == STORE)):
+        may_let_go = self.current.may_let_go and self.is_alone
+        if not (may_let_go and (block.name or block.action == STORE)):
             return (recompute()(forward) if block.action == CHEAP else forward)(*args, **kwargs)
         with ExitStack() as stack:
             run = Run(forward, keep=as_it_is)
@@ -151,12 +176,10 @@ class Follower:
 
     def _chain(self, plain: Forward, input: Tensor) -> Any:
         plan, watch, modules = self.current, self.watch, [*private.members(self.model).values()]
-        if private.backward_pass() is None:
-            self.schedule = self._schedule_for(plan)
         stages = [in_turn(modules[a:b]) for a, b in pairwise(plan.bounds)]
         stages = [partial(watch.around, i, stage) for i, stage in enumerate(stages)]
         keeps_input = [stage.keeps_input for stage in plan.chain.stages] if plan.chain else []
-        parts, schedule = in_segments(self.schedule, keeps_input)
+        parts, schedule = executor.in_segments(self.schedule, keeps_input)
         segments = [in_turn(stages[part]) for part in parts]
 
         def record(i: int, x: Tensor) -> Tensor:
@@ -164,18 +187,5 @@ class Follower:
                 return segments[i](x)
             return self._block(Block("", 0, None, STORE), segments[i], (x,), {})
 
-        run = ScheduledPass(segments, schedule, partial(watch.arrive, None, ()))
+        run = executor.ScheduledPass(segments, schedule, partial(watch.arrive, None, ()))
         return watch.around("rest", in_turn(modules[plan.bounds[-1] :]), run.forward(input, record))
-
-    def _schedule_for(self, plan: Plan) -> Schedule:
-        """Returns the plan's schedule, or another if this step has less room or a larger input."""
-        watch, chain, scale = self.watch, plan.chain, self.scale
-        if watch.make_room(scale * plan.least + watch.excess[watch.shape]) or chain is None:
-            return plan.schedule
-        room = (watch.budget - watch.live.bytes - watch.excess[watch.shape]) / scale - plan.lasting
-        adds = watch.causes[GRADIENTS] >= sum(stage.gradients for stage in chain.stages)
-        if (key := (max(int(LEVELS * room / watch.budget), 0), adds)) not in self.schedules:
-            if adds:  # new gradients are added to the old, and do not pile up
-                chain = replace(chain, stages=[replace(s, gradients=0) for s in chain.stages])
-            self.schedules[key] = optimal(chain, int(key[0] * watch.budget / LEVELS))
-        return self.schedules[key]

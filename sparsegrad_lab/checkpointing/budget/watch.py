@@ -55,18 +55,17 @@ class Watch(Tally):
         self.told: set[str] = set()
         self.edges = deque[int](maxlen=4096)  # the nodes' numbers at which counting began and ended
         self.fitting: Counter[object] = Counter()  # how often each history has been met, and fitted
+        self.excused = 0  # the bytes of gradients that `measure` has left from its last run
         self.unhooked = 0  # the first node that comes after the latest block
 
     @contextmanager
     def forward_pass(self, name: str, inputs: object) -> Iterator[None]:
-        """Counts one call by the user. The first since a backward pass begins a new step."""
+        """Counts one call by the user. A method may make several, each to another module."""
         if private.backward_pass() is None:
             self.in_backward = False
-            if self.first_call is None:
-                self._begin_step(max(tensors(inputs), key=torch.numel, default=torch.empty(0)))
-                self.first_call = name if torch.is_grad_enabled() else None
-            elif name == self.first_call:
-                self.causes[EARLIER] = self.live.bytes - self.causes[GRADIENTS]
+            if self.first_call in (None, name):
+                self._begin(max(tensors(inputs), key=torch.numel, default=torch.empty(0)))
+                self.first_call = name if torch.is_grad_enabled() else self.first_call
         first = self.unhooked = private.next_node_number()
         try:
             self.in_forward = True
@@ -78,19 +77,20 @@ class Watch(Tally):
             self.edges += first, private.next_node_number()
             self.process = process.highest_bytes(), process.resident_bytes()
 
-    def _begin_step(self, x: Tensor) -> None:
-        self.device, self.shape = next(self.model.parameters(), x).device, x.shape
-        self.budget = self.plan.budget - self.plan.optimizer.bytes_with(self.model)
-        self.spare = min(self.spare, self.budget / SPARE)
+    def _begin(self, x: Tensor) -> None:
+        """Notes what is held as a forward pass begins, whose largest input is x."""
         # What the user keeps from earlier steps is theirs. But a loop holds the last output.
-        self.live = self.live if self.graph_was_retained else self.outputs
-        self.outputs, self.next_look = Live(), 0
+        if self.first_call is None and not self.graph_was_retained:
+            self.live, self.outputs, self.next_look = self.outputs, Live(), 0
+        self.device, self.shape = next(self.model.parameters(), x).device, x.shape
         self.count(gradients := [p.grad for p in self.model.parameters()])
         left = Live().add(gradient for gradient in gradients if gradient is not None)
         if self not in (seen_by := getattr(repeat, "seen_by", {self})):
             seen_by.add(self)
-            self.budget += left
-        self.causes = {GRADIENTS: left, EARLIER: self.live.bytes - left}
+            self.excused = left
+        self.budget = self.plan.budget - self.plan.optimizer.bytes_with(self.model) + self.excused
+        self.spare = min(self.spare, self.budget / SPARE)
+        self.causes = {GRADIENTS: left - self.excused, EARLIER: self.live.bytes - left}
         self.peak = self.largest = self.history = self.logits_read = 0
         self.is_routine = True
 
@@ -145,7 +145,7 @@ class Watch(Tally):
 
     def _end_step(self, hooks: ExitStack, history: object, first: int) -> None:
         hooks.close()
-        self.in_backward, self.first_call = False, None
+        self.in_backward, self.first_call, self.excused = False, None, 0
         self.edges += first, max(private.next_node_number(), first)  # made under `create_graph`
         self.stored = deque(run for run in self.stored if run())
         self.note(self.live.bytes + self.plan.optimizer.update)

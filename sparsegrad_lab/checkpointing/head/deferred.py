@@ -12,7 +12,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, is_, ne
 from typing import Any, NamedTuple
 
 import torch
@@ -154,12 +155,15 @@ class Product:
             self.prepare_for_update()
 
     def _weights_changed(self) -> bool:
+        """Returns whether a weight of which there is no copy has changed."""
         has_same_row = self.weight[0].allclose(self.first_row, rtol=0, atol=0, equal_nan=True)
-        return not has_same_row or [*map(version, self.weights)] != self.weight_versions
+        changed = [*map(ne, map(version, self.weights), self.weight_versions)]
+        changed[0] |= not has_same_row
+        return any(compress(changed, map(is_, self.weights, self.copies or self.weights)))
 
     def check(self) -> None:
         """Raises an error if the product would no longer give the values of the forward pass."""
-        if version(self.x) != self.x_version or (not self.copies and self._weights_changed()):
+        if version(self.x) != self.x_version or self._weights_changed():
             raise RuntimeError(
                 "The logits were put off to save memory, and the output layer or its input has "
                 "changed since. Read them before that, or call backward first."
