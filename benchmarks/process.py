@@ -82,7 +82,7 @@ MODELS = {  # how to make each, and its budget in MiB
         120,
     ),
     "SmolLM2-135M, 4 × 256": (partial(language_model, SMOLLM, 4, 256), 800),
-    "ResNet-50, 16 images": (partial(image_model, "timm/resnet50.a1_in1k", 16), 500),
+    "ResNet-50, 16 images": (partial(image_model, "timm/resnet50.a1_in1k", 16), 700),
     "DINOv2-small, 8 images": (partial(image_model, "facebook/dinov2-small", 8), 200),
     "300 small blocks": (deep_decoder, 28),
     "The bundled decoder": (bundled_decoder, 24),

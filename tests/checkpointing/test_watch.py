@@ -225,6 +225,7 @@ class Lit(nn.Module):
 
 
 def unwrapped(fitted):
+    accelerate.state.AcceleratorState._reset_state(True)  # an earlier Trainer has set it
     accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
     try:
         return accelerator.unwrap_model(accelerator.prepare(fitted), keep_fp32_wrapper=False)

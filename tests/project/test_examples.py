@@ -10,11 +10,11 @@ import pytest
 import transformers
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "lora_finetune.py"
-TOKENS, MIB = 32, 38  # a quarter of the example's tokens, and less than a plain step needs
+TOKENS, MIB = 32, 355  # a quarter of the example's tokens, and less than a plain step needs
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error:.*may exceed")
+@pytest.mark.filterwarnings("error:.*exceeds its budget")
 def test_distilgpt2_learns_within_its_budget_and_no_folder_is_overwritten(
     tmp_path, unavailable, monkeypatch, capsys
 ):
@@ -30,7 +30,9 @@ def test_distilgpt2_learns_within_its_budget_and_no_folder_is_overwritten(
     printed = capsys.readouterr().out
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", printed).groups())
     assert after < before
-    assert int(re.search(r"peaks at (\d+) MiB", printed)[1]) <= MIB
+    assert float(re.search(r"a peak of ([\d.]+) MiB, with the weights", printed)[1]) <= MIB
+    assert "replay" in printed
+    assert int(re.search(r"process peaked at (\d+) MiB", printed)[1]) > MIB
     tuned = peft.PeftModel.from_pretrained(model, tmp_path / "adapter")
     assert all(p.any() for name, p in tuned.named_parameters() if "lora_B" in name)
 

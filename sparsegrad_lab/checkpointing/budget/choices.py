@@ -82,7 +82,8 @@ class Chooser:
         (stored, replayed), store = cut.recording.cheap(call), option(STORE, call.saves, 0)
         cheap = option(CHEAP, stored, recording.FLOPS_PER_BYTE * recording.size_of(replayed))
         pays = cheap.kept < store.kept and not recording.overwritten(stored, call.end)
-        return [store, *[cheap] * pays, option(REPLAY, set(), call.work)]
+        check = recording.FLOPS_PER_BYTE * call.inner / 4  # reading is quicker than making
+        return [store, *[cheap] * pays, option(REPLAY, set(), call.work + check)]
 
     def best(self, budget: int) -> measuring.Candidate:
         """Returns the cheapest plan within the budget, or else the leanest."""

@@ -10,17 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.optim import Optimizer
 
+from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.objects import ObjectSnapshot, tensors_inside
 from sparsegrad_lab._internal.ops import Args, Kwargs, nodes_under
 from sparsegrad_lab._internal.state import initialize_lazy_layers, train_mode, untouched
-from sparsegrad_lab._internal.torch_private import (
-    BatchNorm,
-    next_node_number,
-    without_compiler,
-    without_function_modes,
-)
 from sparsegrad_lab.batches import arguments, count, each_tensor, own_loss, tensors
 from sparsegrad_lab.checkpointing.budget.follower import by_name
 from sparsegrad_lab.checkpointing.budget.optimizers import Footprint, footprint, trainable_bytes
@@ -63,8 +57,10 @@ class _Forgotten(Exception):
     """The forward pass, or the loss, calls autograd itself."""
 
 
-def _refuse(_: Any) -> Tensor:
-    raise _Forgotten
+def _unpack(kept: Tensor | None) -> Tensor:
+    if kept is None:
+        raise _Forgotten
+    return kept
 
 
 @contextmanager
@@ -73,7 +69,7 @@ def example_step(
     example: object,
     loss_fn: OutputLoss | None,
     budget: int = 2**30,
-    optimizer: Optimizer | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> Iterator["ExampleStep"]:
     """Yields the model's step on the example. Inside, the model trains and is not compiled."""
     for tensor in tensors(example):
@@ -83,21 +79,19 @@ def example_step(
         raise ValueError("model must have a parameter that requires a gradient, got none")
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(without_compiler())
+        stack.enter_context(private.without_compiler())
         # A pretrained model comes in evaluation mode, even inside a wrapper that is not.
-        norms = [m for m in model.modules() if isinstance(m, BatchNorm) and not m.training]
+        norms = [m for m in model.modules() if isinstance(m, private.BatchNorm) and not m.training]
         stack.enter_context(train_mode(model, training=True))
         for norm in norms if count(example) == 1 else ():  # one sample may have no statistics
             norm.eval()
         needs = Footprint() if optimizer is None else footprint(model, optimizer)
-        yield ExampleStep(
-            model, example, loss_fn or usual_loss, budget - needs.bytes_with(model), needs
-        )
+        yield ExampleStep(model, example, loss_fn or usual_loss, budget, needs)
 
 
 def cache_bytes(output: object) -> int:
     """Returns the bytes of the tensors inside some object in the output, such as a KV cache."""
-    with without_function_modes():
+    with private.without_function_modes():
         plain = {*map(id, tensors(output))}
         return Live().add(x for x in tensors_inside(output) if id(x) not in plain)
 
@@ -105,23 +99,25 @@ def cache_bytes(output: object) -> int:
 class ExampleStep:
     """A model, an example and a loss, whose runs all start from the same state.
 
-    `head` is the output layer, if tiling it would pay.
+    A first forward pass finds these, of which the sizes are in bytes:
+
+        head          the output layer, if tiling it would pay
+        cache         the KV cache in the output, unless the example says whether to have one
+        inputs        the names of the arguments with which the model returns a loss
+        overwritten   the buffers and inputs whose old values a replay needs
+        held          the weights and the optimizer's state, if the budget covers them
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        example: object,
-        loss_fn: OutputLoss,
-        budget: int,
-        optimizer: Footprint,
+        self, model: nn.Module, example: object, loss_fn: OutputLoss, budget: int, needs: Footprint
     ) -> None:
-        self.model, self.example, self.loss_fn, self.optimizer = model, example, loss_fn, optimizer
-        self.budget, self.ops = max(budget, gradients := trainable_bytes(model)), Ops()
+        self.model, self.example, self.loss_fn, self.optimizer = model, example, loss_fn, needs
+        self.held, gradients = needs.bytes_with(model), trainable_bytes(model)
+        self.budget, self.ops = max(budget - self.held, gradients), Ops()
         self.tally = Tally(self.budget, next(model.parameters(), tensors(example)[0]).device, {})
         self.tally.expects_backward = False
         self.snapshot = Snapshot()  # finds the generators and tensors that no module lists
-        self.keeps_saves, first = False, next_node_number()
+        self.keeps_saves, first = False, private.next_node_number()
         # Which product is the output layer's shows only at the loss, so all wide ones are put off.
         for weights in {id(p): name for name, p in model.named_parameters() if p.dim() == 2}, {}:
             finder = Deferring(weights, self.tally)
@@ -136,7 +132,7 @@ class ExampleStep:
         old_values = (each.old_values for each in self.snapshot.external.values())
         self.overwritten = sum(x.nbytes for x in old_values if x is not None)
         # A tally misses a generator's state, and the 8 bytes of each Python number in an op.
-        self.unseen = 5120 + 8 * (next_node_number() - first)
+        self.unseen = 5120 + 8 * (private.next_node_number() - first)
         heads = (head for name, head in finder.heads.items() if name not in finder.read)
         worthy = (head for head in heads if head.bytes >= WORTH_TILING * gradients)
         self.head = max(worthy, key=lambda head: head.bytes, default=None)
@@ -192,11 +188,7 @@ class ExampleStep:
                     see(tensor)
                     return tensor.detach() if self.keeps_saves else None
 
-                stack.enter_context(
-                    saved_tensors_hooks(
-                        pack, (lambda tensor: tensor) if self.keeps_saves else _refuse
-                    )
-                )
+                stack.enter_context(saved_tensors_hooks(pack, _unpack))
                 output = self.model(*args, **kwargs)
                 loss = checked(self.loss_fn(output))
                 at_the_end(output)

@@ -22,7 +22,8 @@ Stage = Callable[[Tensor], Tensor]
 
 
 def is_chain(model: nn.Module) -> bool:
-    forward = getattr(model.forward, "__func__", None)
+    """Returns whether the model only calls its members in turn, when no plan has taken it over."""
+    forward = getattr(getattr(model.forward, "before_the_plan", model.forward), "__func__", None)
     return isinstance(model, nn.Sequential) and forward is nn.Sequential.forward
 
 

@@ -72,7 +72,6 @@ class Search:
 
     def __init__(self, step: ExampleStep) -> None:
         self.step, self.recording = step, Recording(step, use_cache=not step.cache)
-        self.held = step.optimizer.bytes_with(step.model)
         found, self.is_a_chain = blocks.cuts(self.recording), any(chains.bounds(self.recording))
         self.natural = blocks.natural(found)
         self.lowest = min(self.natural, *found, key=lambda cut: cut.estimate)
@@ -82,15 +81,15 @@ class Search:
     def plan(self, budget: int) -> plans.Plan:
         """Returns the first candidate that fits, or raises `BudgetTooSmall`."""
         misses: list[measuring.Candidate] = []
-        for candidate in self._candidates(budget - self.held, misses):
-            if candidate.peak + self.held <= budget:
+        for candidate in self._candidates(budget - self.step.held, misses):
+            if candidate.peak + self.step.held <= budget:
                 return self.finished(candidate.plan, budget)
             misses.append(candidate)
         raise self._refusal(budget, min(misses, key=lambda miss: miss.peak))
 
     def finished(self, plan: plans.Plan, budget: int) -> plans.Plan:
         """Returns the plan with all that its watch needs to know."""
-        step, peak = self.step, plan.predicted_peak_bytes + self.held
+        step, peak = self.step, plan.predicted_peak_bytes + self.step.held
         tighter = replace(plan, keywords=self.recording.keywords)
         is_coarse = plan.calls == choices.uniform(step, self.natural, plans.STORE).calls
         if plan.blocks and is_coarse and MARGIN * self.lowest.estimate < self.natural.estimate:
@@ -136,6 +135,7 @@ class Search:
             yield measuring.Measured(step, plan, lowest.estimate).candidate()
 
     def _plain(self, may_let_go: bool, exact: bool = False) -> measuring.Candidate:
+        """Returns the plain step as measured, with how low it could get by letting go."""
         plan = choices.uniform(self.step, self.natural, plans.STORE)
         with suppress(ReplayMismatch):  # a chain that cannot be replayed still runs as it is
             if self.is_a_chain and (planner := self.chains(math.inf)):
@@ -150,8 +150,8 @@ class Search:
 
     def _refusal(self, budget: int, leanest: measuring.Candidate) -> "BudgetTooSmall":
         """Returns an error that lists the parts of the floor, with remedies for the large ones."""
-        optimizer, smallest = self.step.optimizer, self.held + leanest.peak
-        parts = {"weights": self.held - optimizer.state, "optimizer state": optimizer.state}
+        optimizer, smallest = self.step.optimizer, self.step.held + leanest.peak
+        parts = {"weights": self.step.held - optimizer.state, "optimizer state": optimizer.state}
         parts |= leanest.parts
         parts["activations"] = smallest - sum(parts.values())
         remedies = {

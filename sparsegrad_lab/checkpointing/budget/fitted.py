@@ -45,11 +45,8 @@ def _handed_out(parent: Any, value: Any) -> Any:
     key = next((key for key, child in private.members(parent).items() if child is value), None)
     name = f"{own(parent).get('name', '')}.{key}".lstrip(".")
     # A replay must find what its forward pass found.
-    if (
-        name not in follower.names
-        or private.backward_pass() is not None
-        or saves_belong_to_another()
-    ):
+    may_be_replayed = private.backward_pass() is not None or saves_belong_to_another()
+    if may_be_replayed or name not in follower.names:
         return value
     if given(own(parent).get(f".{key}", parent)) is not value:
         own(parent)[f".{key}"] = _second_name(Part, value, follower=follower, name=name)

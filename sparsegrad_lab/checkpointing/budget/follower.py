@@ -37,7 +37,8 @@ LEVELS = 32  # a chain's other schedules are for this many shares of the budget
 def around_forward(stack: ExitStack, module: nn.Module, wrapper: Forward) -> None:
     """Until `stack` ends it, the module's forward is `wrapper(forward, *args, **kwargs)`."""
     forward, table = module.forward, getattr(type(module), "own_attributes", vars)(module)
-    stack.enter_context(replaced(table, "forward", wraps(forward)(partial(wrapper, forward))))
+    vars(ours := wraps(forward)(partial(wrapper, forward))).setdefault("before_the_plan", forward)
+    stack.enter_context(replaced(table, "forward", ours))
 
 
 def by_name(forward: Forward, args: Args, kwargs: Kwargs) -> dict[str, Any]:

@@ -67,10 +67,9 @@ class Plan:
 
     def __repr__(self) -> str:
         again = {block.name for block in self.blocks if block.number}
-        rows = [
-            (f"{b}" + f", call {b.number + 1}" * (b.name in again), b.action) for b in self.blocks
-        ]
-        runs = runs_of(self.moves)
+        runs, rows = runs_of(self.moves), []
+        for each in self.blocks:
+            rows += [(f"{each}" + f", call {each.number + 1}" * (each.name in again), each.action)]
         for i, (a, b) in enumerate(pairwise(self.bounds)):
             name = self.names[a] + f" to {self.names[b - 1]}" * (b - a > 1)
             rows += [(name, {1: STORE, 2: REPLAY}.get(runs[i], f"{REPLAY}, {runs[i] - 1} times"))]
@@ -100,9 +99,7 @@ def _plain(value: Any) -> object:
 def load(version: int, data: dict[str, Any]) -> Plan:
     """Returns the plan that was pickled as these tuples, dicts, strings and numbers."""
     if version > VERSION:
-        raise ValueError(
-            f"this model's plan has format {version}; upgrade sparsegrad-lab to open it"
-        )
+        raise ValueError(f"this plan has format {version}; upgrade sparsegrad-lab to open it")
     readers: dict[str, Any] = {
         "blocks": lambda blocks: tuple(map(Block._make, blocks)),
         "moves": lambda moves: tuple(map(Action._make, moves)),
@@ -111,6 +108,5 @@ def load(version: int, data: dict[str, Any]) -> Plan:
         "optimizer": Footprint._make,
         "tighter": lambda plan: load(version, plan),
     }
-    return Plan(
-        **data | {name: read(data[name]) for name, read in readers.items() if data.get(name)}
-    )
+    parts = {name: read(data[name]) for name, read in readers.items() if data.get(name)}
+    return Plan(**data | parts)

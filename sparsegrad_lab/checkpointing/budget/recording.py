@@ -136,9 +136,8 @@ class Recording(Tracer):
         if self.root.chain and isinstance(step.example, Tensor):
             around_forward(stack, model, partial(self._chain, [*members(model).values()]))
         if step.head is not None:
-            stack.enter_context(
-                step.head.deferred(model, step.tally)
-            ).on_product = self._note_the_head
+            deferring = stack.enter_context(step.head.deferred(model, step.tally))
+            deferring.on_product = self._note_the_head
         self._counter = stack.enter_context(counting_flops())
         stack.enter_context(self)
         return self._save

@@ -81,7 +81,8 @@ class LanguageView(View[LanguageResult]):
         least = result.costs[FITTED].plan.predicted_peak_bytes / MIB
         text = f"The budget (dashed) is {budget:.1f} MiB"
         if least > budget:
-            self.plan.caption(f"{text}, but nothing fits in under {least:.1f}", color=style.WRONG)
+            text += f". With its output kept, a step needs {least:.1f}"
+            self.plan.caption(text, color=style.WRONG)
         else:
             self.plan.caption(text)
 
