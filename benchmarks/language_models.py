@@ -1,6 +1,6 @@
 """`fit_budget` on real architectures, beside the other ways to lower a step's peak.
 
-python benchmarks/language_models.py [rivals] [work] [nine] [planning]
+python benchmarks/language_models.py [rivals] [work] [nine]
 
 Peaks are the allocator's own count. The rivals include torch.compile, which needs a C++ compiler
 and some minutes.
@@ -21,7 +21,7 @@ from common import allocator_peak, describe_machine, table
 import sparsegrad_lab as sg
 from sparsegrad_lab.batches import forward, take
 from sparsegrad_lab.meters.flops import count_flops
-from sparsegrad_lab.meters.timing import seconds, side_by_side
+from sparsegrad_lab.meters.timing import side_by_side
 
 MIB = 2**20
 TARGETS = {"Llama": 100, "GPT-2": 150}  # MiB
@@ -132,20 +132,11 @@ def nine(name):
     return name, *sizes, f"{least / by_hand:.2f}×", f"{max(over):.3f}", f"{max(off):.1%}"
 
 
-def planning(name, depth):
-    """At depth 80 the plain step takes 7 GiB."""
-    model, inputs = large(name, depth)
-    budget = TARGETS[name] * MIB * depth // 8
-    plain = min(seconds(partial(step, model, inputs)) for _ in range(2))
-    took = seconds(partial(sg.fit_budget, model, inputs, budget))
-    return name, depth, budget // MIB, f"{plain:.1f}", f"{took:.1f}", f"{took / plain:.1f}"
-
-
 if __name__ == "__main__":
     warnings.simplefilter("ignore", FutureWarning)
     transformers.logging.set_verbosity_error()
     describe_machine()
-    chosen = sys.argv[1:] or ["rivals", "work", "nine", "planning"]
+    chosen = sys.argv[1:] or ["rivals", "work", "nine"]
     for name in TARGETS if "rivals" in chosen else ():
         table([name, "Peak MiB", "Time ÷ plain", "÷ its own checkpointing"], rivals(name))
     if "work" in chosen:
@@ -155,6 +146,3 @@ if __name__ == "__main__":
         header = ["Model", "Plain MiB", "Blocks checkpointed", "`fit_budget`'s floor", "Ratio"]
         header += ["Most peak ÷ budget", "Worst prediction"]
         table(header, map(nine, real_models.MODELS))
-    if "planning" in chosen:
-        header = ["Model", "Layers", "Budget MiB", "Plain step, s", "Planning, s", "In plain steps"]
-        table(header, (planning(name, depth) for name in TARGETS for depth in (8, 80)))

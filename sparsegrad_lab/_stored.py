@@ -21,9 +21,12 @@ from sparsegrad_lab.meters import Report, ledger, memory
 from sparsegrad_lab.per_sample.gradients import Gradients
 from sparsegrad_lab.sparse.observers import SeenMask
 
+# Version 0.2.0 stored what a plan counted on. It is read and then dropped.
+OldAssumptions = namedtuple("OldAssumptions", "sizes cast modes loss classes", defaults=[()])
+
 
 class OldPlan:
-    """A plan of 0.2.0, which knew its peak but not its budget. So that peak becomes the budget."""
+    """A plan of 0.2.0 has a peak but no budget, so its peak becomes the budget."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         kept = state.keys() & {each.name for each in fields(plans.Plan)}
@@ -54,7 +57,7 @@ MOVED: dict[str, object] = {
     "meters.report.Report": Report,
     "sparse.recording.Record": SeenMask,
     # From 0.2.0 on
-    "checkpointing.assumptions.Assumptions": namedtuple("Assumptions", "a b c d e", defaults=[()]),
+    "checkpointing.assumptions.Assumptions": OldAssumptions,
     "checkpointing.fitted.fitted": fitted.fitted,
     "checkpointing.head.deferring.Head": Head,
     "checkpointing.plans.Block": plans.Block,

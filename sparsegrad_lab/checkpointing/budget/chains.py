@@ -37,7 +37,7 @@ def bounds(recording: Recording) -> tuple[int, ...]:
 
 
 class Chains:
-    """The plans for a chain. Its tiled head was free to fill `room` when it was measured."""
+    """Measures a chain once, and then finds its plans. `room` is passed on to `Measured`."""
 
     def __init__(self, step: example_step.ExampleStep, recording: Recording, room: float) -> None:
         ends, names = bounds(recording), tuple(members(step.model))
@@ -49,19 +49,20 @@ class Chains:
         self.measured = measured = measuring.Measured(step, plan, room, pins=pins)
 
         def gradients(first: int, last: int) -> int:
-            """Returns the bytes of those that appear here, where their weights are last used."""
+            """Returns the bytes of the weights that forward last uses between these moments."""
             return sum(size for used, size in recording.gradients.values() if first < used <= last)
 
         for i, (saves, (a, b)) in enumerate(zip(saved, pairwise(links), strict=True)):
             inner, forward = size_of(saves - {a.piece, b.piece}), measured.rises[FORWARD, i]
-            handed = b.piece.bytes * (1 + (b.piece in saves))  # its output's gradient, and that
+            # Backward begins with the output's gradient, and with the output if that was saved.
+            handed = b.piece.bytes * (1 + (b.piece in saves))
             backward = inner + handed + measured.rises[BACKWARD, i]
             sizes = b.piece.bytes, inner, a.piece in saves, b.piece in saves, forward, forward
             stages.append(Stage(b.work - a.work, *sizes, backward, gradients(a.moment, b.moment)))
         loss = max(measured.peaks[span] for span in AT_THE_END) - measured.bases[AT_THE_END[0]]
         self.chain = Chain(stages, loss - step.unseen, gradients(links[-1].moment, recording.now))
 
-        # What modules keep, as pruning keeps the masked weight, and the old values for the replays.
+        # Modules may keep tensors, as pruning does, and the replays need old values of buffers.
         lasting = size_of(recording.lasting - {links[-1].piece}) + 2 * step.overwritten
         in_passes = max(size for span, size in measured.peaks.items() if span != UPDATE)
         self.lasting = max(lasting + step.unseen, in_passes - simulate(lean, self.chain).peak)

@@ -61,7 +61,7 @@ def uniform(step: example_step.ExampleStep, cut: blocks.Cut, action: str) -> Pla
 
 
 class Chooser:
-    """The plans for one cut of the model. Its tiled head was free to fill `room` when measured."""
+    """Measures one cut of the model, and then finds its plans. `room` is passed to `Measured`."""
 
     def __init__(self, step: example_step.ExampleStep, cut: blocks.Cut, room: float) -> None:
         self.cut, self.measured = cut, measuring.Measured(step, uniform(step, cut, REPLAY), room)
@@ -82,7 +82,8 @@ class Chooser:
         (stored, replayed), store = cut.recording.cheap(call), option(STORE, call.saves, 0)
         cheap = option(CHEAP, stored, recording.FLOPS_PER_BYTE * recording.size_of(replayed))
         pays = cheap.kept < store.kept and not recording.overwritten(stored, call.end)
-        check = recording.FLOPS_PER_BYTE * call.inner / 4  # reading is quicker than making
+        # A replay is also checked. Reading a tensor for that is quicker than making it.
+        check = recording.FLOPS_PER_BYTE * call.inner / 4
         return [store, *[cheap] * pays, option(REPLAY, set(), call.work + check)]
 
     def best(self, budget: int) -> measuring.Candidate:

@@ -43,19 +43,14 @@ def in_segments(schedule: Schedule, keeps_input: Sequence[bool]) -> tuple[list[s
     """Returns the runs of stages that always move together, and the same schedule for those.
 
     One replay of several stages is quicker than several replays. It holds its input to the end, so
-    a segment begins with a stage that would keep its input anyway. Those that are only stored stay
-    short, since each may yet have to let go.
+    a segment begins with a stage that would keep its input anyway. A segment that is only stored
+    stays short, because a step that runs out of memory may have to replay it after all.
     """
     runs, firsts = runs_of(schedule.actions), [0]
     stored = {i for kind, i in schedule.actions if kind == "store"}
     for i in range(1, len(runs)):
         is_full = runs[i] == 1 and (i - firsts[-1]) ** 2 >= len(runs)
-        if (
-            i in stored
-            or runs[i] != runs[i - 1]
-            or is_full
-            or not any(keeps_input[firsts[-1] :][:1])
-        ):
+        if i in stored or runs[i] != runs[i - 1] or is_full or not keeps_input[firsts[-1]]:
             firsts.append(i)
     numbers = {first: number for number, first in enumerate(firsts)}
     actions = tuple(Action(kind, numbers[i]) for kind, i in schedule.actions if i in numbers)

@@ -135,7 +135,7 @@ class Search:
             yield measuring.Measured(step, plan, lowest.estimate).candidate()
 
     def _plain(self, may_let_go: bool, exact: bool = False) -> measuring.Candidate:
-        """Returns the plain step as measured, with how low it could get by letting go."""
+        """Returns the plain step as measured. Its `least` is its peak if all blocks let go."""
         plan = choices.uniform(self.step, self.natural, plans.STORE)
         with suppress(ReplayMismatch):  # a chain that cannot be replayed still runs as it is
             if self.is_a_chain and (planner := self.chains(math.inf)):

@@ -1,4 +1,4 @@
-"""Following a plan. For the length of one call by the user, the blocks' `forward` is ours."""
+"""A `Follower` runs a plan. During each call by the user, it replaces the blocks' `forward`."""
 
 import inspect
 import math
@@ -51,7 +51,7 @@ def by_name(forward: Forward, args: Args, kwargs: Kwargs) -> dict[str, Any]:
 
 
 def saves_belong_to_another() -> bool:
-    """Returns whether a checkpoint or the like is on. `measure`'s hooks only look."""
+    """Returns whether saved-tensor hooks other than `measure`'s are on, as in a checkpoint."""
     hook = private.innermost_pack_hook()
     return hook is not None and "meters" not in str(getattr(hook, "__module__", ""))
 
@@ -152,6 +152,7 @@ class Follower:
             around_forward(stack, modules[name], partial(call, name))
 
     def _block(self, block: Block, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        """Returns a block's output. The watch may make a stored block forget its tensors later."""
         if block.action == REPLAY:
             return Run(forward).call(args, kwargs)
         may_let_go = self.current.may_let_go and self.is_alone
@@ -168,6 +169,7 @@ class Follower:
         return output
 
     def _in_parts(self, blocks: list[Any], chain: nn.Module, input: Any) -> Any:
+        """Returns the output of an nn.Sequential in which each block is a slice of the modules."""
         modules, done = [*private.members(chain).values()], 0
         for block in blocks:
             input, done = in_turn(modules[done : block.part[0]])(input), block.part[1]
@@ -176,15 +178,17 @@ class Follower:
         return in_turn(modules[done:])(input)
 
     def _chain(self, plain: Forward, input: Tensor) -> Any:
+        """Returns the output of a chain, whose stages run by the schedule."""
         plan, watch, modules = self.current, self.watch, [*private.members(self.model).values()]
         stages = [in_turn(modules[a:b]) for a, b in pairwise(plan.bounds)]
         stages = [partial(watch.around, i, stage) for i, stage in enumerate(stages)]
-        keeps_input = [stage.keeps_input for stage in plan.chain.stages] if plan.chain else []
+        costs = plan.chain  # A plan from an earlier release has none.
+        keeps_input = [bool(costs and costs.stages[i].keeps_input) for i in range(len(stages))]
         parts, schedule = executor.in_segments(self.schedule, keeps_input)
         segments = [in_turn(stages[part]) for part in parts]
 
         def record(i: int, x: Tensor) -> Tensor:
-            if not any(keeps_input[parts[i]][:1]):  # to hold its input would take more memory
+            if not keeps_input[parts[i].start]:  # to hold its input would take more memory
                 return segments[i](x)
             return self._block(Block("", 0, None, STORE), segments[i], (x,), {})
 

@@ -2,8 +2,8 @@
 
 It is computed after the model has returned, and a mode that we left on there would stay on for good
 if backward never came. But when the gradient reaches the model, the loss's nodes are still in the
-graph, with the shape of each result and the names of what each had saved. So we follow their
-backward pass on paper. Tensors that need no gradient do not show.
+graph, with the shape of each result and the names of what each had saved. From those we work out
+what their backward pass has needed. Tensors that need no gradient do not show.
 """
 
 from collections import Counter

@@ -39,7 +39,7 @@ class Candidate(NamedTuple):
 
 
 class Measured(watch.Watch):
-    """The memory of a step in which the tile of the head was free to fill `room`.
+    """Runs one step and keeps its memory. The head's tile may grow until `room` bytes are in use.
 
     For each span, `bases` has the memory at its beginning, `peaks` the most in it, and `rises` the
     largest difference. With `exact`, the profiler also measures the step as a whole. The stages in
@@ -78,8 +78,11 @@ class Measured(watch.Watch):
             args, kwargs = stack.enter_context(step.fresh_inputs())
             stack.enter_context(gradients_set_aside(step.model.parameters()))
             stack.enter_context(self)
-            traced = memory.trace_memory(run).peak_bytes if exact else run()  # type: ignore[func-returns-value]
-        self.peak = max(traced, self.peaks[UPDATE]) if traced else max(self.peaks.values())
+            if exact:
+                self.peak = max(memory.trace_memory(run).peak_bytes, self.peaks[UPDATE])
+            else:
+                run()
+                self.peak = max(self.peaks.values())
         head = plan.head and plan.head._replace(tile=self.tile)
         plan = replace(plan, head=head, loss=(on_paper[0], self.rises[LOSS]))
         self.plan = replace(plan, least=self.peak, predicted_peak_bytes=self.peak)
@@ -125,7 +128,7 @@ class Measured(watch.Watch):
         return result
 
     def count(self, tensors: Sequence[Tensor | None]) -> int:
-        """Also tells the weights' gradients and the logits by their shapes, for a refusal."""
+        """Also recognizes weights' gradients and logits by their shapes, for the error message."""
         for x in filter(private.has_plain_memory, private.tensors_in(tensors)):
             if not torch.is_grad_enabled() and (*sorted(x.shape),) in self.shapes:
                 self.gradients.add([x])

@@ -32,7 +32,7 @@ def trainable_bytes(model: nn.Module) -> int:
 
 
 def footprint(model: nn.Module, optimizer: Optimizer) -> Footprint:
-    """Returns what the optimizer needs, from a new one of its class on one stand-in at a time."""
+    """Returns what the optimizer needs. A new one of its class steps a dummy of each shape."""
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {optimizer!r:.80}")
     kind: Any = type(optimizer)

@@ -53,7 +53,7 @@ class Plan:
     least: int = 0  # without the optimizer, if every block were replayed
     optimizer: Footprint = field(default_factory=Footprint)
     ops: Ops = field(default_factory=dict)
-    loss: tuple[int, int] = (0, 0)  # what the example's loss needs on paper, and in fact
+    loss: tuple[int, int] = (0, 0)  # the example's loss: its bytes by `loss_bytes`, and as measured
     example_shape: tuple[int, ...] = ()  # of its largest tensor
     inputs: tuple[str, ...] = ()  # the example's arguments, if with them the model returns a loss
 

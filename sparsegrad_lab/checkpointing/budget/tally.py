@@ -4,9 +4,9 @@ A dispatch mode sees the result of every op, and a weak reference tells when its
 What an op allocates for itself does not show there. So planning runs each kind of call once under
 the profiler, and a table of `ops` has the bytes of that call's result and of its scratch space.
 
-Before an op that would not fit, the blocks that are stored let go of their tensors, the earliest
-first, and are replayed in backward. That is the idea of Dynamic Tensor Rematerialization (Kirisame
-et al., arXiv 2006.09616), for whole blocks.
+Before an op that would not fit, stored blocks *let go*: they free their saved tensors, the earliest
+block first, and are replayed in backward. That is the idea of Dynamic Tensor Rematerialization
+(Kirisame et al., arXiv 2006.09616), for whole blocks.
 """
 
 import math
@@ -31,11 +31,11 @@ Ops = dict[tuple, tuple[int, int]]  # by a kind of call: the bytes that it makes
 
 # The process is looked at whenever this many bytes of tensors have come and gone.
 LOOK_EVERY = 8 * MIB
-SPARE = 32  # It may exceed the budget by the budget divided by this.
+SPARE = 32  # The process may exceed the budget by one part in this many.
 
 
 class Live:
-    """Some tensors, and the bytes of those that are still alive. It keeps none of them alive."""
+    """Adds up the bytes of the tensors that it was given and that have not been freed yet."""
 
     def __init__(self) -> None:
         self.sizes: dict[weakref.ref[torch.UntypedStorage], int] = {}
@@ -120,6 +120,7 @@ class Tally(Room, private.DispatchMode):
         return result
 
     def run(self, kind: tuple, call: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        """Returns the op's result. The measuring pass overrides this to profile the op."""
         return call(*args, **kwargs)
 
     def count(self, tensors: Sequence[Tensor | None]) -> int:
@@ -127,12 +128,14 @@ class Tally(Room, private.DispatchMode):
         return self.live.add([x for x in tensors if x is not None and x.device == self.device])
 
     def note_outputs(self, tensors: Iterable[Tensor]) -> None:
+        """Notes which of the counted tensors the model has returned."""
         self.outputs.add(x for x in tensors if private.has_plain_memory(x) and x in self.live)
 
     def note(self, size: int) -> None:
         self.peak = max(self.peak, size)
 
     def may_take_from(self, run: Run[Any]) -> None:
+        """Adds a stored block to those that `make_room` may tell to let go."""
         self.stored.append(weakref.ref(run))
 
     def make_room(self, size: float) -> bool:

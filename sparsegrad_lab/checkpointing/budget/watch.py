@@ -42,7 +42,7 @@ MODEL = "more work than on the example, as with a larger input, a new keyword or
 
 
 class Watch(Tally):
-    """The tally of one fitted model, which lasts from step to step."""
+    """Counts the tensors of one fitted model in every step, and warns if they exceed its budget."""
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         super().__init__(plan.budget, torch.device("cpu"), plan.ops)
@@ -134,9 +134,9 @@ class Watch(Tally):
 
     def _note_the_loss(self, nodes: set[Any]) -> None:
         need, (on_paper, measured) = loss_bytes(nodes), self.plan.loss
-        if need <= on_paper:  # for the example's loss, we know how far the paper is off
+        if need <= on_paper:  # For the example's loss, we know the error of this estimate.
             need = measured * need // max(on_paper, 1)
-        # The graph hides what a custom Function takes, but a new record for the process does not.
+        # The graph hides a custom Function's memory. It shows if the process reaches a new peak.
         if (highest := process.highest_bytes()) > self.process[0] and self.device.type == "cpu":
             need = max(need, highest - self.process[1] - int(self.spare) - PROCESS_NOISE)
         self.loss_room = max(need, measured)

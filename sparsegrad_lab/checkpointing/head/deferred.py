@@ -12,8 +12,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from itertools import compress
-from operator import attrgetter, is_, ne
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +48,7 @@ class Head(NamedTuple):
     rows: int
     classes: int
     bytes: int  # This is the size of the logits, as the loss reads them.
-    tile: int = 0  # A tile has at most this many rows, or with 0 as many as are quickest.
+    tile: int = 0  # A tile has at most this many rows. With 0, `tile_rows` decides.
 
     def deferred(self, model: nn.Module, room: "Room") -> "Deferring":
         """Returns a mode that defers this layer's product, with the weight that it has now."""
@@ -63,7 +62,7 @@ class Head(NamedTuple):
 
 
 class Room:
-    """The memory that the logits may take. This one has no limit, and a budget has its own."""
+    """Says how much memory the logits may take. This class sets no limit, but a `Tally` does."""
 
     logits_read = 0  # These bytes of logits were computed whole.
     tile = 0  # The latest loss had this many rows in each tile.
@@ -157,9 +156,10 @@ class Product:
     def _weights_changed(self) -> bool:
         """Returns whether a weight of which there is no copy has changed."""
         has_same_row = self.weight[0].allclose(self.first_row, rtol=0, atol=0, equal_nan=True)
-        changed = [*map(ne, map(version, self.weights), self.weight_versions)]
+        changed = [version(w) != v for w, v in zip(self.weights, self.weight_versions, strict=True)]
         changed[0] |= not has_same_row
-        return any(compress(changed, map(is_, self.weights, self.copies or self.weights)))
+        each = zip(self.weights, self.copies or self.weights, changed, strict=True)
+        return any(has_changed for weight, copy, has_changed in each if copy is weight)
 
     def check(self) -> None:
         """Raises an error if the product would no longer give the values of the forward pass."""

@@ -81,7 +81,7 @@ class LanguageView(View[LanguageResult]):
         least = result.costs[FITTED].plan.predicted_peak_bytes / MIB
         text = f"The budget (dashed) is {budget:.1f} MiB"
         if least > budget:
-            text += f". With its output kept, a step needs {least:.1f}"
+            text += f", but a step and its output need {least:.1f} MiB"
             self.plan.caption(text, color=style.WRONG)
         else:
             self.plan.caption(text)
