@@ -168,7 +168,7 @@ def overhead(name, width, batch, rounds):
 def planning():
     sizes = np.random.default_rng(0).integers(10**5, 10**6, (100, 3)).tolist()
     stages = [
-        Stage(cost, y, inner, True, False, y + inner, y + inner, 3 * y + inner, 1000)
+        Stage(cost, y, inner, True, False, y + inner, 3 * y + inner, 1000)
         for cost, y, inner in sizes
     ]
     model, x = gelu_chain()

@@ -73,6 +73,8 @@ def bundled_decoder():
 
 def gelu_chain(width, samples):
     model = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(64)))
+    for block in model:  # Otherwise the gradients fade into denormal numbers, which are slow.
+        nn.init.kaiming_normal_(block[0].weight)
     return model, {"input": torch.randn(samples, width)}, torch.mean
 
 

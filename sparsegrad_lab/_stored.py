@@ -32,7 +32,7 @@ class OldPlan:
         kept = state.keys() & {each.name for each in fields(plans.Plan)}
         moves, peak = getattr(state.get("schedule"), "actions", ()), state["predicted_peak_bytes"]
         plan = plans.Plan(**{name: state[name] for name in kept}, moves=moves, budget=peak)
-        vars(self).update(vars(plan), may_let_go=False, calls=plan.calls | {"": 1})
+        vars(self).update(vars(plan), evictable=False, calls=plan.calls | {"": 1})
         self.__class__ = plans.Plan  # type: ignore[assignment]
 
 

@@ -36,7 +36,7 @@ class _Needs:
     def record(self, i: int, j: int, pinned: int) -> int:
         """Returns the bytes needed to record stage i while j is next, and later to reverse it."""
         stage, kept = self.chain.stages[i], self.kept(i, pinned)
-        forward = self.waiting[j] + self.x[i] + max(stage.record_peak, stage.output)
+        forward = self.waiting[j] + self.forward[i]
         backward = self.floors[i] + kept - stage.inner + stage.backward_peak
         if i < len(self.x) - 1:
             return int(max(forward, backward))

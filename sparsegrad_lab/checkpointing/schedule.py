@@ -21,6 +21,7 @@ calls for a number of *slots*, each of which stores one x_i, if one stage is rec
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, count, pairwise
@@ -49,8 +50,7 @@ class Stage:
     inner: int = 0  # This is kept for backward, besides the input and the output.
     keeps_input: bool = True
     keeps_output: bool = False
-    forward_peak: int = 0  # It includes the output, and so does `record_peak`.
-    record_peak: int = 0
+    forward_peak: int = 0  # It includes the output, and what is kept.
     backward_peak: int = 0  # It includes what was kept, and every gradient that the stage handles.
     gradients: int = 0  # These are its parameters' gradients, which stay to the end.
 
@@ -92,9 +92,14 @@ class Schedule:
     actions: tuple[Action, ...]
 
     @property
+    def runs(self) -> Counter[int]:
+        """Returns how many times each stage is run, which includes its first run."""
+        return Counter(i for kind, i in self.actions if kind in ("forward", "record"))
+
+    @property
     def forward_calls(self) -> int:
-        """Returns how many times stages are run, which includes the first run of each."""
-        return sum(action.kind in ("forward", "record") for action in self.actions)
+        """Returns the number of runs of all stages."""
+        return self.runs.total()
 
     def __repr__(self) -> str:
         steps = sum(action.kind == "backward" for action in self.actions)
@@ -147,8 +152,7 @@ class Machine:
         if i != self.in_hand and i not in self.stored:
             raise IllegalMove(f"stage {i} needs x{i}, which is neither in hand nor stored")
         self.in_hand, stage = i, self.chain.stages[i]
-        peak = stage.record_peak if records else stage.forward_peak
-        self._note_memory(self._waiting[self.next_backward] + max(peak, stage.output))
+        self._note_memory(self._waiting[self.next_backward] + max(stage.forward_peak, stage.output))
         self.in_hand, self.cost = i + 1, self.cost + stage.cost
         if records:
             self.recorded.add(i)

@@ -5,6 +5,12 @@
     tracing    runs the step under torch's profiler, and returns what happened as a list of events
     ledger     reads the events, and works out what each block of memory is for
     memory     sums the blocks up as a timeline, and lists the tensors at any moment of it
+
+A budget has meters of its own, since it cannot run every step under the profiler:
+
+    counting     counts the tensors that are alive while a step runs
+    graph        works out from its autograd nodes what a loss has needed
+    optimizers   measures an optimizer's state and its update
 """
 
 import statistics

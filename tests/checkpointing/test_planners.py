@@ -101,11 +101,7 @@ def stages(draw, scale=1):
         draw(st.integers(low, 6 * scale)) for low in (1, 1, 0, 0, 0)
     )
     keeps = draw(st.booleans()), draw(st.booleans())
-    peaks = (
-        output + extra,
-        output + inner + extra,
-        inner + (1 + keeps[1]) * output + gradients + extra,
-    )
+    peaks = output + inner + extra, inner + (1 + keeps[1]) * output + gradients + extra
     return Stage(cost, output, inner, *keeps, *peaks, gradients)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.checkpointing.head.deferred import Deferring
+from sparsegrad_lab.checkpointing.head.deferred import Deferring, MemoryLimit
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.meters.memory import trace_memory
 
@@ -27,7 +27,7 @@ def problem(dtype=torch.float64):
 
 def both(use, x, layer):
     """`use(logits)` on deferred logits and on plain ones, and whether the former were made."""
-    with Deferring({id(layer.weight): "head"}) as mode:
+    with Deferring({id(layer.weight): "head"}, MemoryLimit()) as mode:
         logits = layer(x)
     return use(logits), use(layer(x)), bool(mode.read)
 
@@ -71,6 +71,30 @@ def test_any_cross_entropy_of_any_view_is_tiled_and_right(seed):
     for _ in range(2):
         assert_close(*(gradients(y, x, layer, retain_graph=True) for y in (ours, plain)))
     assert not made
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("ignored", [-100, 0, 3])
+@pytest.mark.parametrize("scale", [1, 300])
+def test_the_loss_in_place_is_right_for_huge_and_masked_logits(reduction, ignored, scale):
+    x, layer, targets = problem()
+    with torch.no_grad():
+        layer.weight.mul_(scale)
+        layer.bias[-1] = -torch.inf
+    targets = targets.clamp(max=V - 2).masked_fill(targets < 0, ignored)
+    loss_fn = partial(F.cross_entropy, target=targets, ignore_index=ignored, reduction=reduction)
+    ours, plain, made = both(lambda y: loss_fn(y.mT), x, layer)
+    assert_close((ours, gradients(ours, x, layer)), (plain, gradients(plain, x, layer)))
+    assert not made
+
+
+@pytest.mark.parametrize("target", [V, -1])
+def test_a_target_that_is_no_class_gets_torch_s_own_error(target):
+    x, layer, _ = problem()
+    with Deferring({id(layer.weight): "head"}, MemoryLimit()):
+        logits = layer(x)
+    with pytest.raises(IndexError, match=f"Target {target} is out of bounds"):
+        F.cross_entropy(logits.mT, torch.full((B, T), target))
 
 
 class Doubled(torch.autograd.Function):

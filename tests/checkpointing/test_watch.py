@@ -191,7 +191,7 @@ def test_a_backward_pass_that_grows_by_itself_is_found():
         steps()
 
 
-def test_a_block_that_has_let_go_is_still_checked():
+def test_an_evicted_block_is_still_checked():
     class Unsteady(nn.Linear):
         def forward(self, x):
             return (super().forward(x) * next(numbers)).sin().sin()
@@ -331,7 +331,7 @@ def test_the_tile_follows_the_budget_in_training_and_in_evaluation():
         sg.fit_budget(model, inputs, 0)
     assert "freeze" not in str(caught.value)
     assert caught.value.smallest < 64 * row
-    for budget in caught.value.smallest, 130 * row, 500 * row:
+    for budget in caught.value.smallest, 55 * row, 200 * row:
         fitted = sg.fit_budget(model, inputs, budget)
         tiles.append(fitted.plan.head.tile)
         assert outcome(fitted, lambda m: m(**inputs)["loss"].backward())[0] <= budget

@@ -4,10 +4,8 @@ Measure   `example_step` runs the user's step without changing the model. `recor
           one forward pass calls and saves, and `measuring` the memory of one whole step.
 Choose    `chains` plans for an nn.Sequential. For any other model, `blocks` finds the calls that
           are worth a replay, and `choices` decides what each does. The result is in `plans`.
-          `optimizers` adds the weights and the optimizer.
 Follow    `fitted` is the model that the user gets. Its calls go to `follower`, and a chain's go on
           to `executor`.
-Watch     `tally` counts the tensors that are alive and makes room for new ones. `watch` keeps it
-          going through a training step, and tells the user of an overrun. `loss_memory` fills the
-          one gap in that count.
+Watch     `watch` counts each training step's tensors, evicts blocks to make room, hands freed
+          memory back to the system, and warns of an overrun.
 """

@@ -25,8 +25,8 @@ from sparsegrad_lab.checkpointing.budget.recording import (
     size_of,
 )
 
-BETTER, MUCH_BETTER = 1.1, 1.4
-NEGLIGIBLE = 0.02  # a block that saves this share of what the largest saves is left out
+BETTER, MUCH_BETTER = 1.1, 1.4  # A finer cut has to lower the activations by such a factor.
+NEGLIGIBLE = 0.02  # A block that saves this share of what the largest saves is left out.
 
 
 def _halved(chain: Call, first: int, last: int, depth: int) -> Call:
@@ -90,7 +90,7 @@ class Cut:
         blocks, saves = {c for block in self.blocks for c in _leaves(block)}, self.recording.saves
         self.between = [(when, piece) for when, piece, inside in saves if blocks.isdisjoint(inside)]
         holds = [(block.start, piece) for block in self.blocks for piece in block.arguments]
-        self.held: dict[Piece, int] = {}  # from which moment on
+        self.held: dict[Piece, int] = {}  # Each piece is held from this moment on.
         for moment, piece in sorted(holds + self.between, key=lambda pair: pair[0]):
             self.held.setdefault(piece, moment)
         self.following = dict(zip(self.blocks, [*starts[1:], self.recording.now], strict=False))
@@ -105,28 +105,26 @@ class Cut:
     def kept(self, block: Call, pieces: set[Piece]) -> int:
         """Returns how much more is held if this block keeps `pieces`, and is not replayed."""
         end, more = self.following[block], pieces - self.recording.lasting
-        copies = overwritten(block.arguments & pieces, block.start)  # the replay's is held as well
+        copies = overwritten(block.arguments & pieces, block.start)  # The replay holds one too.
         return size_of(p for p in more if self.held.get(p, end + 1) > end) + size_of(copies)
-
-    def _held_by(self, held: dict[Piece, int]) -> Callable[[int], int]:
-        return _running_total((moment, piece.bytes) for piece, moment in held.items())
 
     def activations(self, until: int) -> int:
         """Returns the activations' peak, in a replay or at the moment `until` before the output."""
-        held = self._held_by(self.held)
+        held = _running_total((moment, piece.bytes) for piece, moment in self.held.items())
         return max([held(until), *(held(block.start) + block.inner for block in self.blocks)])
 
     @cached_property
     def estimate(self) -> int:
         """Returns about the step's peak, without scratch space."""
-        held = self._held_by(self.held | dict.fromkeys(self.recording.lasting, 0))
+        since = self.held | dict.fromkeys(self.recording.lasting, 0)
+        held = _running_total((moment, piece.bytes) for piece, moment in since.items())
         gradients = _running_total(self.recording.gradients.values())
         places = [(block.start, block.inner, block.saves) for block in self.blocks]
         places += [(0, 0, set()), *((moment, 0, {piece}) for moment, piece in self.between)]
         every = gradients(self.recording.now)
         return max(
             held(moment) + inner + every - gradients(moment) + max([0, *(p.bytes for p in saves)])
-            for moment, inner, saves in places  # the last term is a gradient on its way
+            for moment, inner, saves in places  # The last term is a gradient on its way.
         )
 
 

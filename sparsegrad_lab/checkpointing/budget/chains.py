@@ -8,13 +8,14 @@ from dataclasses import replace
 from itertools import pairwise
 
 from sparsegrad_lab._internal.torch_private import members
-from sparsegrad_lab.checkpointing.budget import example_step, measuring, plans
+from sparsegrad_lab.checkpointing.budget import measuring, plans
+from sparsegrad_lab.checkpointing.budget.example_step import ExampleStep
 from sparsegrad_lab.checkpointing.budget.measuring import AT_THE_END, BACKWARD, FORWARD, UPDATE
 from sparsegrad_lab.checkpointing.budget.recording import Recording, size_of
 from sparsegrad_lab.checkpointing.rotor import optimal
 from sparsegrad_lab.checkpointing.schedule import Chain, Schedule, Stage, revolve, simulate
 
-MOST_STAGES = 256  # the planner's time grows with the cube of their number
+MOST_STAGES = 256  # The planner's time grows with the cube of their number.
 
 
 def bounds(recording: Recording) -> tuple[int, ...]:
@@ -37,16 +38,16 @@ def bounds(recording: Recording) -> tuple[int, ...]:
 
 
 class Chains:
-    """Measures a chain once, and then finds its plans. `room` is passed on to `Measured`."""
+    """Measures a chain once, and then finds its plans. `Measured` explains `limit`."""
 
-    def __init__(self, step: example_step.ExampleStep, recording: Recording, room: float) -> None:
+    def __init__(self, step: ExampleStep, recording: Recording, limit: float) -> None:
         ends, names = bounds(recording), tuple(members(step.model))
         links, stages = [recording.links[i] for i in ends], []
-        lean = revolve(len(ends) - 1, len(ends).bit_length() + 1)  # little memory, and few replays
+        lean = revolve(len(ends) - 1, len(ends).bit_length() + 1)  # It is lean and fairly quick.
         plan = plans.Plan(names=names, bounds=ends, moves=lean.actions, head=step.head)
         saved = [{p for _, p, _ in recording.saves[a.saves : b.saves]} for a, b in pairwise(links)]
         pins = {i for i, saves in enumerate(saved) if links[i].piece in saves}
-        self.measured = measured = measuring.Measured(step, plan, room, pins=pins)
+        self.measured = measured = measuring.Measured(step, plan, limit, pins=pins)
 
         def gradients(first: int, last: int) -> int:
             """Returns the bytes of the weights that forward last uses between these moments."""
@@ -57,15 +58,17 @@ class Chains:
             # Backward begins with the output's gradient, and with the output if that was saved.
             handed = b.piece.bytes * (1 + (b.piece in saves))
             backward = inner + handed + measured.rises[BACKWARD, i]
-            sizes = b.piece.bytes, inner, a.piece in saves, b.piece in saves, forward, forward
+            sizes = b.piece.bytes, inner, a.piece in saves, b.piece in saves, forward
             stages.append(Stage(b.work - a.work, *sizes, backward, gradients(a.moment, b.moment)))
         loss = max(measured.peaks[span] for span in AT_THE_END) - measured.bases[AT_THE_END[0]]
-        self.chain = Chain(stages, loss - step.unseen, gradients(links[-1].moment, recording.now))
+        self.chain = Chain(
+            stages, loss - step.uncounted, gradients(links[-1].moment, recording.now)
+        )
 
         # Modules may keep tensors, as pruning does, and the replays need old values of buffers.
         lasting = size_of(recording.lasting - {links[-1].piece}) + 2 * step.overwritten
         in_passes = max(size for span, size in measured.peaks.items() if span != UPDATE)
-        self.lasting = max(lasting + step.unseen, in_passes - simulate(lean, self.chain).peak)
+        self.lasting = max(lasting + step.uncounted, in_passes - simulate(lean, self.chain).peak)
 
     def plan(self, schedule: Schedule) -> plans.Plan:
         least = simulate(schedule, self.chain).peak + self.lasting

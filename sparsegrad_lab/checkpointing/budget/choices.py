@@ -23,8 +23,8 @@ MOST_STATES = 2000
 
 class Option(NamedTuple):
     action: str
-    kept: int  # from its forward to its backward, beyond what a replay holds
-    peak: int  # while it runs and until the next one does, without what earlier blocks have kept
+    kept: int  # It holds this from its forward to its backward, beyond what a replay holds.
+    peak: int  # This is the most in use until the next block, less what earlier ones have kept.
     work: float
 
 
@@ -61,10 +61,10 @@ def uniform(step: example_step.ExampleStep, cut: blocks.Cut, action: str) -> Pla
 
 
 class Chooser:
-    """Measures one cut of the model, and then finds its plans. `room` is passed to `Measured`."""
+    """Measures one cut of the model, and then finds its plans. `Measured` explains `limit`."""
 
-    def __init__(self, step: example_step.ExampleStep, cut: blocks.Cut, room: float) -> None:
-        self.cut, self.measured = cut, measuring.Measured(step, uniform(step, cut, REPLAY), room)
+    def __init__(self, step: example_step.ExampleStep, cut: blocks.Cut, limit: float) -> None:
+        self.cut, self.measured = cut, measuring.Measured(step, uniform(step, cut, REPLAY), limit)
         self.options = [*map(self._options, cut.blocks, self.measured.plan.blocks)]
 
     def _options(self, call: recording.Call, block: Block) -> list[Option]:
@@ -76,7 +76,7 @@ class Chooser:
 
         def option(action: str, pieces: set[recording.Piece], work: float) -> Option:
             kept = cut.kept(call, pieces)
-            own = min(forward + kept, max(forward, kept_all + measured.step.unseen))
+            own = min(forward + kept, max(forward, kept_all + measured.step.uncounted))
             return Option(action, kept, max(own, after + kept, peaks[BACKWARD, block]), work)
 
         (stored, replayed), store = cut.recording.cheap(call), option(STORE, call.saves, 0)

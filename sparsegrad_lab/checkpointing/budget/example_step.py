@@ -17,15 +17,16 @@ from sparsegrad_lab._internal.ops import Args, Kwargs, nodes_under
 from sparsegrad_lab._internal.state import initialize_lazy_layers, train_mode, untouched
 from sparsegrad_lab.batches import arguments, count, each_tensor, own_loss, tensors
 from sparsegrad_lab.checkpointing.budget.follower import by_name
-from sparsegrad_lab.checkpointing.budget.optimizers import Footprint, footprint, trainable_bytes
-from sparsegrad_lab.checkpointing.budget.tally import Live, Ops, Tally
+from sparsegrad_lab.checkpointing.budget.watch import Limiter
 from sparsegrad_lab.checkpointing.head.deferred import Deferring, Logits
 from sparsegrad_lab.checkpointing.replay.snapshot import Snapshot, writable_copy
+from sparsegrad_lab.meters.counting import Live, Ops
+from sparsegrad_lab.meters.optimizers import Footprint, footprint, trainable_bytes
 from sparsegrad_lab.meters.tracing import check_metered
 
 OutputLoss = Callable[[Any], Tensor]
 
-WORTH_TILING = 1 / 20  # logits smaller than this share of the gradients are not the peak
+WORTH_TILING = 1 / 20  # Logits smaller than this share of the gradients are not the peak.
 
 
 def usual_loss(output: Any) -> Tensor:
@@ -33,7 +34,7 @@ def usual_loss(output: Any) -> Tensor:
     if (loss := own_loss(output)) is not None:
         return loss
     rest = [y for y in tensors(output) if y.requires_grad]
-    if (loss := own_loss(output, anywhere=True)) is not None:  # or is it only a penalty?
+    if (loss := own_loss(output, anywhere=True)) is not None:  # It may be only a penalty.
         reached = nodes_under([loss.grad_fn])
         rest = [
             y for y in rest if not (y.product.scored if type(y) is Logits else y.grad_fn in reached)
@@ -83,7 +84,7 @@ def example_step(
         # A pretrained model comes in evaluation mode, even inside a wrapper that is not.
         norms = [m for m in model.modules() if isinstance(m, private.BatchNorm) and not m.training]
         stack.enter_context(train_mode(model, training=True))
-        for norm in norms if count(example) == 1 else ():  # one sample may have no statistics
+        for norm in norms if count(example) == 1 else ():  # One sample may have no statistics.
             norm.eval()
         needs = Footprint() if optimizer is None else footprint(model, optimizer)
         yield ExampleStep(model, example, loss_fn or usual_loss, budget, needs)
@@ -106,6 +107,7 @@ class ExampleStep:
         inputs        the names of the arguments with which the model returns a loss
         overwritten   the buffers and inputs whose old values a replay needs
         held          the weights and the optimizer's state, if the budget covers them
+        uncounted     what a `MemoryCounter` misses in a step, at most
     """
 
     def __init__(
@@ -114,25 +116,26 @@ class ExampleStep:
         self.model, self.example, self.loss_fn, self.optimizer = model, example, loss_fn, needs
         self.held, gradients = needs.bytes_with(model), trainable_bytes(model)
         self.budget, self.ops = max(budget - self.held, gradients), Ops()
-        self.tally = Tally(self.budget, next(model.parameters(), tensors(example)[0]).device, {})
-        self.tally.expects_backward = False
-        self.snapshot = Snapshot()  # finds the generators and tensors that no module lists
+        device = next(model.parameters(), tensors(example)[0]).device
+        self.limiter = Limiter(self.budget, device, {})
+        self.limiter.expects_backward = False
+        self.snapshot = Snapshot()  # It finds the generators and tensors that no module lists.
         self.keeps_saves, first = False, private.next_node_number()
         # Which product is the output layer's shows only at the loss, so all wide ones are put off.
         for weights in {id(p): name for name, p in model.named_parameters() if p.dim() == 2}, {}:
-            finder = Deferring(weights, self.tally)
+            finder = Deferring(weights, self.limiter)
             try:
                 self.loss = self.forward(partial(self._watch, finder), self._note)
                 break
             except Exception as error:
-                if not weights:  # if the model is at fault, it will say so without the finder too
+                if not weights:  # If the model is at fault, it will say so without the finder too.
                     error.add_note("This came from running the model and its loss on the example")
                     raise
-        self.snapshot.objects = ObjectSnapshot()  # `untouched` has those, and they are many
+        self.snapshot.objects = ObjectSnapshot()  # `untouched` has those, and they are many.
         old_values = (each.old_values for each in self.snapshot.external.values())
         self.overwritten = sum(x.nbytes for x in old_values if x is not None)
-        # A tally misses a generator's state, and the 8 bytes of each Python number in an op.
-        self.unseen = 5120 + 8 * (private.next_node_number() - first)
+        # A count misses a generator's state, and the 8 bytes of each Python number in an op.
+        self.uncounted = 5120 + 8 * (private.next_node_number() - first)
         heads = (head for name, head in finder.heads.items() if name not in finder.read)
         worthy = (head for head in heads if head.bytes >= WORTH_TILING * gradients)
         self.head = max(worthy, key=lambda head: head.bytes, default=None)
@@ -160,7 +163,7 @@ class ExampleStep:
             for module in (self.model, self.loss_fn):
                 if isinstance(module, nn.Module):
                     stack.enter_context(untouched(module))
-            given = ObjectSnapshot()  # such as a KV cache
+            given = ObjectSnapshot()  # The example may have an object in it, such as a KV cache.
             given.record_arguments(arguments(self.example), lambda tensor: tensor)
             stack.callback(given.restore)
             copies = {id(x): writable_copy(x, x.requires_grad) for x in tensors(self.example)}
@@ -181,7 +184,7 @@ class ExampleStep:
         try:
             with ExitStack() as stack:
                 args, kwargs = stack.enter_context(self.fresh_inputs(**keywords))
-                stack.enter_context(self.tally)
+                stack.enter_context(self.limiter)
                 see = prepare(stack) or id
 
                 def pack(tensor: Tensor) -> Tensor | None:

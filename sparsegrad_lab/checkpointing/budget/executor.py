@@ -13,7 +13,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from sparsegrad_lab._internal.torch_private import graph_is_retained, uncompiled, version
-from sparsegrad_lab.checkpointing.budget.plans import runs_of
 from sparsegrad_lab.checkpointing.replay.checkpoint import Run
 from sparsegrad_lab.checkpointing.replay.snapshot import require_unchanged
 from sparsegrad_lab.checkpointing.schedule import Action, Schedule
@@ -29,7 +28,8 @@ def is_chain(model: nn.Module) -> bool:
 
 def in_turn(modules: Sequence[Stage]) -> Stage:
     """Returns a function that calls the modules one after the other."""
-    return partial(_call_each, *modules)  # no Sequential: Ctrl+C can be lost as a module dies
+    # A new nn.Sequential would do, but Ctrl+C can be lost while a module is being deleted.
+    return partial(_call_each, *modules)
 
 
 def _call_each(*modules_and_input: Any) -> Tensor:
@@ -46,7 +46,7 @@ def in_segments(schedule: Schedule, keeps_input: Sequence[bool]) -> tuple[list[s
     a segment begins with a stage that would keep its input anyway. A segment that is only stored
     stays short, because a step that runs out of memory may have to replay it after all.
     """
-    runs, firsts = runs_of(schedule.actions), [0]
+    runs, firsts = schedule.runs, [0]
     stored = {i for kind, i in schedule.actions if kind == "store"}
     for i in range(1, len(runs)):
         is_full = runs[i] == 1 and (i - firsts[-1]) ** 2 >= len(runs)
@@ -63,9 +63,9 @@ class ScheduledPass:
     def __init__(self, stages: list[Stage], schedule: Schedule, on_arrival: Callable) -> None:
         self.stages, self.actions, self.on_arrival = stages, schedule.actions, on_arrival
         self.runs: dict[int, Run[Tensor]] = {}
-        self.stored: dict[int, tuple[Tensor, int]] = {}  # each with its version
-        self.roots: dict[int, tuple[Tensor, int]] = {}  # those that no replay can make again
-        self.position: int | None = None  # until the first sweep is over
+        self.stored: dict[int, tuple[Tensor, int]] = {}  # Each input has its version beside it.
+        self.roots: dict[int, tuple[Tensor, int]] = {}  # No replay can make these inputs again.
+        self.position: int | None = None  # It is None until the first sweep is over.
 
     def forward(self, x: Tensor, record: Callable[[int, Tensor], Tensor]) -> Tensor:
         """Plays the first sweep, in which `record(i, x)` runs a stage that is not forgotten."""
@@ -91,7 +91,7 @@ class ScheduledPass:
         this, node = weakref.ref(self), x.grad_fn
         self.runs[i] = Run(self.stages[i], refills_each_time=False)
         y, arguments = self.runs[i].forward((x,), {}, partial(self.play_until, i))
-        if i in self.stored and arguments:  # a copy, if the stage overwrote its input
+        if i in self.stored and arguments:  # It is a copy if the stage overwrote its input.
             self.stored[i] = arguments[0].detach(), version(arguments[0])
         if y.grad_fn is not None and y.grad_fn is not node:
             y.register_hook(arrive)
@@ -100,9 +100,9 @@ class ScheduledPass:
     @uncompiled
     def play_until(self, stage: int) -> None:
         """Plays the moves that come before `stage`'s backward."""
-        position, self.position = self.position, len(self.actions)  # after an error, start anew
+        position, self.position = self.position, len(self.actions)  # An error makes it start anew.
         if position is None or ("backward", stage) not in self.actions[position:]:
-            position, self.stored = 0, dict(self.roots)  # a second backward pass
+            position, self.stored = 0, dict(self.roots)  # This is a second backward pass.
         in_hand: Any = None
         while (action := self.actions[position]) != ("backward", stage):
             kind, i = action
@@ -113,11 +113,11 @@ class ScheduledPass:
                 self.stored.pop(i, None)
                 if not graph_is_retained():
                     self.roots.pop(i, None)
-            elif i not in self.runs:  # recorded in the first sweep, it has kept its own tensors
+            elif i not in self.runs:  # It was recorded in the first sweep, and kept its tensors.
                 in_hand = None
             elif kind == "backward":
                 in_hand = None
-                self.runs[i].forget()  # its placeholders are alive under retain_graph
+                self.runs[i].forget()  # Its placeholders are still alive under retain_graph.
             else:
                 in_hand = require_unchanged(*self.stored[i]) if i in self.stored else in_hand
                 if in_hand is not None:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from typing import TypeVar
+from itertools import chain
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +14,9 @@ from torch import Tensor, nn
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal.units import format_bytes, parse_bytes
 from sparsegrad_lab.batches import arguments, count, tensors
-from sparsegrad_lab.checkpointing.budget import blocks, chains, choices, fitted, measuring, plans
+from sparsegrad_lab.checkpointing.budget import blocks, chains, choices, fitted, plans
 from sparsegrad_lab.checkpointing.budget.example_step import ExampleStep, OutputLoss, example_step
+from sparsegrad_lab.checkpointing.budget.measuring import TEMPORARIES, Candidate, Measured
 from sparsegrad_lab.checkpointing.budget.recording import Recording, size_of
 from sparsegrad_lab.checkpointing.head.deferred import COPIES
 from sparsegrad_lab.checkpointing.head.tiled import tile_rows
@@ -23,7 +25,7 @@ from sparsegrad_lab.checkpointing.schedule import store_all
 
 Model = TypeVar("Model", bound=nn.Module)
 
-MARGIN = 1.15  # an estimate from the recording may be this much above the real peak
+MARGIN = 1.15  # An estimate from the recording may be this much above the real peak.
 UNIT_HINT = 'A number counts bytes: write "{0} MiB", or {0} * 2**30 for GiB'
 
 
@@ -58,7 +60,7 @@ def fit_budget(
     elif isinstance(budget, float) and budget < math.inf:
         if 0 < budget < 1024:
             raise ValueError(f"budget_bytes is too small, got {budget}. {UNIT_HINT.format(budget)}")
-        budget = int(budget)  # 1.5 * 2**20 is a natural thing to write
+        budget = int(budget)  # 1.5 * 2**20 is a natural thing to write.
     budget = checks.integer("budget_bytes", budget, 0)
     model, args = fitted.given(model), arguments(example)[0]
     if len(args) == 1 and isinstance(args[0], Tensor):
@@ -67,22 +69,43 @@ def fit_budget(
         return fitted.fitted(model, Search(step).plan(budget))
 
 
+def _plain_step(
+    step: ExampleStep, cut: blocks.Cut, chains: Any, evictable: bool, exact: bool = False
+) -> Candidate:
+    """Returns the step that replays nothing, as measured."""
+    plan = choices.uniform(step, cut, plans.STORE)
+    with suppress(ReplayMismatch):  # A chain that cannot be replayed still runs as it is.
+        if chains and (planner := chains(math.inf)):
+            plan = planner.plan(store_all(len(planner.chain.stages)))
+    plan = replace(plan, head=None, keywords={}, evictable=evictable)
+    found = Measured(step, plan, math.inf, exact).candidate()
+    kept = sum(cut.kept(block, block.saves) for block in cut.blocks if evictable and plan.blocks)
+    least = min(max(found.peak - kept, cut.estimate), found.peak)
+    return found._replace(plan=replace(found.plan, least=least))
+
+
 class Search:
-    """Finds plans for one model. It remembers what it measured, so a second budget is quicker."""
+    """Finds plans for one model. It remembers what it measured, so a second budget is quicker.
+
+    `natural` is the cut into blocks that one would make by hand, and `lowest` is the one that needs
+    the least memory. `chains` is None unless the model is a chain.
+    """
 
     def __init__(self, step: ExampleStep) -> None:
         self.step, self.recording = step, Recording(step, use_cache=not step.cache)
-        found, self.is_a_chain = blocks.cuts(self.recording), any(chains.bounds(self.recording))
-        self.natural = blocks.natural(found)
+        self.natural = blocks.natural(found := blocks.cuts(self.recording))
         self.lowest = min(self.natural, *found, key=lambda cut: cut.estimate)
-        self.chains = cache(partial(chains.Chains, step, self.recording))
-        self.chooser, self.plain = cache(partial(choices.Chooser, step)), cache(self._plain)
+        self.chains: Any = None
+        if any(chains.bounds(self.recording)):
+            self.chains = cache(partial(chains.Chains, step, self.recording))
+        self.chooser = cache(partial(choices.Chooser, step))
+        self.plain = cache(partial(_plain_step, step, self.natural, self.chains))
 
     def plan(self, budget: int) -> plans.Plan:
         """Returns the first candidate that fits, or raises `BudgetTooSmall`."""
-        misses: list[measuring.Candidate] = []
-        for candidate in self._candidates(budget - self.step.held, misses):
-            if candidate.peak + self.step.held <= budget:
+        misses, room = list[Candidate](), budget - self.step.held
+        for candidate in chain(self._plain_steps(room), self._leaner_steps(room, misses)):
+            if candidate.peak <= room:
                 return self.finished(candidate.plan, budget)
             misses.append(candidate)
         raise self._refusal(budget, min(misses, key=lambda miss: miss.peak))
@@ -94,61 +117,52 @@ class Search:
         is_coarse = plan.calls == choices.uniform(step, self.natural, plans.STORE).calls
         if plan.blocks and is_coarse and MARGIN * self.lowest.estimate < self.natural.estimate:
             tighter = choices.uniform(step, self.lowest, plans.STORE)
-        tighter = replace(tighter, head=plan.head or step.head, may_let_go=True)
+        tighter = replace(tighter, head=plan.head or step.head, evictable=True)
         plan = replace(plan, tighter=tighter, budget=budget, predicted_peak_bytes=peak)
         shape = max(tensors(step.example), key=torch.numel).shape
         plan = replace(plan, example_shape=shape, inputs=step.inputs)
         return replace(plan, optimizer=step.optimizer, ops=dict(step.ops))
 
-    def _rooms(self, budget: int, estimate: int) -> list[float]:
+    def _plain_steps(self, budget: int) -> Iterator[Candidate]:
+        """Yields the forms of the plain step, unless it is too large even to be measured."""
+        step, recording = self.step, self.recording
+        logits = (COPIES + recording.returns_logits) * step.head.bytes if step.head else 0
+        saved = size_of(recording.root.saves) + logits
+        if max(blocks.Cut(recording, []).estimate, saved) > MARGIN * budget:
+            return
+        near = self.plain(evictable=True)
+        if 2 * near.peak <= budget:  # Even two forward passes fit, so spare the blocks that work.
+            yield near._replace(plan=replace(near.plan, evictable=False, least=near.peak))
+        yield near
+        if near.peak <= 2 * budget:  # It may fit if the blocks keep nothing for a replay.
+            yield (near := self.plain(evictable=False))
+        if near.peak <= budget + step.uncounted:  # Only the profiler can tell.
+            yield self.plain(evictable=False, exact=True)
+
+    def _leaner_steps(self, budget: int, misses: list[Candidate]) -> Iterator[Candidate]:
+        """Yields plans that replay, with the leanest last. Each is measured when it is reached."""
+        step, recording, lowest = self.step, self.recording, self.lowest
+        if self.chains:
+            yield from (self.chains(limit).best(budget) for limit in self._tile_limits(budget, 0))
+        for cut in self.natural, lowest:
+            may_be_the_floor = all(cut.estimate < miss.peak for miss in misses if miss.plan.moves)
+            if cut.estimate <= MARGIN * max(budget, lowest.estimate * may_be_the_floor):
+                limits = self._tile_limits(budget, cut.estimate)
+                yield from (self.chooser(cut, limit).best(budget) for limit in limits)
+        # A forward with few blocks may still gain from `recompute` around the whole of it.
+        if size_of(recording.cheap(recording.root)[0]) < lowest.activations(recording.now):
+            whole = (plans.Block("", 0, None, plans.CHEAP),)
+            plan = replace(choices.uniform(step, lowest, plans.CHEAP), blocks=whole, calls={"": 1})
+            yield Measured(step, plan, lowest.estimate).candidate()
+
+    def _tile_limits(self, budget: int, estimate: int) -> list[float]:
         """Returns the memory that a head's tile may fill: the budget's, and then the floor's."""
         if (head := self.step.head) is None:
             return [math.inf]
         is_ample = budget >= estimate + (1 + COPIES) * 4 * head.classes * tile_rows(*head[1:3])
         return [math.inf if is_ample else max(budget, estimate), estimate]
 
-    def _candidates(self, budget: int, misses: list) -> Iterator[measuring.Candidate]:
-        """Yields plans from the plainest to the leanest. Each is measured when it is reached."""
-        step, recording, lowest = self.step, self.recording, self.lowest
-        logits = (COPIES + recording.returns_logits) * step.head.bytes if step.head else 0
-        plain = max(blocks.Cut(recording, []).estimate, size_of(recording.root.saves) + logits)
-        if plain <= MARGIN * budget:
-            near = self.plain(may_let_go=True)
-            if 2 * near.peak <= budget:  # even two forward passes fit, so spare the blocks the work
-                yield near._replace(plan=replace(near.plan, may_let_go=False, least=near.peak))
-            yield near
-            if near.peak <= 2 * budget:  # it may fit if the blocks keep nothing for a replay
-                yield (near := self.plain(may_let_go=False))
-            if near.peak <= budget + step.unseen:
-                yield self.plain(may_let_go=False, exact=True)
-        if self.is_a_chain:
-            yield from (self.chains(room).best(budget) for room in self._rooms(budget, 0))
-        for cut in self.natural, lowest:
-            may_be_the_floor = all(cut.estimate < miss.peak for miss in misses if miss.plan.moves)
-            if cut.estimate <= MARGIN * max(budget, lowest.estimate * may_be_the_floor):
-                rooms = self._rooms(budget, cut.estimate)
-                yield from (self.chooser(cut, room).best(budget) for room in rooms)
-        # A forward with few blocks may still gain from `recompute` around the whole of it.
-        if size_of(recording.cheap(recording.root)[0]) < lowest.activations(recording.now):
-            whole = (plans.Block("", 0, None, plans.CHEAP),)
-            plan = replace(choices.uniform(step, lowest, plans.CHEAP), blocks=whole, calls={"": 1})
-            yield measuring.Measured(step, plan, lowest.estimate).candidate()
-
-    def _plain(self, may_let_go: bool, exact: bool = False) -> measuring.Candidate:
-        """Returns the plain step as measured. Its `least` is its peak if all blocks let go."""
-        plan = choices.uniform(self.step, self.natural, plans.STORE)
-        with suppress(ReplayMismatch):  # a chain that cannot be replayed still runs as it is
-            if self.is_a_chain and (planner := self.chains(math.inf)):
-                plan = planner.plan(store_all(len(planner.chain.stages)))
-        plan = replace(plan, head=None, keywords={}, may_let_go=may_let_go)
-        found = measuring.Measured(self.step, plan, math.inf, exact).candidate()
-        if may_let_go and not plan.moves:
-            kept = sum(self.natural.kept(block, block.saves) for block in self.natural.blocks)
-            least = min(max(found.peak - kept, self.natural.estimate), found.peak)
-            return found._replace(plan=replace(found.plan, least=least))
-        return found
-
-    def _refusal(self, budget: int, leanest: measuring.Candidate) -> "BudgetTooSmall":
+    def _refusal(self, budget: int, leanest: Candidate) -> "BudgetTooSmall":
         """Returns an error that lists the parts of the floor, with remedies for the large ones."""
         optimizer, smallest = self.step.optimizer, self.step.held + leanest.peak
         parts = {"weights": self.step.held - optimizer.state, "optimizer state": optimizer.state}
@@ -157,7 +171,7 @@ class Search:
         remedies = {
             "weights": "keep the weights in a smaller dtype",
             "optimizer state": "choose an optimizer with less state, such as Adafactor",
-            measuring.TEMPORARIES: "give the optimizer fused=True" * optimizer.can_fuse,
+            TEMPORARIES: "give the optimizer fused=True" * optimizer.can_fuse,
             "gradients": "freeze some layers",
             "activations": f"use a smaller {'batch' if count(self.step.example) > 1 else 'input'}",
         }

@@ -143,7 +143,7 @@ class Fitted(private.Replicated):
 
     def _on_replica(self: Any, replica: Any) -> Any:
         twin = fitted(given(replica), plan_of(self))
-        if plan_of(self):  # each device has its own tally, but the user is told only once
+        if plan_of(self):  # Each device has its own watch, but the user is told only once.
             ours, theirs = own(self)["follower"].watch, own(twin)["follower"].watch
             theirs.told, theirs.excess = ours.told, ours.excess
         return twin
@@ -203,7 +203,7 @@ def _sharing(cls: type, module: Any) -> Any:
 
 
 def _second_name(mixin: type, model: Any, **unshared: object) -> Any:
-    if isinstance(model, Part | Fitted):  # it has a plan of its own
+    if isinstance(model, Part | Fitted):  # It has a plan of its own.
         return model
     own(twin := _sharing(subclass(mixin, model.__class__), model)).update(unshared, model=model)
     return twin

@@ -3,6 +3,7 @@
 import inspect
 import math
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -30,8 +31,8 @@ from sparsegrad_lab.checkpointing.schedule import Schedule
 
 Forward = Callable[..., Any]
 
-_call = itemgetter(0, 1)  # a block's module, and the number of its call
-LEVELS = 32  # a chain's other schedules are for this many shares of the budget
+_call = itemgetter(0, 1)  # It gives a block's module, and the number of its call.
+LEVELS = 32  # A chain's other schedules are for this many shares of the budget.
 
 
 def around_forward(stack: ExitStack, module: nn.Module, wrapper: Forward) -> None:
@@ -43,7 +44,7 @@ def around_forward(stack: ExitStack, module: nn.Module, wrapper: Forward) -> Non
 
 def by_name(forward: Forward, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     """Returns a call's arguments by name. A parameter that the call leaves out has None."""
-    with suppress(ValueError):  # a built-in function has no signature
+    with suppress(ValueError):  # A built-in function has no signature.
         found = inspect.signature(forward).parameters.values()
         names = ["**" if each.kind == each.VAR_KEYWORD else each.name for each in found]
         return dict.fromkeys(names) | dict(zip(names, args, strict=False)) | kwargs
@@ -57,14 +58,18 @@ def saves_belong_to_another() -> bool:
 
 
 class Follower:
-    """Runs a model, or any module in it, by a plan."""
+    """Runs a model, or any module in it, by a plan.
+
+    `current` and `schedule` are those of the latest forward pass. `names` has the modules whose
+    calls matter, with all that lead to them. `is_alone` is False inside someone else's checkpoint,
+    whose replay has to save what its forward pass did, so that no block may be evicted.
+    """
 
     def __init__(self, model: nn.Module, plan: Plan, watch: Watch | None = None) -> None:
         self.model, self.plan, self.watch = model, plan, watch or Watch(model, plan)
-        self.current, self.schedule = plan, Schedule(plan.moves)  # those of the latest forward pass
+        self.current, self.schedule = plan, Schedule(plan.moves)
         self.schedules: dict[tuple[int, bool], Schedule] = {}
         self.lock, self.tighter = self.watch.lock, plan.tighter or plan
-        # These are the modules whose calls matter, with all that lead to them.
         names = [*plan.calls, *self.tighter.calls, *(self.tighter.head or ())[:1]]
         self.names = {n for name in names for n in accumulate(name.split("."), "{}.{}".format)}
 
@@ -78,7 +83,7 @@ class Follower:
         if is_traced or not (trains or (has_a_loss and tighter.head)):
             return call(*args, **kwargs)
         with self.lock, ExitStack() as stack:
-            if not (name and watch.in_forward):  # a checkpoint may lie between call and forward
+            if not (name and watch.in_forward):  # A checkpoint may lie between call and forward.
                 self.hooks = private.innermost_pack_hook()
                 self.is_alone = not saves_belong_to_another()
             if watch.in_forward:
@@ -86,16 +91,16 @@ class Follower:
             stack.callback(setattr, self, "hooks", None)
             stack.enter_context(private.without_compiler())
             stack.enter_context(watch.forward_pass(name, (args, kwargs)))
-            if private.backward_pass() is None:  # a replay must do as its forward pass did
+            if private.backward_pass() is None:  # A replay must do as its forward pass did.
                 self._choose(name)
-            if tighter.head and (self.current.head or self.current.may_let_go or not trains):
+            if tighter.head and (self.current.head or self.current.evictable or not trains):
                 mode = stack.enter_context(tighter.head.deferred(self.model, watch))
                 mode.only_to_fit = not (trains and self.current.head)
-            if trains:
-                for key in self.current.keywords.keys() - given:  # but not in a decoding loop
-                    takes_it = key in inputs or ("**" in inputs and not name)
-                    if takes_it and (module.training or has_a_loss):
+            if trains and (module.training or has_a_loss):  # A decoding loop needs its KV cache.
+                for key in self.current.keywords.keys() - given:
+                    if key in inputs or ("**" in inputs and not name):
                         kwargs[key] = self.current.keywords[key]
+            if trains:
                 top = module if name else self.model
                 self._take_over(stack, dict(top.named_modules(prefix=name)))
             output = watch.around("model", call, *args, **kwargs)
@@ -103,22 +108,21 @@ class Follower:
             return output
 
     def _choose(self, name: str) -> None:
-        """Picks the plan and the schedule for this forward pass, by the room that it has."""
+        """Picks the plan for this forward pass, by the memory that is left for it."""
         watch, plan = self.watch, self.plan
         self.current, self.schedule, excess = plan, Schedule(plan.moves), watch.excess[watch.shape]
         planned = 0 if name else math.prod(plan.example_shape)
         scale = max(watch.shape.numel() / planned, 1) if planned else 1
-        # A chain needs all of its room from the start. Blocks can let go when the time comes.
-        fits = plan.moves and watch.make_room(scale * plan.least + excess)
-        if fits or not self.is_alone:
+        # A chain needs all of its memory from the start. Blocks can be evicted when the time comes.
+        if (plan.moves and watch.make_room(scale * plan.least + excess)) or not self.is_alone:
             return
         if plan.moves or watch.excess or watch.live.bytes + scale * plan.least > watch.budget:
             self.current = self.tighter
         if (chain := plan.chain) is not None:
-            room = (watch.budget - watch.live.bytes - excess) / scale - plan.lasting
+            left = (watch.budget - watch.live.bytes - excess) / scale - plan.lasting
             adds = watch.causes[GRADIENTS] >= sum(stage.gradients for stage in chain.stages)
-            if (key := (max(int(LEVELS * room / watch.budget), 0), adds)) not in self.schedules:
-                if adds:  # new gradients are added to the old, and do not pile up
+            if (key := (max(int(LEVELS * left / watch.budget), 0), adds)) not in self.schedules:
+                if adds:  # New gradients are added to the old ones, and do not pile up.
                     chain = replace(chain, stages=[replace(s, gradients=0) for s in chain.stages])
                 self.schedules[key] = optimal(chain, int(key[0] * watch.budget / LEVELS))
             self.schedule = self.schedules[key]
@@ -131,17 +135,17 @@ class Follower:
         chains = {name for name in ("", *plan.calls) if name in modules and is_chain(modules[name])}
 
         def call(name: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-            if (threading.get_ident(), private.backward_pass()) not in outside:  # in a replay
+            if (threading.get_ident(), private.backward_pass()) not in outside:  # This is a replay.
                 return forward(*args, **kwargs)
             found = blocks.get((name, calls[name]))
             calls[name] += 1
             if calls[name] > plan.calls.get(name, 1):
                 found = [Block(name, 0, None, STORE)]
-            if private.innermost_pack_hook() is not self.hooks:  # another checkpoint will replay it
+            if private.innermost_pack_hook() is not self.hooks:  # Another checkpoint replays it.
                 found, self.watch.is_routine = None, False
             if not found:
                 return forward(*args, **kwargs)
-            if found[0].part is None or name not in chains:  # it may have been replaced
+            if found[0].part is None or name not in chains:  # The chain may have been replaced.
                 return self.watch.around(found[0], self._block, found[0], forward, args, kwargs)
             return self._in_parts(found, modules[name], *args, **kwargs)
 
@@ -152,11 +156,11 @@ class Follower:
             around_forward(stack, modules[name], partial(call, name))
 
     def _block(self, block: Block, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
-        """Returns a block's output. The watch may make a stored block forget its tensors later."""
+        """Returns a block's output. The watch may evict a stored block later."""
         if block.action == REPLAY:
             return Run(forward).call(args, kwargs)
-        may_let_go = self.current.may_let_go and self.is_alone
-        if not (may_let_go and (block.name or block.action == STORE)):
+        evictable = self.current.evictable and self.is_alone
+        if not (evictable and (block.name or block.action == STORE)):
             return (recompute()(forward) if block.action == CHEAP else forward)(*args, **kwargs)
         with ExitStack() as stack:
             run = Run(forward, keep=as_it_is)
@@ -165,7 +169,7 @@ class Follower:
                 run.keep = lambda tensor: tracer.pack(tensor).unpack
                 stack.callback(tracer.origins.clear)
             output = run.call(args, kwargs)
-        self.watch.may_take_from(run)
+        self.watch.evictable.append(weakref.ref(run))
         return output
 
     def _in_parts(self, blocks: list[Any], chain: nn.Module, input: Any) -> Any:
@@ -188,7 +192,7 @@ class Follower:
         segments = [in_turn(stages[part]) for part in parts]
 
         def record(i: int, x: Tensor) -> Tensor:
-            if not keeps_input[parts[i].start]:  # to hold its input would take more memory
+            if not keeps_input[parts[i].start]:  # To hold its input would take more memory.
                 return segments[i](x)
             return self._block(Block("", 0, None, STORE), segments[i], (x,), {})
 

@@ -4,19 +4,18 @@ from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.profiler import profile
 
 from sparsegrad_lab._internal import torch_private as private
-from sparsegrad_lab._internal.ops import Args, Kwargs, leaves_among, nodes_under
+from sparsegrad_lab._internal.ops import leaves_among, nodes_under
 from sparsegrad_lab._internal.state import gradients_set_aside
-from sparsegrad_lab.checkpointing.budget import follower, loss_memory, plans, tally, watch
+from sparsegrad_lab.checkpointing.budget import follower, watch
 from sparsegrad_lab.checkpointing.budget.example_step import ExampleStep
-from sparsegrad_lab.meters import memory, tracing
+from sparsegrad_lab.checkpointing.budget.plans import Block, Plan
+from sparsegrad_lab.meters import counting, graph, memory, tracing
 
 # A span of the step is named by what happens in it, and by the block or stage that it belongs to.
 FORWARD, AFTER, BACKWARD = "forward", "between this and the next", "backward"
@@ -29,7 +28,7 @@ TEMPORARIES = "the update's temporary tensors"
 class Candidate(NamedTuple):
     """A plan, with the place of its peak and the parts of that which are not activations."""
 
-    plan: plans.Plan
+    plan: Plan
     where: str
     parts: dict[str, int]
 
@@ -39,7 +38,7 @@ class Candidate(NamedTuple):
 
 
 class Measured(watch.Watch):
-    """Runs one step and keeps its memory. The head's tile may grow until `room` bytes are in use.
+    """Runs one step and keeps its memory. The head's tile may grow until `limit` bytes are in use.
 
     For each span, `bases` has the memory at its beginning, `peaks` the most in it, and `rises` the
     largest difference. With `exact`, the profiler also measures the step as a whole. The stages in
@@ -47,27 +46,23 @@ class Measured(watch.Watch):
     """
 
     def __init__(
-        self,
-        step: ExampleStep,
-        plan: plans.Plan,
-        room: Any,
-        exact: bool = False,
-        pins: Container = (),
+        self, step: ExampleStep, plan: Plan, limit: Any, exact: bool = False, pins: Container = ()
     ) -> None:
-        super().__init__(step.model, replace(plan, budget=room, ops=step.ops))
+        super().__init__(step.model, replace(plan, budget=limit, ops=step.ops))
         self.bases, self.peaks, self.rises = Counter[Span](), Counter[Span](), Counter[Span]()
         self.parts: dict[Span, dict[str, int]] = {}
-        self.step, self.pins, self.spare = step, pins, step.budget / tally.SPARE
+        self.step, self.pins, self.process_budget = step, pins, step.budget
+        self.profiles = not exact
         self._enter(*START)
-        self.gradients, self.logits = tally.Live(), tally.Live()
+        self.gradients, self.logits = counting.Live(), counting.Live()
         self.shapes = {(*sorted(p.shape),) for p in step.model.parameters() if p.requires_grad}
-        runner, on_paper = follower.Follower(step.model, self.plan, self), list[int]()
+        runner, estimated = follower.Follower(step.model, self.plan, self), list[int]()
 
         def run() -> None:
             output = runner.run("", step.model, step.model, args, kwargs)
             first, loss = private.next_node_number(), step.loss_fn(output)
             own = nodes_under([loss.grad_fn], lambda node: private.node_number(node) >= first)
-            on_paper.append(loss_memory.loss_bytes(own))
+            estimated.append(graph.graph_bytes(own))
             stack.enter_context(gradients_set_aside(leaves_among(nodes_under([loss.grad_fn]))))
             with private.without_autocast():
                 loss.backward()
@@ -84,13 +79,13 @@ class Measured(watch.Watch):
                 run()
                 self.peak = max(self.peaks.values())
         head = plan.head and plan.head._replace(tile=self.tile)
-        plan = replace(plan, head=head, loss=(on_paper[0], self.rises[LOSS]))
+        plan = replace(plan, head=head, loss=(estimated[0], self.rises[LOSS]))
         self.plan = replace(plan, least=self.peak, predicted_peak_bytes=self.peak)
 
     def candidate(self, span: Span | None = None) -> Candidate:
         """Returns the plan, with what makes up the peak of this span, or else of the step."""
         span = span or self.peaks.most_common(1)[0][0]
-        where = repr(str(span[1])) if type(span[1]) is plans.Block else "the output and the loss"
+        where = repr(str(span[1])) if type(span[1]) is Block else "the output and the loss"
         if span == UPDATE and (update := self.step.optimizer.update):
             return Candidate(self.plan, "the update", self.parts[span] | {TEMPORARIES: update})
         return Candidate(self.plan, where, self.parts[span])
@@ -111,21 +106,9 @@ class Measured(watch.Watch):
 
     def note(self, size: int) -> None:
         self.rises[self.span] = max(self.rises[self.span], size - self.bases[self.span])
-        if size + self.step.unseen > self.peaks[self.span]:
-            self.peaks[self.span] = size + self.step.unseen
+        if size + self.step.uncounted > self.peaks[self.span]:
+            self.peaks[self.span] = size + self.step.uncounted
             self.parts[self.span] = {"gradients": self.gradients.bytes, "logits": self.logits.bytes}
-
-    def run(self, kind: tuple, call: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
-        """Runs an op, under the profiler if no such call has been measured yet."""
-        if kind in self.ops or private.profiler_is_running():
-            return call(*args, **kwargs)
-        with profile(profile_memory=True) as profiler:
-            result = call(*args, **kwargs)
-        found = (e for e, _ in private.profiler_events(profiler) if type(e) is private.Allocation)
-        totals = [0, *accumulate(e.bytes for e in sorted(found) if e.device == self.device)]
-        self.ops[kind] = sizes = totals[-1], max(totals) - totals[-1]
-        self.ops[tally.family_of(kind)] = max(self.ops.get(tally.family_of(kind), sizes), sizes)
-        return result
 
     def count(self, tensors: Sequence[Tensor | None]) -> int:
         """Also recognizes weights' gradients and logits by their shapes, for the error message."""

@@ -4,26 +4,26 @@ A chain's plan is a schedule, whose replays may be nested. Any other model keeps
 and the plan says what each block does when that calls it.
 """
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field, is_dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from sparsegrad_lab._internal.units import format_bytes
-from sparsegrad_lab.checkpointing.budget.optimizers import Footprint
-from sparsegrad_lab.checkpointing.budget.tally import Ops
 from sparsegrad_lab.checkpointing.head.deferred import Head
 from sparsegrad_lab.checkpointing.schedule import Action, Chain, Schedule, Stage, unfold
+from sparsegrad_lab.meters.counting import Ops
+from sparsegrad_lab.meters.optimizers import Footprint
 
 STORE, CHEAP, REPLAY = "store", "replay cheap ops", "replay all"
-VERSION = 1  # of a pickled plan
+VERSION = 1  # This is the format of a pickled plan.
 
 
 class Block(NamedTuple):
-    name: str  # of a module
-    number: int  # among that module's calls
-    part: tuple[int, int] | None  # of its members, if it is a chain and the block is only those
+    """One call of a module, and what it does with its activations."""
+
+    name: str
+    number: int  # It counts the earlier calls of that module.
+    part: tuple[int, int] | None  # The block may be only this slice of an nn.Sequential.
     action: str
 
     def __str__(self) -> str:
@@ -35,27 +35,27 @@ class Plan:
     """What a step does, and what it was measured to need. Sizes are in bytes."""
 
     blocks: tuple[Block, ...] = ()
-    calls: dict[str, int] = field(default_factory=dict)  # how often each of their modules ran
-    head: Head | None = None  # if it is tiled
-    keywords: dict[str, Any] = field(default_factory=dict)  # added to a call that leaves them out
-    may_let_go: bool = True  # a stored block also keeps what a replay would need
-    tighter: "Plan | None" = None  # for a step that starts with too much, or follows an overrun
+    calls: dict[str, int] = field(default_factory=dict)  # Each of their modules ran this often.
+    head: Head | None = None  # It is None unless the output layer is tiled.
+    keywords: dict[str, Any] = field(default_factory=dict)  # They are added to a call without them.
+    evictable: bool = True  # A stored block also keeps what a replay would need.
+    tighter: "Plan | None" = None  # A step that starts with too little room follows this.
 
     # A chain has these in place of the blocks.
-    names: tuple[str, ...] = ()  # of its modules
-    bounds: tuple[int, ...] = ()  # stage i is modules[bounds[i] : bounds[i + 1]]; the rest just run
+    names: tuple[str, ...] = ()  # These are its modules' names.
+    bounds: tuple[int, ...] = ()  # Stage i is modules[bounds[i] : bounds[i + 1]].
     moves: tuple[Action, ...] = ()
-    chain: Chain | None = None  # the stages' costs, from which another schedule can be found
-    lasting: int = 0  # what those costs leave out
+    chain: Chain | None = None  # It has the stages' costs, from which to find another schedule.
+    lasting: int = 0  # The step needs this much beyond those costs.
 
     budget: int = 0
     predicted_peak_bytes: int = 0
-    least: int = 0  # without the optimizer, if every block were replayed
+    least: int = 0  # This is the peak if every block is replayed, without the optimizer.
     optimizer: Footprint = field(default_factory=Footprint)
     ops: Ops = field(default_factory=dict)
-    loss: tuple[int, int] = (0, 0)  # the example's loss: its bytes by `loss_bytes`, and as measured
-    example_shape: tuple[int, ...] = ()  # of its largest tensor
-    inputs: tuple[str, ...] = ()  # the example's arguments, if with them the model returns a loss
+    loss: tuple[int, int] = (0, 0)  # The example's loss takes this by its graph, and as measured.
+    example_shape: tuple[int, ...] = ()  # It is the shape of the example's largest tensor.
+    inputs: tuple[str, ...] = ()  # With these arguments, the model returns a loss of its own.
 
     @property
     def schedule(self) -> Schedule:
@@ -67,7 +67,7 @@ class Plan:
 
     def __repr__(self) -> str:
         again = {block.name for block in self.blocks if block.number}
-        runs, rows = runs_of(self.moves), []
+        runs, rows = self.schedule.runs, []
         for each in self.blocks:
             rows += [(f"{each}" + f", call {each.number + 1}" * (each.name in again), each.action)]
         for i, (a, b) in enumerate(pairwise(self.bounds)):
@@ -82,11 +82,6 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load, (VERSION, _plain(self))
-
-
-def runs_of(moves: Sequence[Action]) -> Counter[int]:
-    """Returns how often each stage is run."""
-    return Counter(i for kind, i in moves if kind in ("forward", "record"))
 
 
 def _plain(value: Any) -> object:

@@ -26,7 +26,7 @@ from sparsegrad_lab.checkpointing.budget.example_step import ExampleStep, cache_
 from sparsegrad_lab.checkpointing.budget.executor import is_chain
 from sparsegrad_lab.checkpointing.budget.follower import around_forward
 from sparsegrad_lab.checkpointing.head.deferred import Logits
-from sparsegrad_lab.checkpointing.recompute import COMPUTED, Node, Origin, Tracer
+from sparsegrad_lab.checkpointing.recompute import COMPUTED, Node, Origin, Trace, Tracer
 from sparsegrad_lab.meters.flops import counting_flops
 
 # Work is counted and not timed, so that the same model always gets the same plan.
@@ -58,17 +58,17 @@ class Call:
     """One call of a module."""
 
     name: str
-    number: int  # among the calls of that module
-    kind: tuple[type, int]  # its class, and how deep it lies among the calls
+    number: int  # It counts the earlier calls of that module.
+    kind: tuple[type, int]  # These are its class, and its depth among the calls.
     arguments: set[Piece]
     start: int
     end: int = 0
-    work: float = 0  # up to its last save, where a replay ends
-    saves: set[Piece] = field(default_factory=set)  # its children's too
+    work: float = 0  # It is counted up to the last save, where a replay ends.
+    saves: set[Piece] = field(default_factory=set)  # They include its children's.
     children: list["Call"] = field(default_factory=list)
     holds_the_head: bool = False
-    chain: int = 0  # the module's length, if it only calls its members in turn
-    part: tuple[int, int] | None = None  # if this is no call, but those members of such a chain
+    chain: int = 0  # This is the module's length, if it only calls its members in turn.
+    part: tuple[int, int] | None = None  # With this, it stands for a slice of such a chain.
 
     @cached_property
     def inner(self) -> int:
@@ -79,7 +79,7 @@ class Call:
 class Link(NamedTuple):
     """What one module of a chain hands to the next, and how far the pass had come by then."""
 
-    piece: Any  # False if it is no tensor
+    piece: Any  # It is False if what is handed on is no tensor.
     has_grad: bool
     moment: int
     saves: int
@@ -122,21 +122,22 @@ class Recording(Tracer):
         model, self.now, self.made = step.model, 0, 0
         self.chains = Counter({n: len(members(m)) for n, m in model.named_modules() if is_chain(m)})
         self.root = Call("", 0, (type(model), 0), set(), 0, chain=self.chains[""])
-        self.saves: list[tuple[int, Piece, list[Call]]] = []  # when, what, and inside which calls
-        self.gradients: dict[int, tuple[int, int]] = {}  # by weight: its last use, and its bytes
-        self.links: list[Link] = []  # if the model is a chain
+        self.saves: list[tuple[int, Piece, list[Call]]] = []  # Each has its moment and its calls.
+        self.gradients: dict[int, tuple[int, int]] = {}  # Each weight has its last use and bytes.
+        self.links: list[Link] = []  # Only a chain has these.
         self._pieces: WeakIdDict[Piece] = WeakIdDict()
         self._piece_of_node: dict[int, Piece] = {}
         self._open, self.calls = [(self.root, 0.0)], Counter([""])
-        stack.callback(self._pieces.clear)
-        stack.callback(self.origins.clear)
+        self.trace = Trace()
+        for table in self._pieces, self.origins, vars(self.trace):  # Only the pieces are to last.
+            stack.callback(table.clear)
         for name, module in model.named_modules():
             if name and not isinstance(module, torch.jit.ScriptModule):
                 around_forward(stack, module, partial(self._call, name, module))
         if self.root.chain and isinstance(step.example, Tensor):
             around_forward(stack, model, partial(self._chain, [*members(model).values()]))
         if step.head is not None:
-            deferring = stack.enter_context(step.head.deferred(model, step.tally))
+            deferring = stack.enter_context(step.head.deferred(model, step.limiter))
             deferring.on_product = self._note_the_head
         self._counter = stack.enter_context(counting_flops())
         stack.enter_context(self)

@@ -1,17 +1,24 @@
-"""Watching a training step: from the first call of the model to the end of the backward pass.
+"""Keeping a training step within its budget, and telling the user if that cannot be done.
 
-The tally is on inside each call of the model. Backward is the user's call, so there we turn it on
-for one node at a time. A small step has little to hand back and many quick ops, so its backward
-pass mostly goes uncounted if it repeats an earlier step op for op.
+A `Limiter` counts the step's tensors. Before an op that would not fit, it *evicts* stored blocks,
+the earliest first: they free their activations, and are replayed in backward. That is the idea of
+Dynamic Tensor Rematerialization (Kirisame et al., arXiv 2006.09616), for whole blocks.
+
+A `Watch` keeps that count going from the first call of the model to the end of backward. It is a
+dispatch mode, which is on inside each call of the model. Backward is the user's call, so there we
+turn it on for one node at a time. The user's loss lies between the two, and cannot be counted: a
+mode that we left on would stay on for good if backward never came. So we judge it by its graph.
 """
 
 import inspect
 import math
+import threading
 import warnings
+import weakref
 from bisect import bisect_right
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import takewhile
 from traceback import walk_stack
@@ -25,14 +32,17 @@ from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.ops import leaves_among, nodes_under
 from sparsegrad_lab._internal.units import MIB, format_bytes
 from sparsegrad_lab.batches import tensors
-from sparsegrad_lab.checkpointing.budget.loss_memory import loss_bytes
 from sparsegrad_lab.checkpointing.budget.plans import Plan
-from sparsegrad_lab.checkpointing.budget.tally import SPARE, Live, Tally
+from sparsegrad_lab.checkpointing.head.deferred import MemoryLimit
+from sparsegrad_lab.checkpointing.replay.checkpoint import Run
 from sparsegrad_lab.meters import repeat
+from sparsegrad_lab.meters.counting import Live, MemoryCounter, Ops
+from sparsegrad_lab.meters.graph import graph_bytes
 
-SMALL_STEP = 32 * MIB
-PROCESS_NOISE = 64 * MIB  # such as a library that is loaded at the first step
-RECOUNT_EVERY = 16  # backward passes, since one may change while the forward pass does not
+SPARE_SHARE, SPARE = 1 / 32, 24 * MIB  # The process may exceed the budget by the sum of these.
+PROCESS_NOISE = 64 * MIB  # It allows for such things as a library that the first step loads.
+# A small step has many quick ops. If it repeats an earlier one, most backward passes go uncounted.
+SMALL_STEP, RECOUNT_EVERY = 32 * MIB, 16
 
 GRADIENTS = "gradients from before this forward pass, such as an earlier micro-batch's"
 EARLIER = "what an earlier forward pass still holds"
@@ -41,22 +51,83 @@ LOSS = "a heavier loss than was planned for (pass loss_fn= to fit_budget)"
 MODEL = "more work than on the example, as with a larger input, a new keyword or a changed layer"
 
 
-class Watch(Tally):
-    """Counts the tensors of one fitted model in every step, and warns if they exceed its budget."""
+class Limiter(MemoryLimit, MemoryCounter):
+    """Keeps the tensors within `budget`, and the growth of the process within `process_budget`."""
+
+    def __init__(self, budget: int, device: torch.device, ops: Ops) -> None:
+        super().__init__(device, ops)
+        self.budget = self.process_budget = budget
+        self.outputs = Live()  # These are the counted tensors that the model has returned.
+        self.evictable: deque[weakref.ref[Run[Any]]] = deque()
+        self.is_routine = True  # It is False once a step has not gone by its plan.
+        self.baseline = math.inf  # The process needs this much besides the counted tensors.
+        self.until_trim = 0.0  # Ops may take this many bytes before the process could be too large.
+        self.lock = threading.RLock()  # A replay's snapshot leaves an object with a lock alone.
+
+    def counting(self) -> AbstractContextManager[object]:
+        return nullcontext() if self in private.dispatch_modes() else self
+
+    def note_outputs(self, tensors: Iterable[Tensor]) -> None:
+        self.outputs.add(x for x in tensors if private.has_plain_memory(x) and x in self.live)
+
+    def make_room(self, size: float) -> bool:
+        while not (fits := self.live.bytes + size <= self.budget) and self.evictable:
+            if (run := self.evictable.popleft()()) is not None:
+                run.evict()
+                self.is_routine = False
+        return fits
+
+    def before_op(self, size: int) -> None:
+        self.make_room(size)
+        self.until_trim -= size
+        if self.until_trim < 0:
+            self.trim(size)
+
+    def trim(self, coming: int) -> None:
+        """Hands freed memory back to the system, unless the process can take `coming` bytes more.
+
+        Such memory has to be mapped again when it is next used, and that takes time. So the process
+        keeps as much of it as the budget allows.
+        """
+        if self.device.type != "cpu":
+            return
+        live, budget = self.live.bytes, min(self.budget, self.process_budget)
+        allowed = max(budget - live - coming, 0) + SPARE_SHARE * budget + SPARE
+        others = process.resident_bytes() - live
+        if others > self.baseline + allowed or self.baseline == math.inf:
+            process.hand_back()
+            others = self.baseline = process.resident_bytes() - live
+        self.baseline = min(self.baseline, others)
+        self.until_trim = max(self.baseline + allowed - others, SPARE / 8)
+
+
+class Watch(Limiter):
+    """Follows one fitted model through its steps, and warns if they exceed its budget.
+
+    Of the present step, it knows:
+
+        first_call   the name of the module with which it began
+        shape        the shape of its largest input
+        causes       the bytes that the plan did not count on, by their cause
+        excused      the bytes of gradients that `measure` has left from its previous run
+
+    Of the steps so far, it knows:
+
+        excess       how far they have overrun, by their shape
+        fitting      how many have fitted, by the history of their ops
+        told         the causes that the user has been warned of
+        edges        the numbers of the autograd nodes at which counting began and ended
+    """
+
+    in_forward = in_backward = counts_backward = graph_was_retained = False
+    first_call: str | None = None
+    excused = 0
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         super().__init__(plan.budget, torch.device("cpu"), plan.ops)
-        self.model, self.plan, self.loss_room = model, plan, plan.loss[1]
-        self.in_forward = self.in_backward = self.counts_backward = self.graph_was_retained = False
-        self.first_call: str | None = None  # the name of the module with which the step began
-        self.shape = torch.Size()  # of the step's largest input
-        self.excess: Counter[object] = Counter()  # by that shape: how far steps have overrun
-        self.causes: dict[str, int] = {}  # the bytes in this step that the plan did not count on
-        self.told: set[str] = set()
-        self.edges = deque[int](maxlen=4096)  # the nodes' numbers at which counting began and ended
-        self.fitting: Counter[object] = Counter()  # how often each history has been met, and fitted
-        self.excused = 0  # the bytes of gradients that `measure` has left from its last run
-        self.unhooked = 0  # the first node that comes after the latest block
+        self.model, self.plan, self.loss_bytes, self.shape = model, plan, plan.loss[1], torch.Size()
+        self.excess, self.fitting = Counter[torch.Size](), Counter[object]()
+        self.causes, self.told, self.edges = dict[str, int](), set[str](), deque[int](maxlen=4096)
 
     @contextmanager
     def forward_pass(self, name: str, inputs: object) -> Iterator[None]:
@@ -66,12 +137,12 @@ class Watch(Tally):
             if self.first_call in (None, name):
                 self._begin(max(tensors(inputs), key=torch.numel, default=torch.empty(0)))
                 self.first_call = name if torch.is_grad_enabled() else self.first_call
-        first = self.unhooked = private.next_node_number()
+        first = self.first_unhooked = private.next_node_number()
         try:
             self.in_forward = True
             with self.counting():
                 yield
-            self.make_room(self.loss_room)
+            self.make_room(self.loss_bytes)
         finally:
             self.in_forward = False
             self.edges += first, private.next_node_number()
@@ -81,7 +152,7 @@ class Watch(Tally):
         """Notes what is held as a forward pass begins, whose largest input is x."""
         # What the user keeps from earlier steps is theirs. But a loop holds the last output.
         if self.first_call is None and not self.graph_was_retained:
-            self.live, self.outputs, self.next_look = self.outputs, Live(), 0
+            self.live, self.outputs, self.until_trim = self.outputs, Live(), 0
         self.device, self.shape = next(self.model.parameters(), x).device, x.shape
         self.count(gradients := [p.grad for p in self.model.parameters()])
         left = Live().add(gradient for gradient in gradients if gradient is not None)
@@ -89,7 +160,6 @@ class Watch(Tally):
             seen_by.add(self)
             self.excused = left
         self.budget = self.plan.budget - self.plan.optimizer.bytes_with(self.model) + self.excused
-        self.spare = min(self.spare, self.budget / SPARE)
         self.causes = {GRADIENTS: left - self.excused, EARLIER: self.live.bytes - left}
         self.peak = self.largest = self.history = self.logits_read = 0
         self.is_routine = True
@@ -98,21 +168,22 @@ class Watch(Tally):
         """Calls a block or the model, and has `arrive` called when backward comes back to it."""
         output = call(*args, **kwargs)
         with private.without_function_modes():
-            for node in {x.grad_fn for x in tensors(output)}:
-                if node is not None and private.node_number(node) >= self.unhooked:
+            for node in {x.grad_fn for x in tensors(output)} if self.in_forward else ():
+                if node is not None and private.node_number(node) >= self.first_unhooked:
                     node.register_prehook(partial(self.arrive, place))
-        self.unhooked = private.next_node_number()
+        self.first_unhooked = private.next_node_number()
         return output
 
     @private.uncompiled
     def arrive(self, place: object, gradients: tuple[Tensor | None, ...]) -> None:
-        """Runs before a node in backward."""
+        """Runs before a node in backward, and turns the count on for that node."""
         if not (self.in_backward or self.in_forward):
             self._begin_backward(gradients)
         if self.counts_backward and self not in private.dispatch_modes():
             private.enter_for_this_node(self)
 
     def _begin_backward(self, gradients: tuple[Tensor | None, ...]) -> None:
+        """Catches up with the loss, and hooks the nodes that backward has yet to run."""
         nodes, edges = nodes_under(private.roots_of_backward()), [*self.edges]
         numbers = {node: private.node_number(node) for node in nodes if node.next_functions}
         counted = {node for node, number in numbers.items() if bisect_right(edges, number) % 2}
@@ -124,8 +195,7 @@ class Watch(Tally):
         self.graph_was_retained = retains = private.graph_is_retained()
         history = self.history, self.live.bytes, len(nodes), retains, torch.is_grad_enabled()
         is_known = self.is_routine and self.fitting[history] % RECOUNT_EVERY
-        self.counts_backward = self.peak > SMALL_STEP or not is_known
-        hooks = ExitStack()
+        self.counts_backward, hooks = self.peak > SMALL_STEP or not is_known, ExitStack()
         for node in nodes if self.counts_backward else ():
             if numbers.get(node, first) >= first:
                 hooks.enter_context(node.register_prehook(partial(self.arrive, None)))
@@ -133,33 +203,34 @@ class Watch(Tally):
         private.after_this_pass(partial(self._end_step, hooks, history, private.next_node_number()))
 
     def _note_the_loss(self, nodes: set[Any]) -> None:
-        need, (on_paper, measured) = loss_bytes(nodes), self.plan.loss
-        if need <= on_paper:  # For the example's loss, we know the error of this estimate.
-            need = measured * need // max(on_paper, 1)
+        """Works out what the user's loss has needed, and leaves room for that in later steps."""
+        need, (estimated, measured) = graph_bytes(nodes), self.plan.loss
+        if need <= estimated:  # For the example's loss, we know the error of this estimate.
+            need = measured * need // max(estimated, 1)
         # The graph hides a custom Function's memory. It shows if the process reaches a new peak.
         if (highest := process.highest_bytes()) > self.process[0] and self.device.type == "cpu":
-            need = max(need, highest - self.process[1] - int(self.spare) - PROCESS_NOISE)
-        self.loss_room = max(need, measured)
+            noise = PROCESS_NOISE + int(SPARE_SHARE * self.process_budget)
+            need = max(need, highest - self.process[1] - noise)
+        self.loss_bytes = max(need, measured)
         self.causes[LOGITS if self.logits_read else LOSS] = self.logits_read + need - measured
         self.note(self.live.bytes + need)
 
     def _end_step(self, hooks: ExitStack, history: object, first: int) -> None:
         hooks.close()
         self.in_backward, self.first_call, self.excused = False, None, 0
-        self.edges += first, max(private.next_node_number(), first)  # made under `create_graph`
-        self.stored = deque(run for run in self.stored if run())
+        self.edges += first, max(private.next_node_number(), first)  # `create_graph` makes nodes.
+        self.evictable = deque(run for run in self.evictable if run())
         self.note(self.live.bytes + self.plan.optimizer.update)
-        if self.peak > SMALL_STEP:
-            self.tidy()
+        self.trim(2 * self.live.bytes)  # An optimizer may now take twice the gradients' size.
         if self.peak > self.budget:
-            self.excess[self.shape] += int(self.peak - self.budget)
+            self.excess[self.shape] += self.peak - self.budget
             self._tell()
         elif self.is_routine:
             self.fitting[history] += 1
 
     def _tell(self) -> None:
         """Warns of an overrun, unless it has done so for the same main cause."""
-        used = self.peak + self.plan.budget - int(self.budget)
+        used = self.peak + self.plan.budget - self.budget
         unexplained = used - self.plan.predicted_peak_bytes - sum(self.causes.values())
         causes = self.causes | {MODEL: unexplained}
         main, *others = sorted(causes, key=lambda cause: -causes[cause])
@@ -172,5 +243,5 @@ class Watch(Tally):
                 f"A training step took {format_bytes(used, 2)}, which exceeds its budget of "
                 f"{format_bytes(self.plan.budget, 2)}. That comes from {why}. Later steps replay "
                 f'more if they can. A budget of "{math.ceil(102 * used / MIB) / 100} MiB" would do',
-                stacklevel=1 + len([*inner]),  # the user's line, under torch's frames and ours
+                stacklevel=1 + len([*inner]),  # The user's line lies under torch's frames and ours.
             )

@@ -50,19 +50,19 @@ class Head(NamedTuple):
     bytes: int  # This is the size of the logits, as the loss reads them.
     tile: int = 0  # A tile has at most this many rows. With 0, `tile_rows` decides.
 
-    def deferred(self, model: nn.Module, room: "Room") -> "Deferring":
+    def deferred(self, model: nn.Module, limit: "MemoryLimit") -> "Deferring":
         """Returns a mode that defers this layer's product, with the weight that it has now."""
         with suppress(AttributeError):
-            return Deferring({id(attrgetter(self.weight)(model)): self.weight}, room, self.tile)
-        return Deferring({})
+            return Deferring({id(attrgetter(self.weight)(model)): self.weight}, limit, self.tile)
+        return Deferring({}, limit)
 
     def __str__(self) -> str:
         tiles = math.ceil(self.rows / (self.tile or tile_rows(self.rows, self.classes)))
         return f"with its cross-entropy, in {tiles} tiles"
 
 
-class Room:
-    """Says how much memory the logits may take. This class sets no limit, but a `Tally` does."""
+class MemoryLimit:
+    """Says how much memory the logits may take. This class sets no limit, but a budget's does."""
 
     logits_read = 0  # These bytes of logits were computed whole.
     tile = 0  # The latest loss had this many rows in each tile.
@@ -83,12 +83,12 @@ class Room:
 class Deferring(TransparentMode):
     """A function mode that defers each product with one of `weights`, which maps ids to names.
 
-    With `only_to_fit`, it defers only logits that are too large for `room`.
+    With `only_to_fit`, it defers only logits that are too large for `limit`.
     """
 
-    def __init__(self, weights: dict[int, str], room: Room | None = None, tile: int = 0) -> None:
+    def __init__(self, weights: dict[int, str], limit: MemoryLimit, tile: int = 0) -> None:
         super().__init__()
-        self.weights, self.room, self.tile = weights, room or Room(), tile
+        self.weights, self.limit, self.tile = weights, limit, tile
         self.evaluates, self.only_to_fit = not torch.is_grad_enabled(), False
         self.on_product: Callable[[], None] = lambda: None  # It is called for each deferral.
         self.heads: dict[str, Head] = {}  # The logits of these weights reached a cross-entropy.
@@ -123,7 +123,7 @@ class Deferring(TransparentMode):
         if input.shape[-1] != features or classes < 2 * features:
             return None
         shape = input.shape[:-1]
-        if self.only_to_fit and self.room.make_room(COPIES * 4 * classes * shape.numel()):
+        if self.only_to_fit and self.limit.make_room(COPIES * 4 * classes * shape.numel()):
             return None
         product = Product(self, name, *autocast(input, weight, bias))
         if any(t.dtype != product.x.dtype for t in product.weights):
@@ -180,11 +180,11 @@ class Product:
     def actual(self) -> Tensor:
         """Returns the values, which the first call computes and reports to the mode."""
         if self.whole is None:
-            room, size = self.mode.room, self.x.nbytes // self.x.shape[-1] * len(self.weight)
-            room.make_room((1 + COPIES) * size)
-            with room.counting():
+            limit, size = self.mode.limit, self.x.nbytes // self.x.shape[-1] * len(self.weight)
+            limit.make_room((1 + COPIES) * size)
+            with limit.counting():
                 self.whole = self.compute()
-            room.logits_read += size
+            limit.logits_read += size
             self.mode.read.add(self.name)
         return self.whole
 
@@ -201,13 +201,13 @@ class Product:
     def prepare_for_update(self) -> None:
         """Keeps the logits readable after an optimizer's step, in the way that takes less room."""
         if self.whole is None and not (self.copies or self._weights_changed()):
-            with self.mode.room.counting():
+            with self.mode.limit.counting():
                 if self.trainable[0] and self.x.numel() < self.x.shape[-1] ** 2:
                     self.whole = self.compute()
                 else:
                     pairs = zip(self.weights, self.trainable, strict=True)
                     self.copies = [w.detach().clone() if trains else w for w, trains in pairs]
-            self.mode.room.note_outputs(tensors_in([self.whole, self.copies]))
+            self.mode.limit.note_outputs(tensors_in([self.whole, self.copies]))
 
 
 class History(NamedTuple):
@@ -349,21 +349,24 @@ class Logits(Tensor):
                 logits = _run_each(elementwise, logits)
                 return F.cross_entropy(logits, targets, weight, reduction="none", **options)
 
+        counted = targets != options.get("ignore_index", -100)
         divisor: Tensor | int | None = 1 if reduction == "sum" else None
         if reduction == "mean":
-            counted = targets != options.get("ignore_index", -100)
             divisor = counted.sum() if weight is None else weight[targets[counted]].sum()
-        classes, mode, room = self.shape[class_dim], product.mode, product.mode.room
+        classes, mode, limit = self.shape[class_dim], product.mode, product.mode.limit
         tile = min(tile_rows(rows.numel(), classes), mode.tile or rows.numel())
+        has_options = elementwise or weight is not None or options.get("label_smoothing")
+        is_plain = self.dtype.itemsize >= 4 and not has_options
+        row_bytes = 4 * classes * (1 if is_plain else COPIES)
         gradients = sum(t.nbytes for t in (product.x, product.weight) if t.requires_grad)
-        while tile > FEWEST_ROWS and not room.make_room(gradients + COPIES * 4 * classes * tile):
+        while tile > FEWEST_ROWS and not limit.make_room(gradients + tile * row_bytes):
             tile = max(tile // 2, FEWEST_ROWS)
-        hook = product.backward_hook() if room.expects_backward else None
-        scoring = Scoring(rows.flatten(), targets, loss, divisor, tile, hook)
+        hook = product.backward_hook() if limit.expects_backward else None
+        scoring = Scoring(rows.flatten(), targets, counted, loss, is_plain, divisor, tile, hook)
         product.check()
-        head, room.tile = Head(product.name, rows.numel(), classes, self.nbytes), tile
+        head, limit.tile = Head(product.name, rows.numel(), classes, self.nbytes), tile
         product.scored, mode.heads[product.name] = True, head
-        with room.counting():
+        with limit.counting():
             x = product.x.flatten(0, -2)
             result = TiledLoss.apply(scoring, x, product.weight, product.bias)
         return result.view(target.shape) if divisor is None else result

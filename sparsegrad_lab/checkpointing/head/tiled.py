@@ -41,7 +41,9 @@ class Scoring(NamedTuple):
 
     rows: Tensor
     targets: Tensor  # There is one for each of `rows`.
+    counted: Tensor  # It is False where the target is to be ignored.
     loss: Callable[[Tensor, Tensor], Tensor]  # It maps logits and targets to each row's loss.
+    is_plain: bool  # The loss is a cross-entropy with no options, in float32 or float64.
     divisor: Tensor | int | None  # It divides the sum of the losses. With None there is no sum.
     tile: int  # This is the number of rows in a tile.
     on_backward: Callable[[], None] | None  # It is None if no backward pass is expected.
@@ -95,34 +97,52 @@ def _all_tiles(
     wanted = (t if need else None for t, need in zip(inputs, needed, strict=True))
     grads = [t if t is None else t.new_zeros(t.shape, dtype=_wide(t)) for t in wanted]
     tiles = (slice(i, i + scoring.tile) for i in range(0, len(scoring.rows), scoring.tile))
+    memory = inputs[0].new_empty(scoring.tile * scoring.is_plain, len(inputs[1]))
     with saved_tensors_hooks(Tensor.detach, lambda t: t):  # This hides the tiles from a checkpoint.
-        losses = [_one_tile(inputs, grads, scoring, tile, g) for tile in tiles]
+        losses = [_one_tile(inputs, grads, scoring, tile, g, memory) for tile in tiles]
     return torch.cat(losses), grads
 
 
 def _one_tile(
-    inputs: Inputs, grads: Gradients, scoring: Scoring, tile: slice, g: Tensor | None
+    inputs: Inputs, grads: Gradients, scoring: Scoring, tile: slice, g: Any, memory: Tensor
 ) -> Tensor:
     """Returns the tile's losses, and adds its part to each of `grads`."""
     (x, weight, bias), (grad_x, grad_weight, grad_bias), rows = inputs, grads, scoring.rows[tile]
-    x, needs_grad = x[rows], any(grad is not None for grad in grads)
-    with torch.set_grad_enabled(needs_grad):
-        with without_autocast():
-            logits = F.linear(x.detach().requires_grad_(needs_grad), weight, bias)
-        losses = scoring.loss(logits, scoring.targets[tile])
-    if needs_grad:
-        edge = get_gradient_edge(logits)
-        del logits  # Their place in the graph is enough.
-        grad_losses = torch.ones_like(losses) if g is None else g[tile]
-        (grad_logits,) = torch.autograd.grad(losses, [edge], grad_losses)
-        with without_autocast():
-            if grad_x is not None:
-                grad_x.index_add_(0, rows, (grad_logits @ weight).to(grad_x.dtype))
-            if grad_weight is not None:
-                grad_weight.addmm_(grad_logits.T.to(grad_weight.dtype), x.to(grad_weight.dtype))
-        if grad_bias is not None:
-            grad_bias += grad_logits.sum(0, dtype=grad_bias.dtype)
+    x, targets, needs_grad = x[rows], scoring.targets[tile], any(t is not None for t in grads)
+    g = scoring.counted[tile] if g is None else g[tile].where(scoring.counted[tile], 0)
+    if scoring.is_plain:
+        logits = torch.mm(x, weight.T, out=memory[: len(x)])  # Autocast leaves `out=` alone.
+        logits = logits if bias is None else logits.add_(bias)
+        losses, grad_logits = _in_place(logits, targets, scoring.counted[tile], g)
+    else:
+        with torch.set_grad_enabled(needs_grad):
+            with without_autocast():
+                logits = F.linear(x.detach().requires_grad_(needs_grad), weight, bias)
+            losses = scoring.loss(logits, targets)
+        if needs_grad:
+            edge = get_gradient_edge(logits)
+            del logits  # Their place in the graph is enough.
+            (grad_logits,) = torch.autograd.grad(losses, [edge], g.to(losses.dtype))
+    with without_autocast():
+        if grad_x is not None:
+            grad_x.index_add_(0, rows, (grad_logits @ weight).to(grad_x.dtype))
+        if grad_weight is not None:
+            grad_weight.addmm_(grad_logits.T.to(grad_weight.dtype), x.to(grad_weight.dtype))
+    if grad_bias is not None:
+        grad_bias += grad_logits.sum(0, dtype=grad_bias.dtype)
     return losses.detach()
+
+
+def _in_place(logits: Tensor, targets: Tensor, counted: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each row's cross-entropy, and its gradient times g, which overwrites the logits.
+
+    That gradient is the softmax, less 1 at the target. Autograd would hold three copies for it.
+    """
+    targets, g = (targets * counted)[:, None], g.to(logits.dtype)[:, None]
+    at_target = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets)
+    total = logits.exp_().sum(1, keepdim=True)
+    losses = (total.log() - at_target)[:, 0].where(counted, 0)
+    return losses, logits.mul_(g / total).scatter_add_(1, targets, -g)
 
 
 def _wide(tensor: Tensor) -> torch.dtype:

@@ -85,7 +85,7 @@ class _Placeholder:
     """
 
     filling: tuple[Tensor, int] | None = None  # the tensor and its version, after a replay
-    kept: Callable[[], Tensor] | None = None  # it gives the tensor, until the run lets go
+    kept: Callable[[], Tensor] | None = None  # it gives the tensor, until the run is evicted
 
     def __init__(self, run: "Run[Any]", refill: Callable[[], object]) -> None:
         self.run, self.refill = run, refill
@@ -117,7 +117,7 @@ class Run(Generic[Output]):
     Under `retain_graph=True` autograd keeps the placeholders. With `refills_each_time` they are
     emptied once they have been read, so that the next backward pass replays again.
 
-    With `keep`, nothing is forgotten until `let_go` is called, which may be never. `keep(tensor)`
+    With `keep`, nothing is forgotten until `evict` is called, which may be never. `keep(tensor)`
     returns a function that gives the tensor back.
     """
 
@@ -256,7 +256,7 @@ class Run(Generic[Output]):
                 stack.enter_context(replaced(vars(mode), "is_paused", True))
             self.replay(self.snapshot.argument_values())
 
-    def let_go(self) -> None:
+    def evict(self) -> None:
         """Forgets what it has kept. A tensor that was kept as it is gets its digest only now."""
         may_go = self.keep and not self.snapshot.may_change_saved_tensors()
         for n, reference in enumerate(self.placeholders if may_go else ()):

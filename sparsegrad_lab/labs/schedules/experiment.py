@@ -47,7 +47,7 @@ class Frontiers:
         chain, x, loss_of = recipe.prepared(model, batch, loss_fn)
         with example_step(chain, x, loss_of) as step:
             self.search = Search(step)
-            if not self.search.is_a_chain:
+            if self.search.chains is None:
                 raise TypeError(
                     "each module of the chain must return one tensor, and only the last may be an "
                     "output layer; wrap any other with the next"

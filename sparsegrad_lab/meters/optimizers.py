@@ -14,9 +14,9 @@ from sparsegrad_lab.meters.memory import trace_memory
 class Footprint(NamedTuple):
     """The bytes that an optimizer adds to a step. With no optimizer they are all 0."""
 
-    state: int = 0  # which includes any weights that it trains outside the model
-    update: int = 0  # the temporary tensors of `optimizer.step()`
-    trainable: int = 0  # the bytes of the model's weights that needed a gradient
+    state: int = 0  # It includes any weights that the optimizer trains outside the model.
+    update: int = 0  # These are the temporary tensors of `optimizer.step()`.
+    trainable: int = 0  # These are the model's weights that needed a gradient.
     can_fuse: bool = False
 
     def bytes_with(self, model: nn.Module) -> int:
@@ -53,7 +53,7 @@ def footprint(model: nn.Module, optimizer: Optimizer) -> Footprint:
         trial = kind([options | {"params": [weight]}])
         trial.step()
         state = trial.state[weight]
-        state["step"] = state.get("step", 0) + 10  # RAdam's first steps are simpler
+        state["step"] = state.get("step", 0) + 10  # RAdam's first steps are simpler.
         held = sum(x.nbytes for x in state.values() if isinstance(x, Tensor))
         return held, trace_memory(trial.step).peak_bytes
 

@@ -1,9 +1,8 @@
-"""The memory of the user's loss, which is the one part of a step that cannot be counted.
+"""The memory that a piece of an autograd graph has needed, worked out after its backward pass.
 
-It is computed after the model has returned, and a mode that we left on there would stay on for good
-if backward never came. But when the gradient reaches the model, the loss's nodes are still in the
-graph, with the shape of each result and the names of what each had saved. From those we work out
-what their backward pass has needed. Tensors that need no gradient do not show.
+By then its tensors are gone. But the nodes are still there, with the shape of each result and the
+names of what each had saved. Tensors that need no gradient do not show. A budget judges the user's
+loss in this way.
 """
 
 from collections import Counter
@@ -13,12 +12,13 @@ from typing import Any
 
 from sparsegrad_lab._internal.torch_private import node_number, result_bytes, saved_names
 
-# Nodes by their op's name. A view's result takes no memory, and these also hand a gradient on.
+# Nodes go by their op's name. Those in PARTS have a result that takes no new memory, and those in
+# HAND_ON pass their gradient on as it is.
 VIEWS = "View UnsafeView ReshapeAlias T Transpose Permute Squeeze Unsqueeze Alias"
 HAND_ON = {*VIEWS.split(), "Add", "Sum", "Clone", "Cat", "Stack", "_DDPSink"}
 PARTS = {*VIEWS.split(), "Slice", "Select", "Expand", "Split", "Unbind", "Diagonal"}
-PRODUCTS = {"Mul", "Mm", "Bmm", "Mv", "Dot", "Addmm"}  # each factor is saved for the other's sake
-# How many tensors as large as its input a backward formula makes on the way.
+PRODUCTS = {"Mul", "Mm", "Bmm", "Mv", "Dot", "Addmm"}  # Each factor is saved for the other.
+# SCRATCH says how many tensors as large as its input a backward formula makes on the way.
 ONE_MORE = (
     "Abs Sqrt Sin Var Std Amax Amin Clamp LinalgVectorNorm MseLoss SmoothL1Loss HuberLoss "
     "BinaryCrossEntropy BinaryCrossEntropyWithLogits"
@@ -35,7 +35,7 @@ def _about(kind: type) -> tuple[str, bool, bool]:
     return kind.__name__.partition("Backward")[0], bool(results), bool(operands)
 
 
-def loss_bytes(found: Iterable[Any]) -> int:
+def graph_bytes(found: Iterable[Any]) -> int:
     """Returns the most memory that these autograd nodes have needed at once."""
     own = {node for node in found if node.next_functions}
     nodes = sorted(own, key=node_number, reverse=True)
@@ -55,14 +55,14 @@ def loss_bytes(found: Iterable[Any]) -> int:
     saved = {node: saves(node) for node in nodes}
     holders = Counter(edge for edges in saved.values() for edge in edges)
     kept = peak = sum(result_bytes(*edge) for edge in holders)
-    waiting: dict[Any, int] = {}  # gradients
+    waiting: dict[Any, int] = {}  # These are gradients that a later node will take.
     for node in nodes:
         name = _about(node.__class__)[0]
         arrived = sum(waiting.pop(edge) for edge in [*waiting] if edge[0] is node)
         edges = [edge for edge in node.next_functions if edge[0] is not None]
         sizes = [result_bytes(*edge) for edge in edges]
         scratch = SCRATCH.get(name, 0) * max(sizes, default=0)
-        if name == "Div" and len(edges) < 2:  # the work is in the divisor's gradient
+        if name == "Div" and len(edges) < 2:  # Only the divisor's gradient needs scratch space.
             scratch = 0
         made = 0 if name in HAND_ON else sum(sizes)
         peak = max(peak, kept + sum(waiting.values()) + arrived + made + scratch)
