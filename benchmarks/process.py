@@ -132,6 +132,7 @@ def train(name, how, mib=None, optimizer=None, steps=2):
 
     times = [sg.meters.timing.seconds(step) for _ in range(1 + steps)]
     found |= {"seconds": statistics.median(times[1:]), "peak": status("VmHWM")}
+    found["growth"] = found["peak"] - found["loaded"]
     return found | ({"tensors": allocator_peak(step) / MIB} if name in CHAINS else {})
 
 
@@ -167,27 +168,24 @@ def fresh(function, *args, **kwargs):
 
 
 def in_turns(*calls, rounds=3):
-    """Returns each call's results, with the median of its time over processes that take turns."""
+    """Returns the medians of each call's results, over processes that take turns."""
     runs = zip(*([call() for call in calls] for _ in range(rounds)), strict=True)
-    return [r[0] | {"seconds": statistics.median(x["seconds"] for x in r)} for r in runs]
+    return [{key: statistics.median(x[key] for x in r) for key in r[0]} for r in runs]
 
 
 def growth():
     for name in DISTIL, SMOL, RESNET, DINO, DEEP:
         mib = MODELS[name][1]
         plain, ours = (fresh(train, name, how, mib) for how in ("plain", "fit_budget"))
-        sizes = (f"{run['peak'] - run['loaded']:.0f}" for run in (plain, ours))
+        sizes = (f"{run['growth']:.0f}" for run in (plain, ours))
         ratios = ours["seconds"] / plain["seconds"], ours["planning"] / ours["seconds"]
         yield name, mib, *sizes, f"{1.25 * mib + 64:.0f}", "{:.2f}× | {:.1f}".format(*ratios)
 
 
 def smollm():
     for optimizer, mib in ("default", 2400), ("fused", 2300):
-        calls = (
-            partial(fresh, train, SMOL, how, mib, optimizer)
-            for how in ("plain", "own", "fit_budget")
-        )
-        runs = in_turns(*calls, rounds=1)
+        run_as = partial(fresh, train, SMOL, mib=mib, optimizer=optimizer)
+        runs = run_as("plain"), *in_turns(partial(run_as, "own"), partial(run_as, "fit_budget"))
         labels = "plain", "transformers' own checkpointing", f"**`fit_budget`, {mib} MiB**"
         for label, run in zip(labels, runs, strict=True):
             ratios = (f"{run[key] / runs[1][key]:.2f}×" for key in ("peak", "seconds"))
@@ -207,13 +205,14 @@ def heads():
 
 
 def watching():
-    for name, steps in (DISTIL, 3), (SMOL, 1), (RESNET, 2), (BUNDLED, 30):
+    for name, steps in (DISTIL, 5), (SMOL, 2), (RESNET, 2), (BUNDLED, 30):
         hows = "fit_budget", "fit_budget, unwatched"
         ours, bare = in_turns(
             *(partial(fresh, train, name, how, MODELS[name][1], None, steps) for how in hows),
             rounds=2,
         )
-        yield name, f"{bare['seconds']:.2f}", f"{ours['seconds'] / bare['seconds']:.2f}×"
+        sizes = (f"{run['growth']:.0f}" for run in (bare, ours))
+        yield name, *sizes, f"{bare['seconds']:.2f}", f"{ours['seconds'] / bare['seconds']:.2f}×"
 
 
 def chain():
@@ -223,12 +222,8 @@ def chain():
         rival, ours = in_turns(
             theirs, partial(fresh, train, name, "fit_budget", 1.001 * mib, steps=9)
         )
-        yield (
-            name,
-            f"{mib:.1f}",
-            f"{ours['tensors']:.1f}",
-            f"{ours['seconds'] / rival['seconds']:.2f}×",
-        )
+        sizes = (f"{run[key]:.0f}" for key in ("tensors", "growth") for run in (rival, ours))
+        yield name, *sizes, f"{ours['seconds'] / rival['seconds']:.2f}×"
 
 
 TABLES = {
@@ -241,8 +236,11 @@ TABLES = {
         "AdamW | SmolLM2-135M | Process | Step, s | Process ÷ its own | Time ÷ its own",
     ),
     "head": (heads, "Output layer | Trained: MiB | s | Frozen: MiB | s"),
-    "watching": (watching, "Model | Unwatched step, s | Watched ÷ unwatched"),
-    "chain": (chain, "Chain | `checkpoint_sequential`, MiB | `fit_budget`, MiB | Time ÷ its time"),
+    "watching": (
+        watching,
+        "Model | Unwatched grows by | Watched | Its step, s | Watched ÷ it",
+    ),
+    "chain": (chain, "Chain | Its tensors | Ours | Its process grows by | Ours | Our time ÷ its"),
 }
 
 if __name__ == "__main__":

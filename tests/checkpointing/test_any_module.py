@@ -73,7 +73,8 @@ def test_real_models_keep_their_budget_and_their_gradients(name):
         expected, budget = outcome(twin), int(least + share * (plain - least))
         fitted = sg.fit_budget(model, inputs, budget, loss_fn=loss_fn)
         assert isinstance(fitted, type(model))
-        assert 0.97 * fitted.predicted_peak_bytes <= peak(fitted, inputs, loss_fn) <= budget
+        # The prediction allows for one block's KV cache twice, which is 3% of GPT-2's peak here.
+        assert 0.96 * fitted.predicted_peak_bytes <= peak(fitted, inputs, loss_fn) <= budget
         is_exact = fitted.plan.head is None  # tiles add up in another order
         assert_close(outcome(fitted), expected, **({"rtol": 0, "atol": 0} if is_exact else {}))
     assert is_exact

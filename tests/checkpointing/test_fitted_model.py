@@ -208,10 +208,11 @@ def test_nothing_waits_for_the_garbage_collector(trio):
     "wrap",
     [
         lambda model: partial(sg.checkpoint, model),
+        lambda model: partial(sg.checkpoint, model, verify=True),
         lambda model: sg.recompute()(model.forward),
         lambda model: torch.compile(model, backend="aot_eager"),
     ],
-    ids=["checkpoint", "recompute", "compile"],
+    ids=["checkpoint", "a verifying checkpoint", "recompute", "compile"],
 )
 def test_inside_another_technique(wrap):
     model, ids = sg.models.decoder(500, 16, 3), torch.randint(500, (4, 64))

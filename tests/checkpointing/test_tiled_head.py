@@ -91,10 +91,11 @@ def test_the_loss_in_place_is_right_for_huge_and_masked_logits(reduction, ignore
 @pytest.mark.parametrize("target", [V, -1])
 def test_a_target_that_is_no_class_gets_torch_s_own_error(target):
     x, layer, _ = problem()
-    with Deferring({id(layer.weight): "head"}, MemoryLimit()):
+    with Deferring({id(layer.weight): "head"}, MemoryLimit()) as mode:
         logits = layer(x)
     with pytest.raises(IndexError, match=f"Target {target} is out of bounds"):
         F.cross_entropy(logits.mT, torch.full((B, T), target))
+    assert not mode.read
 
 
 class Doubled(torch.autograd.Function):

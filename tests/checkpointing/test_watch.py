@@ -1,6 +1,7 @@
 """Steps that are not like the example: they fit if a plan can, and else the user is told."""
 
 import copy
+import operator
 import pickle
 import re
 import subprocess
@@ -341,6 +342,60 @@ def test_the_tile_follows_the_budget_in_training_and_in_evaluation():
                 assert allocator_peak(partial(fitted, **inputs)) <= budget
                 assert_close(fitted(**inputs)["loss"], model(**inputs)["loss"])
     assert tiles == [16, 32, 128]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("room", [1.6, 1.8, 2])
+def test_the_tile_shrinks_to_make_room_for_earlier_gradients(dtype, room):
+    model, ids = sg.models.decoder(4000, 16, 1).to(dtype), torch.randint(4000, (4, 64))
+    inputs = {"ids": ids, "labels": ids}
+    fitted = sg.fit_budget(model, inputs, budget := int(room * floor(model, inputs)))
+    step = partial(accumulating, inputs=inputs, loss_fn=lambda y: y["loss"])
+    peak, _, told = outcome(fitted, step)
+    assert (peak <= budget, told) == (True, [])
+
+
+def test_what_the_last_step_s_logits_keep_alive_is_counted():
+    model, ids = sg.models.decoder(2000, 32, 3), torch.randint(2000, (4, 96))
+    inputs, optimizer = {"ids": ids, "labels": ids}, torch.optim.AdamW(model.parameters())
+    budget = floor(model, inputs, optimizer=optimizer)
+    fitted = sg.fit_budget(model, inputs, budget, optimizer=optimizer)
+
+    def train():
+        for _ in range(3):
+            output = fitted(**inputs)
+            output["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert allocator_peak(train) + sum(p.nbytes for p in model.parameters()) <= budget
+
+
+CHECKPOINTS = {
+    "ours": sg.checkpoint,
+    "torch's": partial(torch.utils.checkpoint.checkpoint, use_reentrant=False),
+}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="torch does not tell which hooks are on")
+@pytest.mark.parametrize("planned", [True, False])
+@pytest.mark.parametrize("with_the_head", [True, False])
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_loss_inside_the_model_s_own_checkpoint(name, with_the_head, planned):
+    class Net(Lit):
+        def forward(self, ids):
+            h, head = self.net.hidden(ids), self.net.head
+            first, then = (nn.Identity(), head) if with_the_head else (head, nn.Identity())
+            return wrap(lambda x: F.cross_entropy(then(x).flatten(0, 1), ids.flatten()), first(h))
+
+    model, ids = Net(), torch.randint(500, (4, 64))
+    wrap = CHECKPOINTS[name] if planned else operator.call
+    fitted = sg.fit_budget(model, ids, budget := floor(model, ids))
+    assert (fitted.plan.head is None) == planned
+    wrap = CHECKPOINTS[name]
+    peak, gradients, told = outcome(fitted, lambda m: m(ids).backward())
+    assert len(told) == (peak > budget)
+    assert_close(gradients, outcome(model, lambda m: m(ids).backward())[1])
 
 
 def test_logits_from_an_evaluation_outlast_an_update():

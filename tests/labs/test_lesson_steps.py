@@ -350,8 +350,8 @@ def test_10_a_budget_takes_tiles_then_cheap_ops_then_whole_blocks():
         return {block.action for block in cost.plan.blocks}, lab.result.work("fit_budget"), fits
 
     lab = opened("10", "planned")
-    assert at(50) == at(100) == ({"store"}, 1, True)
-    assert at(40) == ({"store", "replay cheap ops"}, 1, True)
-    actions, work, _ = at(35)
+    assert at(50) == at(100) == at(40) == ({"store"}, 1, True)
+    assert at(35) == ({"store", "replay cheap ops"}, 1, True)
+    actions, work, _ = at(30)
     assert ("replay all" in actions, work > 1) == (True, True)
     assert (at(15)[2], at(10)[2]) == (True, False)

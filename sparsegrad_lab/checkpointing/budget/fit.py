@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsegrad_lab._internal import checks
-from sparsegrad_lab._internal.units import format_bytes, parse_bytes
+from sparsegrad_lab._internal.units import UNIT_HINT, format_bytes, parse_bytes
 from sparsegrad_lab.batches import arguments, count, tensors
 from sparsegrad_lab.checkpointing.budget import blocks, chains, choices, fitted, plans
 from sparsegrad_lab.checkpointing.budget.example_step import ExampleStep, OutputLoss, example_step
@@ -26,7 +26,6 @@ from sparsegrad_lab.checkpointing.schedule import store_all
 Model = TypeVar("Model", bound=nn.Module)
 
 MARGIN = 1.15  # An estimate from the recording may be this much above the real peak.
-UNIT_HINT = 'A number counts bytes: write "{0} MiB", or {0} * 2**30 for GiB'
 
 
 def fit_budget(
@@ -55,13 +54,7 @@ def fit_budget(
     if not tensors(example):
         wanted = "one input: a tensor, or a tuple or a mapping with tensors in it"
         raise TypeError(f"example must be {wanted}, got {example!r:.80}")
-    if isinstance(budget := budget_bytes, str):
-        budget = parse_bytes("budget_bytes", budget)
-    elif isinstance(budget, float) and budget < math.inf:
-        if 0 < budget < 1024:
-            raise ValueError(f"budget_bytes is too small, got {budget}. {UNIT_HINT.format(budget)}")
-        budget = int(budget)  # 1.5 * 2**20 is a natural thing to write.
-    budget = checks.integer("budget_bytes", budget, 0)
+    budget = parse_bytes("budget_bytes", budget_bytes)
     model, args = fitted.given(model), arguments(example)[0]
     if len(args) == 1 and isinstance(args[0], Tensor):
         example = args[0]

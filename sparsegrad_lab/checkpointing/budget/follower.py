@@ -157,7 +157,8 @@ class Follower:
 
     def _block(self, block: Block, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         """Returns a block's output. The watch may evict a stored block later."""
-        if block.action == REPLAY:
+        # An enclosing checkpoint cannot forget what recipes hold, and its replay would double that.
+        if block.action == REPLAY or (block.action == CHEAP and block.name and not self.is_alone):
             return Run(forward).call(args, kwargs)
         evictable = self.current.evictable and self.is_alone
         if not (evictable and (block.name or block.action == STORE)):

@@ -135,7 +135,7 @@ class Watch(Limiter):
         if private.backward_pass() is None:
             self.in_backward = False
             if self.first_call in (None, name):
-                self._begin(max(tensors(inputs), key=torch.numel, default=torch.empty(0)))
+                self._begin(tensors(inputs))
                 self.first_call = name if torch.is_grad_enabled() else self.first_call
         first = self.first_unhooked = private.next_node_number()
         try:
@@ -148,13 +148,15 @@ class Watch(Limiter):
             self.edges += first, private.next_node_number()
             self.process = process.highest_bytes(), process.resident_bytes()
 
-    def _begin(self, x: Tensor) -> None:
-        """Notes what is held as a forward pass begins, whose largest input is x."""
+    def _begin(self, inputs: list[Tensor]) -> None:
+        """Notes what is held as a forward pass begins."""
         # What the user keeps from earlier steps is theirs. But a loop holds the last output.
         if self.first_call is None and not self.graph_was_retained:
             self.live, self.outputs, self.until_trim = self.outputs, Live(), 0
-        self.device, self.shape = next(self.model.parameters(), x).device, x.shape
-        self.count(gradients := [p.grad for p in self.model.parameters()])
+        self.shape = max((x.shape for x in inputs), key=math.prod, default=torch.Size())
+        weights = [*self.model.parameters()]
+        self.device = next((x.device for x in weights + inputs), self.device)
+        self.count(gradients := [p.grad for p in weights])
         left = Live().add(gradient for gradient in gradients if gradient is not None)
         if self not in (seen_by := getattr(repeat, "seen_by", {self})):
             seen_by.add(self)

@@ -12,12 +12,13 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.layers import autocast, autocast_dtype, autocast_to
@@ -25,6 +26,7 @@ from sparsegrad_lab._internal.ops import op_name, storage_of
 from sparsegrad_lab._internal.torch_private import TransparentMode, tensors_in, version
 from sparsegrad_lab.batches import each_tensor
 from sparsegrad_lab.checkpointing.head.tiled import Scoring, TiledLoss, backward_of, tile_rows
+from sparsegrad_lab.checkpointing.replay.checkpoint import as_it_is
 
 Operation = Callable[[Tensor], Tensor]
 
@@ -90,6 +92,7 @@ class Deferring(TransparentMode):
         super().__init__()
         self.weights, self.limit, self.tile = weights, limit, tile
         self.evaluates, self.only_to_fit = not torch.is_grad_enabled(), False
+        self.outer_checkpoint = _checkpoint_hook()
         self.on_product: Callable[[], None] = lambda: None  # It is called for each deferral.
         self.heads: dict[str, Head] = {}  # The logits of these weights reached a cross-entropy.
         self.read: set[str] = set()  # The logits of these weights were computed whole after all.
@@ -101,6 +104,10 @@ class Deferring(TransparentMode):
         if func is F.linear or (func in MATMULS and len(args) == 2 and not kwargs):
             logits = self._defer(func, *args, **kwargs)
         return func(*args, **kwargs) if logits is None else logits
+
+    def is_in_a_checkpoint(self) -> bool:
+        """Returns whether a checkpoint has begun since this mode, so that its replay has none."""
+        return _checkpoint_hook() not in (None, self.outer_checkpoint)
 
     def _defer(
         self, func: object, input: Tensor, weight: Tensor, bias: Tensor | None = None
@@ -115,7 +122,7 @@ class Deferring(TransparentMode):
         needs_grad = torch.is_grad_enabled() and any(t.requires_grad for t in given)
         has_rows = input.dim() > 1 and input.numel() > 0 and not input.is_nested
         is_a_layer = weight.dim() == 2 and (bias is None or bias.dim() == 1)
-        is_wanted = needs_grad != self.evaluates
+        is_wanted = needs_grad != self.evaluates and not self.is_in_a_checkpoint()
         if not (is_wanted and has_rows and is_a_layer and input.is_floating_point()):
             return None
         weight = weight if func is F.linear else weight.T
@@ -234,6 +241,7 @@ class Logits(Tensor):
         new = _Link.apply(like, history.operations, product.x, *product.weights)
         new.product, new.history, new.parent, new.computed = product, history, None, None
         new.is_linked = torch.is_grad_enabled() or product.mode.evaluates
+        product.mode.limit.note_outputs([history.rows, product.x, product.first_row])
         return new
 
     @classmethod
@@ -245,7 +253,8 @@ class Logits(Tensor):
             if op_name(func) in METADATA.split():
                 return func(*args, **kwargs)
             if args and isinstance(args[0], cls):
-                with suppress(Exception):  # If the call is at fault, the real tensor will say so.
+                # If a call is at fault, the real tensor will say so. A tiled loss says so itself.
+                with nullcontext() if func is F.cross_entropy else suppress(Exception):
                     if (result := args[0]._without_values(func, args[1:], kwargs)) is not None:
                         return result
             args, kwargs = _each_logits(Logits.actual, (args, kwargs))
@@ -276,6 +285,8 @@ class Logits(Tensor):
         """Returns `func(self, *args, **kwargs)`, or None if that needs the real values."""
         name, operands = op_name(func), tensors_in([args, kwargs])
         if self.product.whole is not None or any(isinstance(t, Logits) for t in operands):
+            return None
+        if self.product.mode.is_in_a_checkpoint():
             return None
         if name == "clone" and self.is_linked:
             return self._elementwise(Tensor.clone, [])
@@ -337,7 +348,8 @@ class Logits(Tensor):
     ) -> Tensor | None:
         """Returns `F.cross_entropy`, computed in tiles, or None for a call that we cannot tile."""
         (rows, class_dim, _, elementwise), product = self.history, self.product
-        has_indices = target.dtype == torch.long and target.shape == rows.squeeze(class_dim).shape
+        is_long = isinstance(target, Tensor) and target.dtype == torch.long
+        has_indices = is_long and target.shape == rows.squeeze(class_dim).shape
         is_legacy = any(options.get(name) is not None for name in ("size_average", "reduce"))
         if is_legacy or not has_indices or class_dim != 1 or reduction not in REDUCTIONS:
             return None
@@ -357,9 +369,10 @@ class Logits(Tensor):
         tile = min(tile_rows(rows.numel(), classes), mode.tile or rows.numel())
         has_options = elementwise or weight is not None or options.get("label_smoothing")
         is_plain = self.dtype.itemsize >= 4 and not has_options
-        row_bytes = 4 * classes * (1 if is_plain else COPIES)
-        gradients = sum(t.nbytes for t in (product.x, product.weight) if t.requires_grad)
-        while tile > FEWEST_ROWS and not limit.make_room(gradients + tile * row_bytes):
+        numbers = classes * (1 if is_plain else COPIES) + COPIES * product.x.shape[-1]
+        row_bytes = numbers * max(self.dtype.itemsize, 4)
+        gradients = sum(t.nbytes for t in (product.x, *product.weights) if t.requires_grad)
+        while tile > FEWEST_ROWS and not limit.make_room(gradients + (tile + 1) * row_bytes):
             tile = max(tile // 2, FEWEST_ROWS)
         hook = product.backward_hook() if limit.expects_backward else None
         scoring = Scoring(rows.flatten(), targets, counted, loss, is_plain, divisor, tile, hook)
@@ -403,9 +416,19 @@ class _Fill(torch.autograd.Function):
         return g, None
 
 
+def _checkpoint_hook() -> object:
+    """Returns the saved-tensor hook that is on, if it is that of a checkpoint, ours or torch's."""
+    hook = private.innermost_pack_hook()
+    return hook if str(getattr(hook, "__module__", "")).endswith(".checkpoint") else None
+
+
 def _run_each(operations: Iterable[Operation], values: Tensor) -> Tensor:
-    """Returns the values after these operations, with gradients on and autocast off."""
-    with torch.inference_mode(False), torch.enable_grad(), private.without_autocast():
+    """Returns the values after these operations, with gradients on and autocast off.
+
+    What they save is hidden from a checkpoint, whose replay would find the values computed already.
+    """
+    hidden = saved_tensors_hooks(as_it_is, call) if _checkpoint_hook() else nullcontext()
+    with torch.inference_mode(False), torch.enable_grad(), private.without_autocast(), hidden:
         for operation in operations:
             values = operation(values)
     return values

@@ -138,11 +138,11 @@ def _in_place(logits: Tensor, targets: Tensor, counted: Tensor, g: Tensor) -> tu
 
     That gradient is the softmax, less 1 at the target. Autograd would hold three copies for it.
     """
-    targets, g = (targets * counted)[:, None], g.to(logits.dtype)[:, None]
-    at_target = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets)
-    total = logits.exp_().sum(1, keepdim=True)
-    losses = (total.log() - at_target)[:, 0].where(counted, 0)
-    return losses, logits.mul_(g / total).scatter_add_(1, targets, -g)
+    targets, g = targets * counted, g.to(logits.dtype)[:, None]
+    logits -= logits.amax(1, keepdim=True)  # This changes no softmax, and keeps `exp` finite.
+    losses, total = F.nll_loss(logits, targets, reduction="none"), logits.exp_().sum(1)
+    gradient = logits.mul_(g / total[:, None]).scatter_add_(1, targets[:, None], -g)
+    return (losses + total.log()).where(counted, 0), gradient
 
 
 def _wide(tensor: Tensor) -> torch.dtype:
