@@ -216,14 +216,17 @@ def watching():
 
 
 def chain():
+    """One budget is the rival's peak of tensors, and one is for the growth of its process."""
     for name in CHAINS:
-        theirs = partial(fresh, train, name, "sequential", steps=9)
-        mib = theirs()["tensors"]
-        rival, ours = in_turns(
-            theirs, partial(fresh, train, name, "fit_budget", 1.001 * mib, steps=9)
-        )
-        sizes = (f"{run[key]:.0f}" for key in ("tensors", "growth") for run in (rival, ours))
-        yield name, *sizes, f"{ours['seconds'] / rival['seconds']:.2f}×"
+        run_as = partial(fresh, train, name, steps=9)
+        first = run_as("sequential")
+        budgets = 1.001 * first["tensors"], (first["growth"] - 64) / 1.25
+        ours = (partial(run_as, "fit_budget", mib) for mib in budgets)
+        runs = in_turns(partial(run_as, "sequential"), *ours)
+        labels = "`checkpoint_sequential`", *(f"`fit_budget`, {mib:.0f} MiB" for mib in budgets)
+        for label, run in zip(labels, runs, strict=True):
+            sizes = (f"{run[key]:.0f}" for key in ("tensors", "growth"))
+            yield name, label, *sizes, f"{run['seconds'] / runs[0]['seconds']:.2f}×"
 
 
 TABLES = {
@@ -240,7 +243,7 @@ TABLES = {
         watching,
         "Model | Unwatched grows by | Watched | Its step, s | Watched ÷ it",
     ),
-    "chain": (chain, "Chain | Its tensors | Ours | Its process grows by | Ours | Our time ÷ its"),
+    "chain": (chain, "Chain | Contender | Peak of the tensors | The process grows by | Time"),
 }
 
 if __name__ == "__main__":
