@@ -93,9 +93,8 @@ def budgets(model, x, segment_counts, extra_mib=()):
     steps = {"plain": step_of(model, model, x)}
     peaks = {k: allocator_peak(step_of(segmented(model, k), model, x)) for k in segment_counts}
     best = min(peaks, key=peaks.get)
-    steps[f"checkpoint_sequential, {best} segments (its best)"] = step_of(
-        segmented(model, best), model, x
-    )
+    rival = f"checkpoint_sequential, {best} segments (its best)"
+    steps[rival] = step_of(segmented(model, best), model, x)
     try:
         sg.fit_budget(model, x, 0, loss_fn=torch.mean)
     except ValueError as error:
@@ -116,7 +115,7 @@ def budgets(model, x, segment_counts, extra_mib=()):
             predicted.get(name, ""),
             forward_calls(step, model),
             f"{flops[name] / flops['plain']:.2f}×",
-            f"{times[name] / times['plain']:.2f}×",
+            f"{times[name] / times[rival]:.2f}×",
         )
 
 

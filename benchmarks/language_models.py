@@ -94,8 +94,8 @@ def rivals(name):
     }
     times = side_by_side(steps, 5)
     for label, run in steps.items():
-        ratios = (times[label] / times[base] for base in ("plain", "its own checkpointing"))
-        yield label, f"{allocator_peak(run) / MIB:.0f}", *(f"{ratio:.2f}×" for ratio in ratios)
+        ratio = times[label] / times["its own checkpointing"]
+        yield label, f"{allocator_peak(run) / MIB:.0f}", f"{ratio:.2f}×"
 
 
 def work(name):
@@ -138,7 +138,7 @@ if __name__ == "__main__":
     describe_machine()
     chosen = sys.argv[1:] or ["rivals", "work", "nine"]
     for name in TARGETS if "rivals" in chosen else ():
-        table([name, "Peak MiB", "Time ÷ plain", "÷ its own checkpointing"], rivals(name))
+        table([name, "Peak MiB", "Time ÷ its own checkpointing"], rivals(name))
     if "work" in chosen:
         header = ["Model", "Every n-th block", "Its peak MiB", "Ours", "Its FLOPs", "Ours"]
         table(header, (row for name in TARGETS for row in work(name)))

@@ -59,12 +59,9 @@ def _group_rows(call: Call) -> None:
         call.children = grouped
 
 
-def _leaves(block: Call) -> Iterator[Call]:
-    """Yields the real calls that a block stands for."""
-    if block.part is None:
-        yield block
-    for child in block.children if block.part else ():
-        yield from _leaves(child)
+def _leaves(block: Call) -> list[Call]:
+    """Returns the real calls that a block stands for."""
+    return [leaf for child in block.children for leaf in _leaves(child)] if block.part else [block]
 
 
 def _open(call: Call, kinds: set[Any]) -> Iterator[Call]:

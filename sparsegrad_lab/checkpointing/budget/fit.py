@@ -88,9 +88,8 @@ class Search:
         self.step, self.recording = step, Recording(step, use_cache=not step.cache)
         self.natural = blocks.natural(found := blocks.cuts(self.recording))
         self.lowest = min(self.natural, *found, key=lambda cut: cut.estimate)
-        self.chains: Any = None
-        if any(chains.bounds(self.recording)):
-            self.chains = cache(partial(chains.Chains, step, self.recording))
+        planner = cache(partial(chains.Chains, step, self.recording))
+        self.chains: Any = planner if any(chains.bounds(self.recording)) else None
         self.chooser = cache(partial(choices.Chooser, step))
         self.plain = cache(partial(_plain_step, step, self.natural, self.chains))
 
