@@ -66,6 +66,11 @@ def as_it_is(tensor: Tensor) -> Callable[[], Tensor]:
     return partial(require_unchanged, kept, version(tensor))
 
 
+def _empty_tensor() -> Tensor:
+    with private.without_dispatch_modes():  # A budget would make room for an unknown op.
+        return torch.empty(0, device="cpu")
+
+
 class _SaveArguments(torch.autograd.Function):
     """Saves tensors as any op does, so that an enclosing checkpoint can forget them in turn.
 
@@ -75,7 +80,7 @@ class _SaveArguments(torch.autograd.Function):
     @staticmethod
     def forward(ctx: FunctionCtx, needs_a_gradient: Tensor, *tensors: Tensor) -> Tensor:
         ctx.save_for_backward(*tensors)
-        return torch.empty(0, device="cpu")
+        return _empty_tensor()
 
 
 class _Placeholder:
@@ -149,7 +154,7 @@ class Run(Generic[Output]):
             self.replay(holder.grad_fn.saved_tensors, to_the_end=to_the_end)
 
         output, arguments = self.forward(args, kwargs, refill)
-        holder = _SaveArguments.apply(torch.empty(0, device="cpu", requires_grad=True), *arguments)
+        holder = _SaveArguments.apply(_empty_tensor().requires_grad_(), *arguments)
         return output
 
     def forward(
