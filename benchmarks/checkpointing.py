@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 import torchvision
-from common import allocator_peak, describe_machine, table
+from common import allocator_peak, describe_machine, gelu_chain, table
 from torch import nn
 from torch.utils import checkpoint as torch_checkpoint
 
@@ -27,14 +27,6 @@ MIB = 2**20
 class WrittenOutGELU(nn.Module):
     def forward(self, x):
         return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-
-
-def gelu_chain(activation=nn.GELU):
-    blocks = (nn.Sequential(nn.Linear(128, 128), activation()) for _ in range(64))
-    model = nn.Sequential(*blocks)
-    for block in model:  # or the signal fades into denormal numbers, which are slow
-        nn.init.kaiming_normal_(block[0].weight)
-    return model, torch.randn(2048, 128)
 
 
 def uneven_chain():

@@ -1,4 +1,4 @@
-"""What the benchmarks share: the machine's name, Markdown tables, and an independent peak."""
+"""What the benchmarks share: the machine's name, Markdown tables, a chain, an independent peak."""
 
 import gc
 import platform
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 
 def describe_machine() -> None:
@@ -24,6 +25,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def gelu_chain(activation=nn.GELU, width=128, samples=2048):
+    """Returns a chain of 64 equal blocks, and an input for it."""
+    blocks = (nn.Sequential(nn.Linear(width, width), activation()) for _ in range(64))
+    model = nn.Sequential(*blocks)
+    for block in model:  # Otherwise the signal fades into denormal numbers, which are slow.
+        nn.init.kaiming_normal_(block[0].weight)
+    return model, torch.randn(samples, width)
 
 
 def allocator_peak(step: Callable[[], object]) -> int:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from common import allocator_peak, describe_machine, table
+from common import allocator_peak, describe_machine, gelu_chain, table
 from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
@@ -71,11 +71,9 @@ def bundled_decoder():
     return sg.models.decoder(), {"ids": ids, "labels": ids}, lambda y: y["loss"]
 
 
-def gelu_chain(width, samples):
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(64)))
-    for block in model:  # Otherwise the gradients fade into denormal numbers, which are slow.
-        nn.init.kaiming_normal_(block[0].weight)
-    return model, {"input": torch.randn(samples, width)}, torch.mean
+def chain_model(width, samples):
+    model, x = gelu_chain(width=width, samples=samples)
+    return model, {"input": x}, torch.mean
 
 
 MODELS = {  # how to make each, and its budget in MiB
@@ -88,8 +86,8 @@ MODELS = {  # how to make each, and its budget in MiB
     "DINOv2-small, 8 images": (partial(image_model, "facebook/dinov2-small", 8), 200),
     "300 small blocks": (deep_decoder, 28),
     "The bundled decoder": (bundled_decoder, 24),
-    "64 × (Linear 128, GELU), batch 2048": (partial(gelu_chain, 128, 2048), 0),
-    "64 × (Linear 512, GELU), batch 1024": (partial(gelu_chain, 512, 1024), 0),
+    "64 × (Linear 128, GELU), batch 2048": (partial(chain_model, 128, 2048), 0),
+    "64 × (Linear 512, GELU), batch 1024": (partial(chain_model, 512, 1024), 0),
 }
 DISTIL, SMOL, RESNET, DINO, DEEP, BUNDLED, *CHAINS = MODELS
 

@@ -107,14 +107,13 @@ class Cut:
 
     def activations(self, until: int) -> int:
         """Returns the activations' peak, in a replay or at the moment `until` before the output."""
-        held = _running_total((moment, piece.bytes) for piece, moment in self.held.items())
+        held = _held_by(self.held)
         return max([held(until), *(held(block.start) + block.inner for block in self.blocks)])
 
     @cached_property
     def estimate(self) -> int:
         """Returns about the step's peak, without scratch space."""
-        since = self.held | dict.fromkeys(self.recording.lasting, 0)
-        held = _running_total((moment, piece.bytes) for piece, moment in since.items())
+        held = _held_by(self.held | dict.fromkeys(self.recording.lasting, 0))
         gradients = _running_total(self.recording.gradients.values())
         places = [(block.start, block.inner, block.saves) for block in self.blocks]
         places += [(0, 0, set()), *((moment, 0, {piece}) for moment, piece in self.between)]
@@ -130,6 +129,11 @@ def _running_total(amounts: Iterable[tuple[int, int]]) -> Callable[[int], int]:
     ordered = sorted(amounts)
     moments, totals = [m for m, _ in ordered], [0, *accumulate(size for _, size in ordered)]
     return lambda moment: totals[bisect_right(moments, moment)]
+
+
+def _held_by(since: dict[Piece, int]) -> Callable[[int], int]:
+    """Returns a function that gives the bytes of the pieces that are held at a moment."""
+    return _running_total((moment, piece.bytes) for piece, moment in since.items())
 
 
 def cuts(recording: Recording, *, rows: bool = True) -> list[Cut]:

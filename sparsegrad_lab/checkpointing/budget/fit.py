@@ -68,7 +68,8 @@ def _plain_step(
     """Returns the step that replays nothing, as measured."""
     plan = choices.uniform(step, cut, plans.STORE)
     with suppress(ReplayMismatch):  # A chain that cannot be replayed still runs as it is.
-        if chains and (planner := chains(math.inf)):
+        if chains:
+            planner = chains(math.inf)
             plan = planner.plan(store_all(len(planner.chain.stages)))
     plan = replace(plan, head=None, keywords={}, evictable=evictable)
     found = Measured(step, plan, math.inf, exact).candidate()
@@ -123,7 +124,7 @@ class Search:
         if max(blocks.Cut(recording, []).estimate, saved) > MARGIN * budget:
             return
         near = self.plain(evictable=True)
-        if 2 * near.peak <= budget:  # Even two forward passes fit, so spare the blocks that work.
+        if 2 * near.peak <= budget:  # Even two forward passes fit, so no block will be evicted.
             yield near._replace(plan=replace(near.plan, evictable=False, least=near.peak))
         yield near
         if near.peak <= 2 * budget:  # It may fit if the blocks keep nothing for a replay.

@@ -61,8 +61,8 @@ class Follower:
     """Runs a model, or any module in it, by a plan.
 
     `current` and `schedule` are those of the latest forward pass. `names` has the modules whose
-    calls matter, with all that lead to them. `is_alone` is False inside someone else's checkpoint,
-    whose replay has to save what its forward pass did, so that no block may be evicted.
+    calls matter, with all that lead to them. `is_alone` is False inside someone else's checkpoint.
+    Its replay has to save what its forward pass did, so no block may be evicted there.
     """
 
     def __init__(self, model: nn.Module, plan: Plan, watch: Watch | None = None) -> None:
@@ -157,7 +157,7 @@ class Follower:
 
     def _block(self, block: Block, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         """Returns a block's output. The watch may evict a stored block later."""
-        # An enclosing checkpoint cannot forget what recipes hold, and its replay would double that.
+        # An outer checkpoint cannot free what `recompute` stores, and would store it a second time.
         if block.action == REPLAY or (block.action == CHEAP and block.name and not self.is_alone):
             return Run(forward).call(args, kwargs)
         evictable = self.current.evictable and self.is_alone
@@ -170,7 +170,7 @@ class Follower:
                 run.keep = lambda tensor: tracer.pack(tensor).unpack
                 stack.callback(tracer.origins.clear)
             output = run.call(args, kwargs)
-        self.watch.evictable.append(weakref.ref(run))
+        self.watch.stored_blocks.append(weakref.ref(run))
         return output
 
     def _in_parts(self, blocks: list[Any], chain: nn.Module, input: Any) -> Any:

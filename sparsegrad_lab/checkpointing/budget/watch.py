@@ -39,7 +39,8 @@ from sparsegrad_lab.meters import repeat
 from sparsegrad_lab.meters.counting import Live, MemoryCounter, Ops
 from sparsegrad_lab.meters.graph import graph_bytes
 
-SPARE_SHARE, SPARE = 1 / 32, 24 * MIB  # The process may exceed the budget by the sum of these.
+# The process may exceed the budget by this share of it, and by these bytes more.
+SPARE_SHARE, SPARE = 1 / 32, 24 * MIB
 PROCESS_NOISE = 64 * MIB  # It allows for such things as a library that the first step loads.
 # A small step has many quick ops. If it repeats an earlier one, most backward passes go uncounted.
 SMALL_STEP, RECOUNT_EVERY = 32 * MIB, 16
@@ -58,8 +59,8 @@ class Limiter(MemoryLimit, MemoryCounter):
         super().__init__(device, ops)
         self.budget = self.process_budget = budget
         self.outputs = Live()  # These are the counted tensors that the model has returned.
-        self.evictable: deque[weakref.ref[Run[Any]]] = deque()
-        self.is_routine = True  # It is False once a step has not gone by its plan.
+        self.stored_blocks: deque[weakref.ref[Run[Any]]] = deque()
+        self.is_routine = True  # It is False once this step has departed from its plan.
         self.baseline = math.inf  # The process needs this much besides the counted tensors.
         self.until_trim = 0.0  # Ops may take this many bytes before the process could be too large.
         self.lock = threading.RLock()  # A replay's snapshot leaves an object with a lock alone.
@@ -71,8 +72,8 @@ class Limiter(MemoryLimit, MemoryCounter):
         self.outputs.add(x for x in tensors if private.has_plain_memory(x) and x in self.live)
 
     def make_room(self, size: float) -> bool:
-        while not (fits := self.live.bytes + size <= self.budget) and self.evictable:
-            if (run := self.evictable.popleft()()) is not None:
+        while not (fits := self.live.bytes + size <= self.budget) and self.stored_blocks:
+            if (run := self.stored_blocks.popleft()()) is not None:
                 run.evict()
                 self.is_routine = False
         return fits
@@ -150,7 +151,7 @@ class Watch(Limiter):
 
     def _begin(self, inputs: list[Tensor]) -> None:
         """Notes what is held as a forward pass begins."""
-        # What the user keeps from earlier steps is theirs. But a loop holds the last output.
+        # Of the tensors from earlier steps, only the last output counts, which a loop still holds.
         if self.first_call is None and not self.graph_was_retained:
             self.live, self.outputs, self.until_trim = self.outputs, Live(), 0
         self.shape = max((x.shape for x in inputs), key=math.prod, default=torch.Size())
@@ -185,7 +186,7 @@ class Watch(Limiter):
             private.enter_for_this_node(self)
 
     def _begin_backward(self, gradients: tuple[Tensor | None, ...]) -> None:
-        """Catches up with the loss, and hooks the nodes that backward has yet to run."""
+        """Accounts for the loss, and puts a hook on each node that backward has yet to run."""
         nodes, edges = nodes_under(private.roots_of_backward()), [*self.edges]
         numbers = {node: private.node_number(node) for node in nodes if node.next_functions}
         counted = {node for node, number in numbers.items() if bisect_right(edges, number) % 2}
@@ -221,7 +222,7 @@ class Watch(Limiter):
         hooks.close()
         self.in_backward, self.first_call, self.excused = False, None, 0
         self.edges += first, max(private.next_node_number(), first)  # `create_graph` makes nodes.
-        self.evictable = deque(run for run in self.evictable if run())
+        self.stored_blocks = deque(run for run in self.stored_blocks if run())
         self.note(self.live.bytes + self.plan.optimizer.update)
         self.trim(2 * self.live.bytes)  # An optimizer may now take twice the gradients' size.
         if self.peak > self.budget:

@@ -106,7 +106,7 @@ class Deferring(TransparentMode):
         return func(*args, **kwargs) if logits is None else logits
 
     def is_in_a_checkpoint(self) -> bool:
-        """Returns whether a checkpoint has begun since this mode, so that its replay has none."""
+        """Returns whether a checkpoint has begun inside this mode. Its replay defers nothing."""
         return _checkpoint_hook() not in (None, self.outer_checkpoint)
 
     def _defer(

@@ -97,6 +97,7 @@ def _all_tiles(
     wanted = (t if need else None for t, need in zip(inputs, needed, strict=True))
     grads = [t if t is None else t.new_zeros(t.shape, dtype=_wide(t)) for t in wanted]
     tiles = (slice(i, i + scoring.tile) for i in range(0, len(scoring.rows), scoring.tile))
+    # The tiles of a plain loss take turns in this memory. For any other loss it is empty.
     memory = inputs[0].new_empty(scoring.tile * scoring.is_plain, len(inputs[1]))
     with saved_tensors_hooks(Tensor.detach, lambda t: t):  # This hides the tiles from a checkpoint.
         losses = [_one_tile(inputs, grads, scoring, tile, g, memory) for tile in tiles]

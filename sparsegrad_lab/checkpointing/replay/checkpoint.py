@@ -67,7 +67,8 @@ def as_it_is(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 def _empty_tensor() -> Tensor:
-    with private.without_dispatch_modes():  # A budget would make room for an unknown op.
+    """Returns an empty tensor. A budget does not see the op, or it might evict a block for it."""
+    with private.without_dispatch_modes():
         return torch.empty(0, device="cpu")
 
 
@@ -90,7 +91,7 @@ class _Placeholder:
     """
 
     filling: tuple[Tensor, int] | None = None  # the tensor and its version, after a replay
-    kept: Callable[[], Tensor] | None = None  # it gives the tensor, until the run is evicted
+    kept: Callable[[], Tensor] | None = None  # It gives the tensor, until the run is evicted.
 
     def __init__(self, run: "Run[Any]", refill: Callable[[], object]) -> None:
         self.run, self.refill = run, refill
@@ -100,7 +101,7 @@ class _Placeholder:
         """Returns the saved tensor. If it is missing, a replay first fills all the placeholders."""
         run = self.run
         if self.kept is not None:
-            run.keep = None  # from now on, a replay would only bring the same tensors back
+            run.keep = None  # Backward has begun here, so an eviction would gain nothing.
             return self.kept()
         if self.filling is None:
             refill = run.replay_so_far if run.in_forward else self.refill
