@@ -290,3 +290,39 @@ def test_targets_may_be_overwritten_before_backward():
     ours = both(lambda y: losses(y.mT, targets), x, layer)[0]
     targets.zero_()
     assert_close(gradients(ours, x, layer), exact)
+
+
+def tied_loss(weight, ids, lookups=1, **options):
+    """Returns the loss of a model that is all one weight, and the result of its last lookup."""
+    found = [F.embedding(ids.roll(i), weight, **options) for i in range(lookups)]
+    return F.cross_entropy(F.linear(sum(found).tanh(), weight), ids), found[-1]
+
+
+@pytest.mark.parametrize("lookups", [1, 2])
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 3}, {"sparse": True}])
+def test_a_tied_weight_gets_its_gradient_from_two_tensors_of_its_size(lookups, options):
+    weight, ids = torch.randn(4096, 64, requires_grad=True), torch.randint(8, (16,))
+
+    def step():
+        with Deferring({id(weight): "head"}, MemoryLimit()):
+            loss, _ = tied_loss(weight, ids, lookups, **options)
+        loss.backward()
+
+    assert trace_memory(step).peak_bytes < 2.2 * weight.nbytes
+    (plain,) = torch.autograd.grad(tied_loss(weight, ids, lookups, **options)[0], weight)
+    assert_close(weight.grad, plain)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_hook_that_keeps_the_embedding_s_own_gradient_sees_it_unchanged(create_graph):
+    weight, ids = torch.randn(V, 5, dtype=torch.float64, requires_grad=True), torch.randint(V, (T,))
+
+    def kept_and_total(context):
+        with context:
+            loss, found = tied_loss(weight, ids)
+        kept = []
+        found.grad_fn.register_hook(lambda gradients, _: kept.extend(gradients))
+        return kept, torch.autograd.grad(loss, weight, create_graph=create_graph)
+
+    deferring = Deferring({id(weight): "head"}, MemoryLimit())
+    assert_close(kept_and_total(deferring), kept_and_total(torch.enable_grad()))

@@ -25,7 +25,13 @@ from sparsegrad_lab._internal.layers import autocast, autocast_dtype, autocast_t
 from sparsegrad_lab._internal.ops import op_name, storage_of
 from sparsegrad_lab._internal.torch_private import TransparentMode, tensors_in, version
 from sparsegrad_lab.batches import each_tensor
-from sparsegrad_lab.checkpointing.head.tiled import Scoring, TiledLoss, backward_of, tile_rows
+from sparsegrad_lab.checkpointing.head.tiled import (
+    Scoring,
+    SumInPlace,
+    TiledLoss,
+    backward_of,
+    tile_rows,
+)
 from sparsegrad_lab.checkpointing.replay.checkpoint import as_it_is
 
 Operation = Callable[[Tensor], Tensor]
@@ -103,7 +109,10 @@ class Deferring(TransparentMode):
         kwargs, logits = kwargs or {}, None
         if func is F.linear or (func in MATMULS and len(args) == 2 and not kwargs):
             logits = self._defer(func, *args, **kwargs)
-        return func(*args, **kwargs) if logits is None else logits
+        result = func(*args, **kwargs) if logits is None else logits
+        if func is F.embedding and id(args[1]) in self.weights and result.grad_fn is not None:
+            SumInPlace.after(result.grad_fn)
+        return result
 
     def is_in_a_checkpoint(self) -> bool:
         """Returns whether a checkpoint has begun inside this mode. Its replay defers nothing."""

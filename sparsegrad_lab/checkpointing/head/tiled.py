@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import Node, get_gradient_edge, saved_tensors_hooks
 
-from sparsegrad_lab._internal.torch_private import graph_is_retained, without_autocast
+from sparsegrad_lab._internal import torch_private as private
+from sparsegrad_lab._internal.ops import Args
 
 ROWS = 128  # With fewer, reading the weights takes longer than multiplying by them.
 NUMBERS = 2**18  # A tile of narrow rows has this many, so that Python's share stays small.
@@ -74,7 +75,7 @@ class TiledLoss(torch.autograd.Function):
         grads, ctx.grads = ctx.grads, None  # They are scaled in place, and so serve only once.
         if scoring.on_backward is not None:
             scoring.on_backward()
-        if not graph_is_retained():
+        if not private.graph_is_retained():
             ctx.scoring = None
         if torch.is_grad_enabled():  # A gradient of the gradient needs the whole graph.
             # The views keep the three gradients apart, even if x was computed from the weight.
@@ -88,6 +89,30 @@ class TiledLoss(torch.autograd.Function):
         has_rows = torch.as_tensor(scoring.divisor != 0, device=g.device)
         scale = torch.where(has_rows, g.to(_wide(g)) / scoring.divisor, 0)
         return None, *(grad if grad is None else grad.mul_(scale) for grad in grads)
+
+
+class SumInPlace(private.DispatchMode):
+    """Has autograd add the head's gradient into that of an embedding with the same weight.
+
+    Autograd would put their sum in a third tensor of that size, when all other gradients exist too.
+    """
+
+    @classmethod
+    def after(cls, embedding: Node) -> None:
+        """Has this mode turned on between the embedding's backward step and the sum."""
+
+        def turn_on(*_: object) -> None:
+            # Another hook may have kept the embedding's gradient, which then must not change.
+            if len(handle.hooks_dict_ref() or ()) == 1 and not torch.is_grad_enabled():
+                private.enter_for_this_node(cls())
+
+        handle = embedding.register_hook(turn_on)
+
+    def __torch_dispatch__(self, op: Any, _: object, args: Args = (), kwargs: Any = None) -> object:
+        are_dense = op is torch.ops.aten.add.Tensor and all(map(private.has_plain_memory, args))
+        if are_dense and args[0].shape == args[1].shape:
+            return args[1].add_(args[0])  # The second is the embedding's.
+        return op(*args, **kwargs or {})
 
 
 def _all_tiles(
@@ -117,14 +142,14 @@ def _one_tile(
         losses, grad_logits = _in_place(logits, targets, scoring.counted[tile], g)
     else:
         with torch.set_grad_enabled(needs_grad):
-            with without_autocast():
+            with private.without_autocast():
                 logits = F.linear(x.detach().requires_grad_(needs_grad), weight, bias)
             losses = scoring.loss(logits, targets)
         if needs_grad:
             edge = get_gradient_edge(logits)
             del logits  # Their place in the graph is enough.
             (grad_logits,) = torch.autograd.grad(losses, [edge], g.to(losses.dtype))
-    with without_autocast():
+    with private.without_autocast():
         if grad_x is not None:
             grad_x.index_add_(0, rows, (grad_logits @ weight).to(grad_x.dtype))
         if grad_weight is not None:
