@@ -181,7 +181,7 @@ def growth():
 
 
 def smollm():
-    for optimizer, mib in ("default", 2400), ("fused", 2300):
+    for optimizer, mib in ("default", 2400), ("fused", 2170):
         run_as = partial(fresh, train, SMOL, mib=mib, optimizer=optimizer)
         runs = run_as("plain"), *in_turns(partial(run_as, "own"), partial(run_as, "fit_budget"))
         labels = "plain", "transformers' own checkpointing", f"**`fit_budget`, {mib} MiB**"

@@ -11,7 +11,7 @@ A row of bare layers in an `nn.Sequential` has no such blocks, so there we halve
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, groupby
 from typing import Any
 
 from torch import nn
@@ -41,9 +41,8 @@ def _halved(chain: Call, first: int, last: int, depth: int) -> Call:
     safe = [i for i in range(1, len(row)) if not overwritten(row[i].arguments, row[i].start)]
     if safe:
         middle = first + min(safe, key=lambda i: abs(2 * before[i] - before[-1]))
-        whole.children = [
-            _halved(chain, *ends, depth + 1) for ends in pairwise((first, middle, last))
-        ]
+        halves = (first, middle), (middle, last)
+        whole.children = [_halved(chain, *ends, depth + 1) for ends in halves]
     return whole
 
 

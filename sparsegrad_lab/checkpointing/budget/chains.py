@@ -61,9 +61,8 @@ class Chains:
             sizes = b.piece.bytes, inner, a.piece in saves, b.piece in saves, forward
             stages.append(Stage(b.work - a.work, *sizes, backward, gradients(a.moment, b.moment)))
         loss = max(measured.peaks[span] for span in AT_THE_END) - measured.bases[AT_THE_END[0]]
-        self.chain = Chain(
-            stages, loss - step.uncounted, gradients(links[-1].moment, recording.now)
-        )
+        in_the_loss = gradients(links[-1].moment, recording.now)
+        self.chain = Chain(stages, loss - step.uncounted, in_the_loss)
 
         # Modules may keep tensors, as pruning does, and the replays need old values of buffers.
         lasting = size_of(recording.lasting - {links[-1].piece}) + 2 * step.overwritten

@@ -112,9 +112,8 @@ class Search:
             tighter = choices.uniform(step, self.lowest, plans.STORE)
         tighter = replace(tighter, head=plan.head or step.head, evictable=True)
         plan = replace(plan, tighter=tighter, budget=budget, predicted_peak_bytes=peak)
-        shape = max(tensors(step.example), key=torch.numel).shape
-        plan = replace(plan, example_shape=shape, inputs=step.inputs)
-        return replace(plan, optimizer=step.optimizer, ops=dict(step.ops))
+        plan = replace(plan, example_shape=max(tensors(step.example), key=torch.numel).shape)
+        return replace(plan, inputs=step.inputs, optimizer=step.optimizer, ops=dict(step.ops))
 
     def _plain_steps(self, budget: int) -> Iterator[Candidate]:
         """Yields the forms of the plain step, unless it is too large even to be measured."""

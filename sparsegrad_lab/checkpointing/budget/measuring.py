@@ -23,6 +23,7 @@ Span = tuple[str, object]
 START, LOSS, UPDATE = (FORWARD, "model"), (AFTER, "model"), (AFTER, "backward")
 AT_THE_END = (FORWARD, "rest"), (AFTER, "rest"), LOSS, (BACKWARD, "model"), (BACKWARD, "rest")
 TEMPORARIES = "the update's temporary tensors"
+COPY = "the output layer's old weights, which keep the logits readable"
 
 
 class Candidate(NamedTuple):
@@ -84,11 +85,13 @@ class Measured(watch.Watch):
 
     def candidate(self, span: Span | None = None) -> Candidate:
         """Returns the plan, with what makes up the peak of this span, or else of the step."""
-        span = span or self.peaks.most_common(1)[0][0]
+        parts = self.parts[span := span or self.peaks.most_common(1)[0][0]]
         where = repr(str(span[1])) if type(span[1]) is Block else "the output and the loss"
         if span == UPDATE and (update := self.step.optimizer.update):
-            return Candidate(self.plan, "the update", self.parts[span] | {TEMPORARIES: update})
-        return Candidate(self.plan, where, self.parts[span])
+            gradients = min(parts["gradients"], self.step.optimizer.trainable)
+            more = {"gradients": gradients, COPY: parts["gradients"] - gradients}
+            return Candidate(self.plan, "the update", parts | more | {TEMPORARIES: update})
+        return Candidate(self.plan, where, parts)
 
     def around(self, place: object, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.pinned = args if place in self.pins else ()
