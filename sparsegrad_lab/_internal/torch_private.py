@@ -7,7 +7,7 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial, wraps
 from traceback import clear_frames, walk_stack
 from types import FrameType, FunctionType, TracebackType
@@ -299,6 +299,15 @@ class DispatchMode(TorchDispatchMode):
 
 # In a hook of a backward node, this turns a mode on. Autograd takes it off when the node is done.
 enter_for_this_node = torch._C._push_on_torch_dispatch_stack
+
+
+@contextmanager
+def only_modes_of(kind: type) -> Iterator[None]:
+    """Inside, the dispatch modes of this class stay on, and all others are off."""
+    with torch.utils._python_dispatch._disable_current_modes() as modes, ExitStack() as stack:
+        for mode in (mode for mode in reversed(modes) if isinstance(mode, kind)):
+            stack.enter_context(mode)  # type: ignore[arg-type]
+        yield
 
 
 def is_the_only_mode(mode: DispatchMode) -> bool:

@@ -35,8 +35,10 @@ class Live:
         for tensor in tensors:
             if private.has_plain_memory(tensor):
                 key = weakref.ref(storage := tensor.untyped_storage(), self.dead.append)
-                self.total += storage.nbytes() - self.sizes.get(key, 0)
-                self.sizes[key] = storage.nbytes()
+                size = storage.nbytes()
+                size += 0 if tensor.is_cpu else -size % 512  # A GPU's allocator rounds up.
+                self.total += size - self.sizes.get(key, 0)
+                self.sizes[key] = size
             elif tensor.layout != torch.strided:
                 self.add(private.sparse_parts(tensor) or ())
         return self.total - before

@@ -27,6 +27,7 @@ from sparsegrad_lab.checkpointing.budget.executor import is_chain
 from sparsegrad_lab.checkpointing.budget.follower import around_forward
 from sparsegrad_lab.checkpointing.head.deferred import Logits
 from sparsegrad_lab.checkpointing.recompute import COMPUTED, Node, Origin, Trace, Tracer
+from sparsegrad_lab.meters.counting import Live
 from sparsegrad_lab.meters.flops import counting_flops
 
 # Work is counted and not timed, so that the same model always gets the same plan.
@@ -212,7 +213,7 @@ class Recording(Tracer):
         with without_function_modes():
             for output in filter(private.has_plain_memory, tensors_in([result])):
                 if (piece := self._piece(output)).born < 0 and piece not in given:
-                    piece.bytes, piece.born = output.untyped_storage().nbytes(), self.now
+                    piece.bytes, piece.born = Live().add([output]), self.now
                     self.made += piece.bytes
         self.now += 1
         for tensor in inputs:

@@ -117,12 +117,13 @@ class Watch(Limiter):
         excess       how far they have overrun, by their shape
         fitting      how many have fitted, by the history of their ops
         told         the causes that the user has been warned of
-        edges        the numbers of the autograd nodes at which counting began and ended
+        edges        the numbers of the autograd nodes at which counting began and ended, in the
+                     `thread` of the forward pass; a GPU's backward has its own, with other numbers
     """
 
     in_forward = in_backward = counts_backward = graph_was_retained = False
     first_call: str | None = None
-    excused = 0
+    excused = thread = 0
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         super().__init__(plan.budget, torch.device("cpu"), plan.ops)
@@ -134,7 +135,7 @@ class Watch(Limiter):
     def forward_pass(self, name: str, inputs: object) -> Iterator[None]:
         """Counts one call by the user. A method may make several, each to another module."""
         if private.backward_pass() is None:
-            self.in_backward = False
+            self.in_backward, self.thread = False, threading.get_ident()
             if self.first_call in (None, name):
                 self._begin(tensors(inputs))
                 self.first_call = name if torch.is_grad_enabled() else self.first_call
@@ -146,8 +147,12 @@ class Watch(Limiter):
             self.make_room(self.loss_bytes)
         finally:
             self.in_forward = False
-            self.edges += first, private.next_node_number()
+            self._note_counted(first)
             self.process = process.highest_bytes(), process.resident_bytes()
+
+    def _note_counted(self, first: int) -> None:
+        if threading.get_ident() == self.thread:
+            self.edges += first, max(private.next_node_number(), first)
 
     def _begin(self, inputs: list[Tensor]) -> None:
         """Notes what is held as a forward pass begins."""
@@ -221,7 +226,7 @@ class Watch(Limiter):
     def _end_step(self, hooks: ExitStack, history: object, first: int) -> None:
         hooks.close()
         self.in_backward, self.first_call, self.excused = False, None, 0
-        self.edges += first, max(private.next_node_number(), first)  # `create_graph` makes nodes.
+        self._note_counted(first)  # `create_graph` makes nodes.
         self.stored_blocks = deque(run for run in self.stored_blocks if run())
         self.note(self.live.bytes + self.plan.optimizer.update)
         self.trim(2 * self.live.bytes)  # An optimizer may now take twice the gradients' size.

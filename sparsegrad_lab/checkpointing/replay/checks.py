@@ -26,12 +26,14 @@ from sparsegrad_lab._internal.torch_private import (
     DispatchMode,
     OpOverload,
     has_plain_memory,
+    only_modes_of,
     sparse_parts,
     tensors_in,
     without_autocast,
     without_dispatch_modes,
     without_function_modes,
 )
+from sparsegrad_lab.meters.counting import MemoryCounter
 
 MAX_PER_SUM = 256  # the most entries in one sum of a digest
 SMALL = 2048  # a tensor of up to this many entries is its own digest, which is quicker
@@ -173,7 +175,9 @@ def digest(tensor: Tensor, first: Digest | None = None, *, reads: bool = True) -
         )
         if sums is not None:
             return Digest(shape, dtype, sums, None, order, per_sum)
-    with without_dispatch_modes(), without_autocast():
+    # On a GPU the copies and the sums take the device's memory, so a budget has to count them.
+    hidden = without_dispatch_modes() if tensor.is_cpu else only_modes_of(MemoryCounter)
+    with hidden, without_autocast():
         x = tensor.detach().permute(order)
         x = torch.view_as_real(x.resolve_conj()) if dtype.is_complex else x
         each = [_sums_of_a_copy(piece, per_sum) for piece in _pieces(x, per_sum)]
