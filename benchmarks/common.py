@@ -62,6 +62,17 @@ def allocator_peak(step: Callable[[], object]) -> int:
     return peak
 
 
+def peak_on(device: torch.device, step: Callable[[], object], kind: str = "allocated") -> int:
+    """On a GPU, the peak by its allocator's own record. "requested" leaves out its rounding."""
+    if device.type != "cuda":
+        return allocator_peak(step)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()[f"{kind}_bytes.all.current"]
+    step()
+    return torch.cuda.memory_stats()[f"{kind}_bytes.all.peak"] - before
+
+
 def _memory_events(nodes: Iterable[Any]) -> Iterator[tuple[int, int, int]]:
     """Time, bytes (negative for a release) and address."""
     for node in nodes:

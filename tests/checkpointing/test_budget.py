@@ -90,7 +90,8 @@ def test_the_budget_holds_and_the_prediction_is_close(make):
 @pytest.mark.parametrize("make", [gelu_chain, resnet, awkward])
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.filterwarnings("ignore:.*exceeds its budget")
-def test_it_trains_like_the_original(make, autocast, device):
+def test_it_trains_like_the_original(make, autocast, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     model, x = (part.to(device) for part in make())
     twin, rng = copy.deepcopy(model), torch.get_rng_state()
     fitted = sg.fit_budget(model, x, smallest_budget(model, x))

@@ -300,8 +300,9 @@ def tied_loss(weight, ids, lookups=1, **options):
 
 @pytest.mark.parametrize("lookups", [1, 2])
 @pytest.mark.parametrize("options", [{}, {"padding_idx": 3}, {"sparse": True}])
-def test_a_tied_weight_gets_its_gradient_from_two_tensors_of_its_size(lookups, options):
-    weight, ids = torch.randn(4096, 64, requires_grad=True), torch.randint(8, (16,))
+def test_a_tied_weight_gets_its_gradient_from_two_tensors_of_its_size(lookups, options, device):
+    weight = torch.randn(4096, 64, device=device, requires_grad=True)
+    ids = torch.randint(8, (16,), device=device)
 
     def step():
         with Deferring({id(weight): "head"}, MemoryLimit()):

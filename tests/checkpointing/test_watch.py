@@ -7,17 +7,16 @@ import re
 import subprocess
 import sys
 import warnings
-from functools import partial
+from functools import cache, partial
 from types import MethodType
 
 import accelerate
-import numpy as np
 import peft
 import pytest
 import real_models
 import torch
 import torch.nn.functional as F
-from common import allocator_peak
+from common import allocator_peak, peak_on
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
@@ -50,12 +49,16 @@ def chain():
     return nn.Sequential(*blocks), torch.randn(256, 64), lambda y: y.square().mean()
 
 
+def on(device, model, inputs, loss_fn):
+    return model.to(device), sg.batches.each_tensor(lambda x: x.to(device), inputs), loss_fn
+
+
 def outcome(model, step):
     """Returns the step's peak, its gradients, and the warnings about its budget."""
     model.zero_grad()
     torch.manual_seed(1)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        peak = allocator_peak(partial(step, model))
+        peak = peak_on(next(model.parameters()).device, partial(step, model), "requested")
     told = [each for each in caught if "budget" in str(each.message)]
     return peak, [p.grad for p in model.parameters()], told
 
@@ -76,10 +79,12 @@ def two_forwards(model, inputs, loss_fn):
     (loss_fn(forward(model, inputs)) - 2 * loss_fn(forward(model, inputs))).backward()
 
 
-def a_larger_batch(model, inputs, loss_fn):
-    def longer(x):  # in NumPy's memory, since the batch is no part of the step
-        return torch.from_numpy(np.concatenate([x, x[: len(x) // 2]]))
+@cache  # The plain model's step makes it, since the batch is no part of the budget.
+def longer(x):
+    return torch.cat([x, x[: len(x) // 2]])
 
+
+def a_larger_batch(model, inputs, loss_fn):
     loss_fn(forward(model, sg.batches.each_tensor(longer, inputs))).backward()
 
 
@@ -100,8 +105,8 @@ CAUSES = {
 
 @pytest.mark.parametrize("loop", CAUSES)
 @pytest.mark.parametrize("make", [decoder, llama, chain])
-def test_an_overrun_is_told_once_with_its_size_and_a_budget_that_does(make, loop):
-    model, inputs, loss_fn = make()
+def test_an_overrun_is_told_once_with_its_size_and_a_budget_that_does(make, loop, device):
+    model, inputs, loss_fn = on(device, *make())
     step, budget = (
         partial(loop, inputs=inputs, loss_fn=loss_fn),
         floor(model, inputs, loss_fn=loss_fn),
@@ -111,7 +116,7 @@ def test_an_overrun_is_told_once_with_its_size_and_a_budget_that_does(make, loop
     assert_close(gradients, plain)
     assert len(told) == (peak > budget)
     for warning in told:
-        assert warning.filename == __file__
+        assert warning.filename == __file__ or device.type == "cuda"  # whose backward has a thread
         message = str(warning.message)
         assert CAUSES[loop] in message
         size, unit = re.search(r"took ([\d.]+) (.)iB", message).groups()
@@ -128,14 +133,29 @@ def test_an_overrun_is_told_once_with_its_size_and_a_budget_that_does(make, loop
 @pytest.mark.parametrize("share", [0.55, 0.8, 1.1, 2.1])
 @pytest.mark.parametrize("loop", [*CAUSES, holding_the_output])
 @pytest.mark.parametrize("make", [decoder, llama, chain])
-def test_the_very_first_such_step_fits_if_a_tighter_plan_can(make, loop, share):
-    model, inputs, loss_fn = make()
-    step = partial(loop, inputs=inputs, loss_fn=loss_fn)
+def test_the_very_first_such_step_fits_if_a_tighter_plan_can(make, loop, share, device):
+    model, inputs, loss_fn = on(device, *make())
+    plain = outcome(model, step := partial(loop, inputs=inputs, loss_fn=loss_fn))[1]
     once = outcome(model, lambda m: loss_fn(forward(m, inputs)).backward())[0]
     fitted = sg.fit_budget(model, inputs, budget := int(share * once), loss_fn=loss_fn)
     peak, gradients, told = outcome(fitted, step)
     assert (peak <= budget, told) == (True, [])
-    assert_close(gradients, outcome(model, step)[1])
+    assert_close(gradients, plain)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", ["GPT-2", "T5", "DistilBERT"])
+def test_the_floor_holds_step_after_step(name, autocast, device):
+    model, inputs, _ = on(device, *real_models.build(name))
+    with (casting := torch.autocast(device.type, torch.bfloat16, autocast)):
+        fitted = sg.fit_budget(model, inputs, budget := floor(model, inputs))
+
+    def step(module):
+        casting(module.train().forward)(**inputs).loss.backward()
+
+    for _ in range(3):
+        peak, _, told = outcome(fitted, step)
+        assert (0.9 * budget < peak <= budget, told) == (True, [])
 
 
 def with_lora(model):

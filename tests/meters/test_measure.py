@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 import torch
-from common import allocator_peak
+from common import allocator_peak, peak_on
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -25,15 +25,6 @@ def step_of(model, x, forward=None, optimizer=None):
         model.zero_grad()
 
     return step
-
-
-def peak_on(device, step):
-    if device.type != "cuda":
-        return allocator_peak(step)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - before
 
 
 def test_the_allocator_s_peak_leaves_out_what_an_earlier_step_left():
