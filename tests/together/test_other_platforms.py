@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import sparsegrad_lab as sg
 from sparsegrad_lab import labs
@@ -83,6 +84,54 @@ def test_a_gpu_is_warmed_up_before_the_count_begins(monkeypatch):
     monkeypatch.setattr(torch, "addmm", lambda *a: seen.append("product") or addmm(*a))
     assert trace_memory(lambda: seen.append("step")).peak_bytes == 0
     assert seen == ["product", "step"]
+
+
+class Nested(torch.autograd.Function):
+    """Runs a backward pass inside 61 others. Autograd gives it a thread, as it does on a GPU."""
+
+    @staticmethod
+    def forward(ctx, x, backward, depth):
+        ctx.inside = backward, depth - 1
+        return x.clone()
+
+    @staticmethod
+    @torch.enable_grad()
+    def backward(ctx, g):
+        backward, depth = ctx.inside
+        if depth:
+            backward = Nested.apply(g.detach().requires_grad_(), *ctx.inside).backward
+        backward()
+        return None, None, None
+
+
+@pytest.mark.filterwarnings("error:.*exceeds its budget")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_budget_does_not_take_the_model_for_the_loss_when_backward_has_a_thread(reentrant):
+    model, ids = sg.models.decoder(100, 16, 4), torch.randint(100, (4, 64))
+    example = {"ids": ids, "labels": ids}
+    plain, threads = sg.fit_budget(model, example, "1 GiB").predicted_peak_bytes, set()
+    fitted = sg.fit_budget(model, example, 0.6 * plain)
+
+    def run_ahead(gradient):  # Each thread numbers its own nodes, and replays make many.
+        threads.add(threading.get_ident())
+        with torch.enable_grad():
+            sum([torch.ones((), requires_grad=True)] * 1000)
+
+    def loss(_):
+        return fitted(**example)["loss"]
+
+    def steps():
+        for _ in range(5):
+            x = torch.ones((), requires_grad=True)
+            y = checkpoint(loss, x, use_reentrant=True) if reentrant else loss(x)
+            Nested.apply(x, y.backward, 61).backward()
+            model.zero_grad()
+        return threading.get_ident()
+
+    model.head.weight.register_hook(run_ahead)
+    with ThreadPoolExecutor(1) as new_thread:
+        assert threads.isdisjoint([new_thread.submit(steps).result()])
+    assert threads
 
 
 def test_a_windows_console_is_not_redirected(monkeypatch):

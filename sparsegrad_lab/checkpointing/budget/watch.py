@@ -134,8 +134,10 @@ class Watch(Limiter):
     @contextmanager
     def forward_pass(self, name: str, inputs: object) -> Iterator[None]:
         """Counts one call by the user. A method may make several, each to another module."""
+        if private.backward_pass() is None or self.first_call is None:
+            self.thread = threading.get_ident()
         if private.backward_pass() is None:
-            self.in_backward, self.thread = False, threading.get_ident()
+            self.in_backward = False
             if self.first_call in (None, name):
                 self._begin(tensors(inputs))
                 self.first_call = name if torch.is_grad_enabled() else self.first_call
