@@ -86,6 +86,19 @@ def test_a_gpu_is_warmed_up_before_the_count_begins(monkeypatch):
     assert seen == ["product", "step"]
 
 
+def test_the_peak_where_the_profiler_drops_releases_outside_any_op(monkeypatch):
+    def as_on_a_gpu(profile):
+        return ((event, ops) for event, ops in events(profile) if ops or type(event) is tracing.Op)
+
+    def step():
+        for _ in range(3):
+            torch.empty(1000, dtype=torch.uint8)
+
+    events = tracing.private.profiler_events
+    monkeypatch.setattr(tracing.private, "profiler_events", as_on_a_gpu)
+    assert trace_memory(step).peak_bytes == 1000
+
+
 class Nested(torch.autograd.Function):
     """Runs a backward pass inside 61 others. Autograd gives it a thread, as it does on a GPU."""
 
