@@ -467,6 +467,9 @@ def without_compiler() -> Iterator[None]:
 
 # The profiler
 
+# It drops a GPU's releases unless they are inside some op, so we put one of this name around all.
+ROOT_OP = "sparsegrad_lab.root"
+
 
 class TensorInfo(NamedTuple):
     """How a tensor looked, without the tensor."""
@@ -511,7 +514,7 @@ def profiler_events(profile: Any) -> Iterator[tuple[Op | Allocation, tuple[Op, .
         if node.tag == _EventType.Allocation:
             start = node.start_time_ns
             yield Allocation(start, fields.ptr, fields.alloc_size, fields.device), parents
-        elif node.tag == _EventType.TorchOp:
+        elif node.tag == _EventType.TorchOp and node.name != ROOT_OP:
             is_backward = fields.scope == RecordScope.BACKWARD_FUNCTION or node.name.startswith(
                 "autograd::engine::evaluate_function"
             )

@@ -35,7 +35,6 @@ from sparsegrad_lab._internal.torch_private import Allocation, Op, TensorInfo, s
 UNMETERED = {"mps"}  # devices whose allocator tells the profiler nothing
 _PROFILER_LOCK = threading.RLock()  # torch has one profiler, and JupyterLab has several threads
 _MARKER = "sparsegrad_lab.note."
-_ROOT = "sparsegrad_lab.step"  # the profiler drops a GPU's releases unless they are inside some op
 _PROFILER_LOG_LINE = re.compile(
     rb"^(USDT|STAGE|INFO|WARNING|ERROR):\d{4}-\d\d-\d\d .* \w+\.cpp:\d+\]"
     rb"|Memory block of unknown size was allocated"
@@ -129,7 +128,7 @@ class _Tracer:
             register_step_post_hook(_if_profiled(self.after_update)),
             saved_tensors_hooks(self.on_save, lambda x: x) if watch_saves else nullcontext(),
             profile(profile_memory=True, record_shapes=record_inputs) as profiler,
-            record_function(_ROOT),
+            record_function(private.ROOT_OP),
         ):
             step()
         recorded = sorted(private.profiler_events(profiler), key=lambda pair: pair[0].start)
@@ -226,7 +225,7 @@ def _kept_memory_alive(profiler: profile) -> bool:
     A profile has a weak reference to each input. That lets a plain tensor's memory go in time, but
     not that of a tensor inside another one, such as vmap's wrapper or a compressed sparse matrix.
     """
-    with profile(profile_memory=True) as observer, record_function(_ROOT):
+    with profile(profile_memory=True) as observer, record_function(private.ROOT_OP):
         profiler.kineto_results = None
     return any(isinstance(event, Allocation) for event, _ in private.profiler_events(observer))
 

@@ -88,7 +88,10 @@ def test_a_gpu_is_warmed_up_before_the_count_begins(monkeypatch):
 
 def test_the_peak_where_the_profiler_drops_releases_outside_any_op(monkeypatch):
     def as_on_a_gpu(profile):
-        return ((event, ops) for event, ops in events(profile) if ops or type(event) is tracing.Op)
+        roots = profile.kineto_results.experimental_event_tree()
+        roots = [event for event in roots if event.name != "[memory]"]
+        tree = SimpleNamespace(experimental_event_tree=lambda: roots)
+        return events(SimpleNamespace(kineto_results=tree, record_shapes=False))
 
     def step():
         for _ in range(3):
