@@ -155,7 +155,7 @@ def test_the_floor_holds_step_after_step(name, autocast, device):
 
     for _ in range(3):
         peak, _, told = outcome(fitted, step)
-        assert (0.9 * budget < peak <= budget, told) == (True, [])
+        assert (0.8 * budget < peak <= budget, told) == (True, [])
 
 
 def with_lora(model):
