@@ -19,7 +19,9 @@ import sparsegrad_lab as sg
 from sparsegrad_lab import labs
 from sparsegrad_lab._internal import kernels, ops
 from sparsegrad_lab._internal.state import private_rng
+from sparsegrad_lab.checkpointing.replay.checks import OpLog
 from sparsegrad_lab.meters import timing, tracing
+from sparsegrad_lab.meters.counting import MemoryCounter
 from sparsegrad_lab.meters.memory import trace_memory
 from sparsegrad_lab.per_sample.axes import Axis, Tracker
 from sparsegrad_lab.sparse.paths import force_path
@@ -100,6 +102,14 @@ def test_the_peak_where_the_profiler_drops_releases_outside_any_op(monkeypatch):
     events = tracing.private.profiler_events
     monkeypatch.setattr(tracing.private, "profiler_events", as_on_a_gpu)
     assert trace_memory(step).peak_bytes == 1000
+
+
+def test_a_gpu_s_digests_are_seen_by_a_counter_of_memory_and_by_no_other_mode():
+    with MemoryCounter(torch.device("cpu"), {}) as counter, OpLog() as log:
+        with tracing.private.only_modes_of(MemoryCounter):
+            torch.ones(100).sin()
+        assert tracing.private.dispatch_modes() == [counter, log]
+    assert (counter.peak, log.entries) == (800, [])
 
 
 class Nested(torch.autograd.Function):
