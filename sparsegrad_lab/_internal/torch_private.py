@@ -467,7 +467,7 @@ def without_compiler() -> Iterator[None]:
 
 # The profiler
 
-# It drops a GPU's releases unless they are inside some op, so we put one of this name around all.
+# The profiler records the release of GPU memory only inside an op. So a step runs inside this one.
 ROOT_OP = "sparsegrad_lab.root"
 
 

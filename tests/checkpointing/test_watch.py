@@ -497,10 +497,8 @@ def test_a_refusal_lists_the_parts_and_only_the_remedies_that_help():
 
 def test_a_refusal_does_not_take_the_head_s_copy_for_gradients():
     model, ids = sg.models.decoder(20_000, 32, 1), torch.randint(20_000, (2, 32))
-    optimizer, weights = (
-        torch.optim.Adam(model.parameters()),
-        sum(p.nbytes for p in model.parameters()),
-    )
+    optimizer = torch.optim.Adam(model.parameters())
+    weights = sum(p.nbytes for p in model.parameters())
     with pytest.raises(ValueError, match="set at the update") as caught:
         sg.fit_budget(model, {"ids": ids, "labels": ids}, 0, optimizer=optimizer)
     assert f"{weights / 2**20:.1f} MiB of gradients" in str(caught.value)

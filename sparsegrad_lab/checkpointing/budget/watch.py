@@ -117,8 +117,8 @@ class Watch(Limiter):
         excess       how far they have overrun, by their shape
         fitting      how many have fitted, by the history of their ops
         told         the causes that the user has been warned of
-        edges        the numbers of the autograd nodes at which counting began and ended, in the
-                     `thread` of the forward pass; a GPU's backward has its own, with other numbers
+        edges        the numbers of the autograd nodes at which counting began and ended
+        thread       the thread of the forward pass, to which those numbers belong
     """
 
     in_forward = in_backward = counts_backward = graph_was_retained = False
@@ -153,6 +153,7 @@ class Watch(Limiter):
             self.process = process.highest_bytes(), process.resident_bytes()
 
     def _note_counted(self, first: int) -> None:
+        """Adds to `edges`. On a GPU, backward runs in another thread, which has its own numbers."""
         if threading.get_ident() == self.thread:
             self.edges += first, max(private.next_node_number(), first)
 

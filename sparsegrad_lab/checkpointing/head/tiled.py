@@ -92,14 +92,14 @@ class TiledLoss(torch.autograd.Function):
 
 
 class SumInPlace(private.DispatchMode):
-    """Has autograd add the head's gradient into that of an embedding with the same weight.
+    """A dispatch mode that adds the head's gradient to that of a tied embedding, in place.
 
-    Autograd would put their sum in a third tensor of that size, when all other gradients exist too.
+    Without it, autograd allocates a third tensor for the sum, at the peak of the backward pass.
     """
 
     @classmethod
     def after(cls, embedding: Node) -> None:
-        """Has this mode turned on between the embedding's backward step and the sum."""
+        """Registers a hook that turns this mode on after the embedding's backward step."""
 
         def turn_on(*_: object) -> None:
             # Another hook may have kept the embedding's gradient, which then must not change.
@@ -111,7 +111,7 @@ class SumInPlace(private.DispatchMode):
     def __torch_dispatch__(self, op: Any, _: object, args: Args = (), kwargs: Any = None) -> object:
         are_dense = op is torch.ops.aten.add.Tensor and all(map(private.has_plain_memory, args))
         if are_dense and args[0].shape == args[1].shape:
-            return args[1].add_(args[0])  # The second is the embedding's.
+            return args[1].add_(args[0])  # The second argument is the embedding's gradient.
         return op(*args, **kwargs or {})
 
 

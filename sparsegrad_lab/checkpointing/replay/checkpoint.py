@@ -172,7 +172,7 @@ class Run(Generic[Output]):
                 placeholder.kept = keep and keep(tensor)
                 # A buffer may change unseen after it was saved, so its digest cannot wait.
                 is_steady = tensor.requires_grad or isinstance(private.view_base(tensor), Parameter)
-                # Nor can a GPU's, which takes memory that there will be none of at an eviction.
+                # On a GPU a digest needs memory, so it cannot wait until the budget is used up.
                 reads = keep is not as_it_is or not (is_steady and tensor.is_cpu)
                 is_workspace = watcher.may_be_a_workspace(tensor)
                 self.check.note_saved(tensor, watcher.op, watcher.modules, is_workspace, reads)
