@@ -5,17 +5,20 @@ names of what each had saved. Tensors that need no gradient do not show. A budge
 loss in this way.
 """
 
+import gc
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cache
 from typing import Any
 
-from sparsegrad_lab._internal.torch_private import node_number, result_bytes, saved_names
+from torch import Tensor
+
+from sparsegrad_lab._internal.torch_private import node_number, result_bytes, saved_names, view_base
 
 # Nodes go by their op's name. Those in PARTS have a result that takes no new memory, and those in
 # HAND_ON pass their gradient on as it is.
-VIEWS = "View UnsafeView ReshapeAlias T Transpose Permute Squeeze Unsqueeze Alias"
-HAND_ON = {*VIEWS.split(), "Add", "Sum", "Clone", "Cat", "Stack", "_DDPSink"}
+VIEWS = "View UnsafeView ReshapeAlias T Transpose Permute Squeeze Unsqueeze Alias _DDPSink"
+HAND_ON = {*VIEWS.split(), "Add", "Sum", "Clone", "Cat", "Stack"}
 PARTS = {*VIEWS.split(), "Slice", "Select", "Expand", "Split", "Unbind", "Diagonal"}
 PRODUCTS = {"Mul", "Mm", "Bmm", "Mv", "Dot", "Addmm"}  # Each factor is saved for the other.
 # SCRATCH says how many tensors as large as its input a backward formula makes on the way.
@@ -35,8 +38,26 @@ def _about(kind: type) -> tuple[str, bool, bool]:
     return kind.__name__.partition("Backward")[0], bool(results), bool(operands)
 
 
-def graph_bytes(found: Iterable[Any]) -> int:
-    """Returns the most memory that these autograd nodes have needed at once."""
+def _bytes(edge: Any) -> int:
+    """Returns the size of a node's result. A single number counts for nothing."""
+    return size if (size := result_bytes(*edge)) > 8 else 0
+
+
+def recent_tensors() -> list[Tensor]:
+    """Returns the tensors among Python's youngest objects, which are few enough to search."""
+    young = gc.get_objects(generation=0) + gc.get_objects(generation=1)
+    return [view_base(x) for x in young if type(x) is Tensor]
+
+
+def graph_bytes(
+    found: Iterable[Any], counted: Container[Any] = (), gone: int = 0
+) -> tuple[int, tuple[str, ...]]:
+    """Returns the most memory that these nodes have added at once, and the names of their ops.
+
+    The results of the nodes in `counted` are left out. Of the graph's input, `gone` bytes were
+    freed as soon as no node needed them. One loss has the same ops at any batch size, and whatever
+    number it is multiplied by.
+    """
     own = {node for node in found if node.next_functions}
     nodes = sorted(own, key=node_number, reverse=True)
 
@@ -50,17 +71,27 @@ def graph_bytes(found: Iterable[Any]) -> int:
         edges = [edge for edge in node.next_functions if edge[0] is not None]
         if not operands or (name in PRODUCTS and len(edges) < 2):
             edges = []
-        return {e for e in map(memory, [(node, 0)] * result + edges) if e[0] in own}
+        results = map(memory, [(node, 0)] * result + edges)
+        return {edge for edge in results if edge[0].next_functions and edge[0] not in counted}
+
+    def bytes_of(edges: Iterable[Any]) -> int:
+        return sum(_bytes(e) if e[0] in own else min(_bytes(e), gone) for e in edges)
 
     saved = {node: saves(node) for node in nodes}
     holders = Counter(edge for edges in saved.values() for edge in edges)
-    kept = peak = sum(result_bytes(*edge) for edge in holders)
+    kept, peak, results, constant, ops = bytes_of(holders), 0, 0, 0, list[str]()
     waiting: dict[Any, int] = {}  # These are gradients that a later node will take.
     for node in nodes:
         name = _about(node.__class__)[0]
-        arrived = sum(waiting.pop(edge) for edge in [*waiting] if edge[0] is node)
+        taken = [edge for edge in waiting if edge[0] is node]
+        arrived = sum(map(waiting.pop, taken))
         edges = [edge for edge in node.next_functions if edge[0] is not None]
-        sizes = [result_bytes(*edge) for edge in edges]
+        sizes = [*map(_bytes, edges)]
+        if name not in PARTS:
+            results += 0 if node in counted else bytes_of(taken)
+            if len(edges) < len(node.next_functions):
+                constant = max(constant, bytes_of(taken))
+            ops += [name] * any(sizes)
         scratch = SCRATCH.get(name, 0) * max(sizes, default=0)
         if name == "Div" and len(edges) < 2:  # Only the divisor's gradient needs scratch space.
             scratch = 0
@@ -70,5 +101,7 @@ def graph_bytes(found: Iterable[Any]) -> int:
             size = min(size, arrived) if name in HAND_ON else size
             waiting[edge] = max(waiting.get(edge, 0), size)
         holders.subtract(saved[node])
-        kept -= sum(result_bytes(*edge) for edge in saved[node] if not holders[edge])
-    return peak
+        kept -= bytes_of(edge for edge in saved[node] if not holders[edge])
+    # A function's variables may have held all of its results until it returned. We also allow for
+    # one operand that it has made without a gradient, such as a teacher's probabilities.
+    return max(peak - gone, results + constant), tuple(ops)

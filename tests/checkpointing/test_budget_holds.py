@@ -1,5 +1,7 @@
 """A step like the example stays within its budget, or a warning says why it did not."""
 
+import gc
+import re
 import warnings
 
 import pytest
@@ -186,7 +188,29 @@ def test_changes_that_take_less_are_silent():
 
 
 LABELS, TARGETS = torch.arange(512) % 128, torch.linspace(0, 1, 512 * 128).view(512, 128)
+WIDE = torch.ones(128, 2000)
+
+
+def smoothed_by_hand(y):
+    shifted = y[:-1].contiguous() / 2
+    surprise = -shifted.log_softmax(1)
+    return surprise.gather(1, LABELS[1:, None]).mean() + 0.1 * surprise.sum()
+
+
+def step_by_step(y):
+    scaled = 2 * y
+    moved = scaled + 1
+    error = moved - TARGETS
+    weighted = error * TARGETS
+    masked = weighted * (LABELS > 5)[:, None]
+    return masked.sum()
+
+
 LOSSES = {
+    "smoothed by hand": smoothed_by_hand,
+    "step by step": step_by_step,
+    "mse by hand": lambda y: (y - TARGETS).pow(2).mean(),
+    "distilled": lambda y: F.kl_div((y / 2).log_softmax(1), TARGETS.softmax(1), reduction="sum"),
     "sum": torch.sum,
     "mean square": lambda y: y.square().mean(),
     "mse": lambda y: F.mse_loss(y, TARGETS),
@@ -198,7 +222,7 @@ LOSSES = {
     "normalised": lambda y: (F.normalize(y) * TARGETS).sum(),
     "first token": lambda y: y[:, 0].exp().sum(),
     "contrastive": lambda y: F.cross_entropy(y @ y.T, torch.arange(512)),
-    "wide head": lambda y: (y @ torch.ones(128, 2000)).logsumexp(1).mean(),
+    "wide head": lambda y: (y @ WIDE).logsumexp(1).mean(),
     "long": lambda y: y.sin().cos().sin().cos().sin().cos().sin().cos().sin().cos().sin().mean(),
     "repeated": lambda y: y.repeat(1, 6).square().mean(),
 }
@@ -212,6 +236,51 @@ def test_a_loss_that_the_planner_was_not_told_warns_if_and_only_if_it_is_too_lar
     with warnings.catch_warnings(record=True, action="always") as caught:
         exceeded = peak(fitted, x, LOSSES[name]) > mib * 2**20
     assert ["pass loss_fn=" in str(warning.message) for warning in caught] == [True] * exceeded
+
+
+def told(step):
+    """Returns the step's peak, the warnings that it gave, and the budget that the last names."""
+    gc.collect()  # Python then keeps the step's tensors among its young objects.
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        used = trace_memory(step).peak_bytes
+    said = " ".join(str(warning.message) for warning in caught)
+    return used, said, said and re.findall('"(.+?)" would do', said)[-1]
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("share", [1, 1.1, 1.25, 1.5])
+def test_an_output_that_is_gone_before_backward_still_counts_for_the_loss(name, share):
+    model, x, loss_fn = (
+        nn.Sequential(mlp(2), nn.Linear(128, 128)),
+        torch.randn(512, 128),
+        LOSSES[name],
+    )
+    budget = int(share * tightest(model, x)[1])
+    fitted = sg.fit_budget(model, x, budget)
+    used, said, enough = told(lambda: loss_fn(fitted(x)).backward())
+    assert used <= budget or "pass loss_fn=" in said
+    if said:
+        model.zero_grad()
+        fitted = sg.fit_budget(model, x, enough, loss_fn=loss_fn)
+        used, said, _ = told(lambda: loss_fn(fitted(x)).backward())
+        assert (used <= fitted.plan.budget, said) == (True, "")
+
+
+@pytest.mark.parametrize("share", [1, 1.2, 1.4, 1.6, 1.8, 2, 3])
+def test_results_that_the_loop_holds_in_its_variables_are_counted(share):
+    def step():
+        output = fitted(x)
+        scaled = 2 * output
+        moved = scaled + 1
+        flat = (moved * TARGETS).flatten()  # Only this view holds the product.
+        flat.mean().backward()
+
+    model, x, loss_fn = mlp(4), torch.randn(512, 128), lambda y: ((2 * y + 1) * TARGETS).mean()
+    budget = int(share * tightest(model, x, loss_fn)[1])
+    fitted = sg.fit_budget(model, x, budget, loss_fn=loss_fn)
+    used, said, _ = told(step)
+    assert ("your variables still hold" in said) == (used > budget)
+    assert used > budget if share == 1 else share < 3 or used <= budget
 
 
 def test_a_penalty_that_the_planner_was_not_told_warns():

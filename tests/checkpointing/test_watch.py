@@ -20,6 +20,7 @@ from common import allocator_peak, peak_on
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
+from transformers.trainer_pt_utils import LabelSmoother
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.batches import forward
@@ -128,6 +129,22 @@ def test_an_overrun_is_told_once_with_its_size_and_a_budget_that_does(make, loop
         peak, gradients, _ = outcome(enough, step)
         assert peak <= enough.plan.budget
         assert_close(gradients, plain)
+
+
+def test_the_trainer_s_label_smoothing_is_told_with_its_size_and_a_budget_that_does():
+    def step(module):
+        LabelSmoother()(module(ids), ids, shift_labels=True).backward()
+
+    model, ids = sg.models.decoder(2000, 16, 4), torch.randint(2000, (4, 64))
+    inputs, plain = {"ids": ids, "labels": ids}, outcome(model, step)[1]
+    peak, gradients, (told,) = outcome(sg.fit_budget(model, inputs, floor(model, inputs)), step)
+    assert_close(gradients, plain)
+    size, enough = re.search(r'took ([\d.]+) MiB.*logits.*"(.*)"', str(told.message)).groups()
+    assert float(size) * 2**20 == pytest.approx(peak, rel=0.03)
+    fitted = sg.fit_budget(model, inputs, enough)
+    for _ in range(2):
+        peak, _, told = outcome(fitted, step)
+        assert (peak <= fitted.plan.budget, told) == (True, [])
 
 
 @pytest.mark.parametrize("share", [0.55, 0.8, 1.1, 2.1])

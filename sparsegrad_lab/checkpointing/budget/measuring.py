@@ -57,13 +57,13 @@ class Measured(watch.Watch):
         self._enter(*START)
         self.gradients, self.logits = counting.Live(), counting.Live()
         self.shapes = {(*sorted(p.shape),) for p in step.model.parameters() if p.requires_grad}
-        runner, estimated = follower.Follower(step.model, self.plan, self), list[int]()
+        runner, graphs = follower.Follower(step.model, self.plan, self), list[Any]()
 
         def run() -> None:
             output = runner.run("", step.model, step.model, args, kwargs)
             first, loss = private.next_node_number(), step.loss_fn(output)
             own = nodes_under([loss.grad_fn], lambda node: private.node_number(node) >= first)
-            estimated.append(graph.graph_bytes(own))
+            graphs.append(graph.graph_bytes(own))
             stack.enter_context(gradients_set_aside(leaves_among(nodes_under([loss.grad_fn]))))
             with private.without_autocast():
                 loss.backward()
@@ -80,7 +80,7 @@ class Measured(watch.Watch):
                 run()
                 self.peak = max(self.peaks.values())
         head = plan.head and plan.head._replace(tile=self.tile)
-        plan = replace(plan, head=head, loss=(estimated[0], self.rises[LOSS]))
+        plan = replace(plan, head=head, loss_bytes=self.rises[LOSS], loss_graph=graphs[0])
         self.plan = replace(plan, least=self.peak, predicted_peak_bytes=self.peak)
 
     def candidate(self, span: Span | None = None) -> Candidate:

@@ -53,7 +53,8 @@ class Plan:
     least: int = 0  # This is the peak if every block is replayed, without the optimizer.
     optimizer: Footprint = field(default_factory=Footprint)
     ops: Ops = field(default_factory=dict)
-    loss: tuple[int, int] = (0, 0)  # The example's loss takes this by its graph, and as measured.
+    loss_bytes: int = 0  # The example's loss was measured to take this.
+    loss_graph: tuple[int, tuple[str, ...]] = (0, ())  # This is what `graph_bytes` says of it.
     example_shape: tuple[int, ...] = ()  # It is the shape of the example's largest tensor.
     inputs: tuple[str, ...] = ()  # With these arguments, the model returns a loss of its own.
 

@@ -37,7 +37,7 @@ from sparsegrad_lab.checkpointing.head.deferred import MemoryLimit
 from sparsegrad_lab.checkpointing.replay.checkpoint import Run
 from sparsegrad_lab.meters import repeat
 from sparsegrad_lab.meters.counting import Live, MemoryCounter, Ops
-from sparsegrad_lab.meters.graph import graph_bytes
+from sparsegrad_lab.meters.graph import graph_bytes, recent_tensors
 
 # The process may exceed the budget by this share of it, and by these bytes more.
 SPARE_SHARE, SPARE = 1 / 32, 24 * MIB
@@ -48,8 +48,10 @@ SMALL_STEP, RECOUNT_EVERY = 32 * MIB, 16
 GRADIENTS = "gradients from before this forward pass, such as an earlier micro-batch's"
 EARLIER = "what an earlier forward pass still holds"
 LOGITS = "logits that something other than their cross-entropy has read"
-LOSS = "a heavier loss than was planned for (pass loss_fn= to fit_budget)"
+LOSS = "a heavier loss than was planned for"
+HELD = "results on the way to the loss that your variables still hold in backward"
 MODEL = "more work than on the example, as with a larger input, a new keyword or a changed layer"
+IF_TOLD = ", if you also pass loss_fn= to fit_budget"
 
 
 class Limiter(MemoryLimit, MemoryCounter):
@@ -111,6 +113,8 @@ class Watch(Limiter):
         shape        the shape of its largest input
         causes       the bytes that the plan did not count on, by their cause
         excused      the bytes of gradients that `measure` has left from its previous run
+        returned     the bytes of the model's output, before the user could let go of it
+        gone         the part of those that was freed before backward came to the model
 
     Of the steps so far, it knows:
 
@@ -123,11 +127,12 @@ class Watch(Limiter):
 
     in_forward = in_backward = counts_backward = graph_was_retained = False
     first_call: str | None = None
-    excused = thread = 0
+    excused = thread = returned = gone = 0
+    shape = torch.Size()
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         super().__init__(plan.budget, torch.device("cpu"), plan.ops)
-        self.model, self.plan, self.loss_bytes, self.shape = model, plan, plan.loss[1], torch.Size()
+        self.model, self.plan, self.loss_bytes = model, plan, plan.loss_bytes
         self.excess, self.fitting = Counter[torch.Size](), Counter[object]()
         self.causes, self.told, self.edges = dict[str, int](), set[str](), deque[int](maxlen=4096)
 
@@ -148,7 +153,7 @@ class Watch(Limiter):
                 yield
             self.make_room(self.loss_bytes)
         finally:
-            self.in_forward = False
+            self.in_forward, self.returned = False, self.outputs.bytes
             self._note_counted(first)
             self.process = process.highest_bytes(), process.resident_bytes()
 
@@ -195,12 +200,13 @@ class Watch(Limiter):
 
     def _begin_backward(self, gradients: tuple[Tensor | None, ...]) -> None:
         """Accounts for the loss, and puts a hook on each node that backward has yet to run."""
+        recent = recent_tensors()  # Walking the graph makes objects, and so ages the others.
         nodes, edges = nodes_under(private.roots_of_backward()), [*self.edges]
         numbers = {node: private.node_number(node) for node in nodes if node.next_functions}
         counted = {node for node, number in numbers.items() if bisect_right(edges, number) % 2}
         # Nodes from before the first call belong to whatever has made the model's input.
         first = min(map(numbers.__getitem__, counted), default=0)
-        self._note_the_loss({node for node in numbers.keys() - counted if numbers[node] > first})
+        self._note_the_loss({n for n in numbers.keys() - counted if numbers[n] > first}, recent)
         self.count([*gradients, *(leaf.grad for leaf in leaves_among(nodes))])
 
         self.graph_was_retained = retains = private.graph_is_retained()
@@ -213,18 +219,25 @@ class Watch(Limiter):
         self.in_backward = True
         private.after_this_pass(partial(self._end_step, hooks, history, private.next_node_number()))
 
-    def _note_the_loss(self, nodes: set[Any]) -> None:
+    def _note_the_loss(self, nodes: set[Any], recent: list[Tensor]) -> None:
         """Works out what the user's loss has needed, and leaves room for that in later steps."""
-        need, (estimated, measured) = graph_bytes(nodes), self.plan.loss
-        if need <= estimated:  # For the example's loss, we know the error of this estimate.
-            need = measured * need // max(estimated, 1)
+        gone = self.gone = max(self.returned - self.outputs.bytes, 0)
+        held = {x.grad_fn: x for x in recent if x.grad_fn in nodes}
+        self.causes[HELD] = self.count([*held.values()])
+        self.note_outputs(held.values())
+        (need, ops), (planned, planned_ops) = graph_bytes(nodes, held), self.plan.loss_graph
+        if ops == planned_ops and planned:  # For the example's loss, we know the estimate's error.
+            need = self.plan.loss_bytes * need // planned
+        elif gone:
+            need = graph_bytes(nodes, held, gone)[0]
         # The graph hides a custom Function's memory. It shows if the process reaches a new peak.
         if (highest := process.highest_bytes()) > self.process[0] and self.device.type == "cpu":
             noise = PROCESS_NOISE + int(SPARE_SHARE * self.process_budget)
             need = max(need, highest - self.process[1] - noise)
-        self.loss_bytes = max(need, measured)
-        self.causes[LOGITS if self.logits_read else LOSS] = self.logits_read + need - measured
-        self.note(self.live.bytes + need)
+        self.loss_bytes = max(need, self.plan.loss_bytes)
+        more = self.logits_read + need - self.plan.loss_bytes
+        self.causes[LOGITS if self.logits_read else LOSS] = more
+        self.note(self.live.bytes + gone + need)
 
     def _end_step(self, hooks: ExitStack, history: object, first: int) -> None:
         hooks.close()
@@ -250,9 +263,12 @@ class Watch(Limiter):
             why = ", and from ".join([main, *(c for c in others if causes[c] > causes[main] / 4)])
             names = [f.f_globals.get("__name__", "") for f, _ in walk_stack(inspect.currentframe())]
             inner = takewhile(lambda name: name.startswith(("torch.", "sparsegrad_lab.")), names)
+            # A plan for that loss would assume that the output is held.
+            more, how = (self.gone, IF_TOLD) if LOSS in why else (0, "")
             warnings.warn(
                 f"A training step took {format_bytes(used, 2)}, which exceeds its budget of "
                 f"{format_bytes(self.plan.budget, 2)}. That comes from {why}. Later steps replay "
-                f'more if they can. A budget of "{math.ceil(102 * used / MIB) / 100} MiB" would do',
+                f'more if they can. A budget of "{math.ceil(102 * (used + more) / MIB) / 100} MiB" '
+                f"would do{how}",
                 stacklevel=1 + len([*inner]),  # The user's line lies under torch's frames and ours.
             )
