@@ -22,6 +22,7 @@ HAND_ON = {*VIEWS.split(), "Add", "Sum", "Clone", "Cat", "Stack"}
 PARTS = {*VIEWS.split(), "Slice", "Select", "Expand", "Split", "Unbind", "Diagonal"}
 PRODUCTS = {"Mul", "Mm", "Bmm", "Mv", "Dot", "Addmm"}  # Each factor is saved for the other.
 # SCRATCH says how many tensors as large as its input a backward formula makes on the way.
+# The numbers are those of torch 2.14. Other versions make one more or one fewer for some ops.
 ONE_MORE = (
     "Abs Sqrt Sin Var Std Amax Amin Clamp LinalgVectorNorm MseLoss SmoothL1Loss HuberLoss "
     "BinaryCrossEntropy BinaryCrossEntropyWithLogits"
@@ -89,7 +90,7 @@ def graph_bytes(
         sizes = [*map(_bytes, edges)]
         if name not in PARTS:
             results += 0 if node in counted else bytes_of(taken)
-            if len(edges) < len(node.next_functions):
+            if name in ("Mul", "Sub") and len(edges) < 2:
                 constant = max(constant, bytes_of(taken))
             ops += [name] * any(sizes)
         scratch = SCRATCH.get(name, 0) * max(sizes, default=0)

@@ -230,12 +230,14 @@ LOSSES = {
 
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("mib", [2.2, 4, 20])
-def test_a_loss_that_the_planner_was_not_told_warns_if_and_only_if_it_is_too_large(name, mib):
+def test_an_untold_loss_warns_if_it_is_too_large_and_not_if_it_has_room(name, mib):
     model, x = mlp(4), torch.randn(512, 128)
     fitted = sg.fit_budget(model, x, mib * 2**20)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        exceeded = peak(fitted, x, LOSSES[name]) > mib * 2**20
-    assert ["pass loss_fn=" in str(warning.message) for warning in caught] == [True] * exceeded
+        room = mib * 2**20 - peak(fitted, x, LOSSES[name])
+    said = ["pass loss_fn=" in str(warning.message) for warning in caught]
+    # The estimate may be one output too high, as backward formulas differ between torch's versions.
+    assert said in ([True] * (room < 0), [True] * (room < x.nbytes))
 
 
 def told(step):

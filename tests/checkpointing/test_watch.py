@@ -136,6 +136,7 @@ def test_the_trainer_s_label_smoothing_is_told_with_its_size_and_a_budget_that_d
         LabelSmoother()(module(ids), ids, shift_labels=True).backward()
 
     model, ids = sg.models.decoder(2000, 16, 4), torch.randint(2000, (4, 64))
+    model.head.requires_grad_(False)
     inputs, plain = {"ids": ids, "labels": ids}, outcome(model, step)[1]
     peak, gradients, (told,) = outcome(sg.fit_budget(model, inputs, floor(model, inputs)), step)
     assert_close(gradients, plain)
