@@ -17,8 +17,8 @@ from sparsegrad_lab._internal.torch_private import node_number, result_bytes, sa
 
 # Nodes go by their op's name. Those in PARTS have a result that takes no new memory, and those in
 # HAND_ON pass their gradient on as it is.
-VIEWS = "View UnsafeView ReshapeAlias T Transpose Permute Squeeze Unsqueeze Alias _DDPSink"
-HAND_ON = {*VIEWS.split(), "Add", "Sum", "Clone", "Cat", "Stack"}
+VIEWS = "View UnsafeView ReshapeAlias T Transpose Permute Squeeze Unsqueeze Alias"
+HAND_ON = {*VIEWS.split(), "Add", "Sum", "Clone", "Cat", "Stack", "_DDPSink"}
 PARTS = {*VIEWS.split(), "Slice", "Select", "Expand", "Split", "Unbind", "Diagonal"}
 PRODUCTS = {"Mul", "Mm", "Bmm", "Mv", "Dot", "Addmm"}  # Each factor is saved for the other.
 # SCRATCH says how many tensors as large as its input a backward formula makes on the way.
@@ -56,8 +56,8 @@ def graph_bytes(
     """Returns the most memory that these nodes have added at once, and the names of their ops.
 
     The results of the nodes in `counted` are left out. Of the graph's input, `gone` bytes were
-    freed as soon as no node needed them. One loss has the same ops at any batch size, and whatever
-    number it is multiplied by.
+    freed as soon as no node needed them. One loss has the same ops at any batch size, however often
+    it is used, and whatever number it is multiplied by.
     """
     own = {node for node in found if node.next_functions}
     nodes = sorted(own, key=node_number, reverse=True)
@@ -73,14 +73,14 @@ def graph_bytes(
         if not operands or (name in PRODUCTS and len(edges) < 2):
             edges = []
         results = map(memory, [(node, 0)] * result + edges)
-        return {edge for edge in results if edge[0].next_functions and edge[0] not in counted}
+        return {e for e in results if e[0] and e[0].next_functions and e[0] not in counted}
 
     def bytes_of(edges: Iterable[Any]) -> int:
         return sum(_bytes(e) if e[0] in own else min(_bytes(e), gone) for e in edges)
 
     saved = {node: saves(node) for node in nodes}
     holders = Counter(edge for edges in saved.values() for edge in edges)
-    kept, peak, results, constant, ops = bytes_of(holders), 0, 0, 0, list[str]()
+    kept, peak, results, constant, ops = bytes_of(holders), 0, 0, 0, set[str]()
     waiting: dict[Any, int] = {}  # These are gradients that a later node will take.
     for node in nodes:
         name = _about(node.__class__)[0]
@@ -92,7 +92,7 @@ def graph_bytes(
             results += 0 if node in counted else bytes_of(taken)
             if name in ("Mul", "Sub") and len(edges) < 2:
                 constant = max(constant, bytes_of(taken))
-            ops += [name] * any(sizes)
+            ops.update([name] * any(sizes))
         scratch = SCRATCH.get(name, 0) * max(sizes, default=0)
         if name == "Div" and len(edges) < 2:  # Only the divisor's gradient needs scratch space.
             scratch = 0
@@ -105,4 +105,4 @@ def graph_bytes(
         kept -= bytes_of(edge for edge in saved[node] if not holders[edge])
     # A function's variables may have held all of its results until it returned. We also allow for
     # one operand that it has made without a gradient, such as a teacher's probabilities.
-    return max(peak - gone, results + constant), tuple(ops)
+    return max(peak - gone, results + constant), tuple(sorted(ops))
