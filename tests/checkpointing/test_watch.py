@@ -20,6 +20,7 @@ from common import allocator_peak, peak_on
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
+from transformers import GPT2Config, GPT2LMHeadModel
 from transformers.trainer_pt_utils import LabelSmoother
 
 import sparsegrad_lab as sg
@@ -146,6 +147,19 @@ def test_the_trainer_s_label_smoothing_is_told_with_its_size_and_a_budget_that_d
     for _ in range(2):
         peak, _, told = outcome(fitted, step)
         assert (peak <= fitted.plan.budget, told) == (True, [])
+
+
+def test_later_steps_take_no_more_than_the_one_whose_loss_overran():
+    def step(module):
+        LabelSmoother()(module(ids), ids, shift_labels=True).backward()
+
+    config = GPT2Config(vocab_size=4000, n_embd=128, n_layer=6, n_head=4, use_cache=False)
+    model, ids = GPT2LMHeadModel(config), torch.randint(4000, (4, 128))
+    inputs = {"input_ids": ids, "labels": ids}
+    fitted = sg.fit_budget(model, inputs, 1.5 * floor(model, inputs))
+    assert len(fitted.plan.tighter.blocks) > len(fitted.plan.blocks)
+    first, second = (outcome(fitted, step)[0] for _ in range(2))
+    assert fitted.plan.budget < second <= first
 
 
 @pytest.mark.parametrize("share", [0.55, 0.8, 1.1, 2.1])

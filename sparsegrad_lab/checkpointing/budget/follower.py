@@ -118,6 +118,8 @@ class Follower:
             return
         if plan.moves or watch.excess or watch.live.bytes + scale * plan.least > watch.budget:
             self.current = self.tighter
+            if watch.loss_overran:  # Smaller blocks would only leave more inputs beside the loss.
+                self.current = replace(self.tighter, blocks=plan.blocks, calls=plan.calls)
         if (chain := plan.chain) is not None:
             left = (watch.budget - watch.live.bytes - excess) / scale - plan.lasting
             adds = watch.causes[GRADIENTS] >= sum(stage.gradients for stage in chain.stages)

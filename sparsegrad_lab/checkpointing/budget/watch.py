@@ -115,19 +115,21 @@ class Watch(Limiter):
         excused      the bytes of gradients that `measure` has left from its previous run
         returned     the bytes of the model's output, before the user could let go of it
         gone         the part of those that was freed before backward came to the model
+        at_the_loss  the bytes that were in use at the peak of the user's loss
 
     Of the steps so far, it knows:
 
         excess       how far they have overrun, by their shape
+        loss_overran whether the latest overrun had its peak in the user's loss
         fitting      how many have fitted, by the history of their ops
         told         the causes that the user has been warned of
         edges        the numbers of the autograd nodes at which counting began and ended
         thread       the thread of the forward pass, to which those numbers belong
     """
 
-    in_forward = in_backward = counts_backward = graph_was_retained = False
+    in_forward = in_backward = counts_backward = graph_was_retained = loss_overran = False
     first_call: str | None = None
-    excused = thread = returned = gone = 0
+    excused = thread = returned = gone = at_the_loss = 0
     shape = torch.Size()
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
@@ -237,7 +239,8 @@ class Watch(Limiter):
         self.loss_bytes = max(need, self.plan.loss_bytes)
         more = self.logits_read + need - self.plan.loss_bytes
         self.causes[LOGITS if self.logits_read else LOSS] = more
-        self.note(self.live.bytes + gone + need)
+        self.at_the_loss = self.live.bytes + gone + need
+        self.note(self.at_the_loss)
 
     def _end_step(self, hooks: ExitStack, history: object, first: int) -> None:
         hooks.close()
@@ -248,6 +251,7 @@ class Watch(Limiter):
         self.trim(2 * self.live.bytes)  # An optimizer may now take twice the gradients' size.
         if self.peak > self.budget:
             self.excess[self.shape] += self.peak - self.budget
+            self.loss_overran = self.peak == self.at_the_loss
             self._tell()
         elif self.is_routine:
             self.fitting[history] += 1
