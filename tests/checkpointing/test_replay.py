@@ -607,3 +607,24 @@ def test_results_that_a_module_keeps_do_not_chain_one_step_to_the_next():
         inputs.append(weakref.ref(x.untyped_storage()))
         sg.checkpoint(module, x).sum().backward()
     assert [memory() is not None for memory in inputs] == [False] * 4 + [True]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_signalling_nan_in_a_workspace_gives_no_warning():
+    """Unwritten memory may hold any bits, and NumPy warns when it converts these."""
+    bits = iter([0x7FA00000, 0x7FA00001])
+
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            (workspace := torch.empty(3)).numpy().view(np.int32)[:] = next(bits)
+            ctx.save_for_backward(x, workspace)
+            return x.square()
+
+        @staticmethod
+        def backward(ctx, g):
+            return 2 * g * ctx.saved_tensors[0]
+
+    x = torch.randn(5, requires_grad=True)
+    sg.checkpoint(Square.apply, x).sum().backward()
+    assert_close(x.grad, 2 * x)

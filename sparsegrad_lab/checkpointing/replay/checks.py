@@ -294,7 +294,7 @@ def _identical(a: Sums | None, b: Sums | None) -> bool:
 
 def _errors(first: Digest, again: Digest) -> np.ndarray:
     """Returns each sum's change, from 0 to 1, relative to its size plus the median size."""
-    a, b = (torch.as_tensor(each.sums).cpu().numpy().astype(float) for each in (first, again))
+    a, b = (torch.as_tensor(each.sums).cpu().double().numpy() for each in (first, again))
     if a.shape != b.shape:  # a sparse tensor with another number of entries
         return np.ones(1)
     a, b = (np.nan_to_num(sums, nan=1e100, posinf=1e200, neginf=-1e200) for sums in (a, b))
