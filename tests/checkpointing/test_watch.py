@@ -226,6 +226,22 @@ def test_a_model_that_changes_after_some_steps_fits_or_is_told(change, room):
         assert_close(gradients, outcome(model, step)[1])
 
 
+def test_attention_maps_that_the_example_did_not_ask_for_give_a_warning():
+    model, inputs, _ = llama()
+    model.set_attn_implementation("eager")
+    fitted = sg.fit_budget(model, inputs, budget := floor(model, inputs))
+
+    def step(module):
+        output = module(**inputs, output_attentions=True)
+        output.loss.backward()
+
+    peak, gradients, told = outcome(fitted, step)
+    assert peak > budget
+    assert len(told) == 1
+    assert "a new keyword" in str(told[0].message)
+    assert_close(gradients, outcome(model, step)[1])
+
+
 def test_a_backward_pass_that_grows_by_itself_is_found():
     model, x, loss_fn = chain()
     fitted, sizes = sg.fit_budget(model, x, floor(model, x)), [1, 1, *[2**20] * 16]
