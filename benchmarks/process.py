@@ -1,6 +1,6 @@
 """`fit_budget` in the RAM of the process and in seconds, with each contender in a fresh process.
 
-python benchmarks/process.py [growth] [smollm] [head] [watching] [chain]
+python benchmarks/process.py [growth] [smollm] [updates] [head] [watching] [chain]
 
 It needs Linux, and downloads the pretrained models at first (about 1 GB). A peak is the kernel's
 own record of resident memory. Steps are timed after one that warms up.
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +26,11 @@ import sparsegrad_lab as sg
 
 MIB = 2**20
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OPTIMIZERS = {
+    "default": torch.optim.AdamW,
+    "fused": partial(torch.optim.AdamW, fused=True),
+    "Adafactor": torch.optim.Adafactor,
+}
 
 
 def status(key):
@@ -94,8 +100,6 @@ DISTIL, SMOL, RESNET, DINO, DEEP, BUNDLED, *CHAINS = MODELS
 
 def unwatched(fitted):
     """Returns a forward with the same plan, whose tensors nobody counts or hands back."""
-    from contextlib import nullcontext
-
     from sparsegrad_lab.checkpointing.budget.fitted import own
 
     watch = own(fitted)["follower"].watch
@@ -104,27 +108,40 @@ def unwatched(fitted):
     return fitted
 
 
-def train(name, how, mib=None, optimizer=None, steps=2):
+def step_alone(optimizer, _):
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def train(name, how, mib=None, optimizer=None, steps=2, in_backward=False):
     """Runs in a process of its own."""
     torch.manual_seed(0)
     model, inputs, loss_fn = MODELS[name][0]()
     model.train()
     sum(p.detach().sum() for p in model.parameters())  # which reads mapped weights into memory
-    update = optimizer and torch.optim.AdamW(model.parameters(), 1e-5, fused=optimizer == "fused")
+    update = optimizer and OPTIMIZERS[optimizer](model.parameters(), 1e-5)
+    inside = partial(sg.step_in_backward, update) if in_backward else nullcontext
     found, forward = {"loaded": status("VmRSS")}, model
     if how.startswith("fit_budget"):
         start, example = time.perf_counter(), inputs.get("input", inputs)
-        forward = sg.fit_budget(model, example, mib * MIB, loss_fn=loss_fn, optimizer=update)
+        with inside():
+            forward = sg.fit_budget(model, example, mib * MIB, loss_fn=loss_fn, optimizer=update)
         found["planning"] = time.perf_counter() - start
         forward = unwatched(forward) if how.endswith("unwatched") else forward
-    elif how == "own":
+    elif how.startswith("own"):
         model.gradient_checkpointing_enable()
+        for p in model.parameters() if how.endswith("hooks") else ():
+            p.register_post_accumulate_grad_hook(
+                partial(step_alone, OPTIMIZERS[optimizer]([p], 1e-5))
+            )
     elif how == "sequential":
         forward = partial(checkpoint_sequential, model, 8, use_reentrant=False)
 
     def step():
-        loss_fn(forward(**inputs)).backward()
-        if update:
+        loss = loss_fn(forward(**inputs))
+        with inside():
+            loss.backward()
+        if update and not in_backward:
             update.step()
         model.zero_grad()
 
@@ -190,6 +207,37 @@ def smollm():
             yield optimizer, label, f"{run['peak']:.0f}", f"{run['seconds']:.1f}", *ratios
 
 
+def updates():
+    """The best peer is transformers' checkpointing, with the hooks of torch's tutorial."""
+    contenders = {
+        "plain, AdamW": ("plain", None, "default", 2, False),
+        "plain, Adafactor": ("plain", None, "Adafactor", 2, False),
+        "own checkpointing, Adafactor": ("own", None, "Adafactor", 2, False),
+        "own checkpointing, Adafactor in hooks": ("own, hooks", None, "Adafactor", 2, False),
+        "`step_in_backward`, Adafactor": ("plain", None, "Adafactor", 2, True),
+        "**the same with `fit_budget`, 900 MiB**": ("fit_budget", 900, "Adafactor", 2, True),
+        "the same with AdamW, 2050 MiB": ("fit_budget", 2050, "default", 2, True),
+    }
+    runs = in_turns(*(partial(fresh, train, SMOL, *each) for each in contenders.values()), rounds=2)
+    for label, run in zip(contenders, runs, strict=True):
+        ratios = (f"{run[key] / runs[3][key]:.2f}×" for key in ("peak", "seconds"))
+        yield label, f"{run['peak']:.0f}", f"{run['seconds']:.1f}", *ratios
+
+
+def llama_7b():
+    """Runs in a process of its own. transformers' default Llama has 6.7 billion parameters."""
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig())
+    ids, start = torch.randint(32000, (4, 2048)), time.perf_counter()
+    optimizer = torch.optim.AdamW(model.parameters())
+    found = sg.estimate(model, {"input_ids": ids, "labels": ids}, optimizer=optimizer)
+    middle, samples = time.perf_counter(), found.largest_batch("640 GiB")
+    times = f"{middle - start:.1f}", f"{time.perf_counter() - middle:.1f} ({samples} samples)"
+    return f"{found.total_bytes / 2**30:.1f}", f"{status('VmHWM'):.0f}", *times
+
+
 def heads():
     ways = {
         "plain": "plain",
@@ -236,6 +284,7 @@ TABLES = {
         smollm,
         "AdamW | SmolLM2-135M | Process | Step, s | Process ÷ its own | Time ÷ its own",
     ),
+    "updates": (updates, "SmolLM2-135M | Process | Step, s | Process ÷ the hooks' | Time ÷ theirs"),
     "head": (heads, "Output layer | Trained: MiB | s | Frozen: MiB | s"),
     "watching": (
         watching,

@@ -15,6 +15,7 @@ from sparsegrad_lab.checkpointing.replay.checkpoint import checkpoint
 from sparsegrad_lab.checkpointing.replay.checks import ReplayMismatch
 from sparsegrad_lab.checkpointing.schedule import revolve
 from sparsegrad_lab.data import load_dataset
+from sparsegrad_lab.estimating import estimate
 from sparsegrad_lab.meters import measure
 from sparsegrad_lab.per_sample.gradients import clipped_grads, per_sample_grads, per_sample_norms
 from sparsegrad_lab.per_sample.rules import register_rule
@@ -24,6 +25,7 @@ from sparsegrad_lab.sparse.layers import SparseGradConv1d, SparseGradConv2d, Spa
 from sparsegrad_lab.sparse.observers import record
 from sparsegrad_lab.sparse.policies import Fixed, Policy, TinyProp
 from sparsegrad_lab.training import evaluate, fit
+from sparsegrad_lab.updates import step_in_backward
 
 __version__ = "0.2.0"
 
@@ -41,6 +43,7 @@ __all__ = [
     "checkpoint",
     "clipped_grads",
     "densify",
+    "estimate",
     "evaluate",
     "expand_weights",
     "fit",
@@ -58,4 +61,5 @@ __all__ = [
     "revolve",
     "segments",
     "sparsify",
+    "step_in_backward",
 ]

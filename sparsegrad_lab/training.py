@@ -5,11 +5,9 @@
 """
 
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,7 +21,7 @@ from tqdm import tqdm
 from sparsegrad_lab import batches
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal.loading import batches_of, device_of, prepared
-from sparsegrad_lab._internal.state import private_rng, train_mode
+from sparsegrad_lab._internal.state import private_rng, signals_delayed, train_mode
 from sparsegrad_lab.averaging import LossAverage
 from sparsegrad_lab.batches import DefaultLoss, LossFn, Nested
 from sparsegrad_lab.sparse.observers import Tally, tally
@@ -211,7 +209,6 @@ def _training_step(
     """Returns a function like `average.add` that also updates the model, wholly or not at all."""
     norms = [m for m in average.model.modules() if getattr(m, "track_running_stats", False)]
     is_distributed = isinstance(average.model, nn.parallel.DistributedDataParallel)
-    signals = [number for number in signal.valid_signals() if callable(signal.getsignal(number))]
 
     def step(inputs: Nested, targets: Nested) -> tuple[Nested, Tensor, float]:
         with torch.enable_grad(), ExitStack() as roll_back:
@@ -224,28 +221,12 @@ def _training_step(
             # With every label ignored there is nothing to learn, but other processes may wait.
             if weight or is_distributed:
                 loss.backward()
-                with _delayed(signals):
+                with signals_delayed():
                     optimizer.step()
                     roll_back.pop_all()
         return output, loss, weight
 
     return step
-
-
-@contextmanager
-def _delayed(signals: Iterable[int]) -> Iterator[None]:
-    """Delays the handling of these signals, such as Ctrl+C, until the context has ended."""
-    arrived: list[int] = []
-    try:
-        with ExitStack() as handlers:
-            # Only the main thread handles signals, so no other needs protection.
-            for number in signals if threading.current_thread() is threading.main_thread() else ():
-                handlers.callback(signal.signal, number, signal.getsignal(number))
-                signal.signal(number, lambda number, _: arrived.append(number))
-            yield
-    finally:
-        for number in arrived:
-            signal.raise_signal(number)
 
 
 def _count_correct(output: object, labels: object, loss_fn: LossFn) -> tuple[float, int]:

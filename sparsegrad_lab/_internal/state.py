@@ -3,6 +3,8 @@
 Each puts things back in a `finally`, so that an error or Ctrl+C leaves the model usable.
 """
 
+import signal
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
@@ -25,6 +27,10 @@ from sparsegrad_lab.batches import each_tensor, forward
 RandomState = dict[torch.Generator, bytearray]
 Key = TypeVar("Key")
 Value = TypeVar("Value")
+
+# These are the signals by which a user, a timer or a cluster's scheduler ends a program.
+_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGBREAK"
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 @contextmanager
@@ -138,6 +144,23 @@ def gradients_set_aside(leaves: Iterable[Tensor]) -> Iterator[None]:
             for key in [*hooks]:
                 stack.enter_context(replaced(hooks, key, lambda _: None))
         yield
+
+
+@contextmanager
+def signals_delayed() -> Iterator[None]:
+    """Delays Ctrl+C, and any other signal that Python handles, until the context has ended."""
+    arrived: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()  # No other handles signals.
+    try:
+        with ExitStack() as handlers:
+            for number in _SIGNALS if is_main else ():
+                if callable(handler := signal.getsignal(number)):
+                    handlers.callback(signal.signal, number, handler)
+                    signal.signal(number, lambda number, _: arrived.append(number))
+            yield
+    finally:
+        for number in arrived:
+            signal.raise_signal(number)
 
 
 def initialize_lazy_layers(model: nn.Module, inputs: object) -> None:

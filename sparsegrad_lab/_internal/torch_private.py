@@ -18,6 +18,8 @@ import torch.utils.checkpoint
 from torch import nn
 from torch._C._autograd import _profiler_enabled as profiler_is_running
 from torch._C._profiler import RecordScope, _EventType, _TensorMetadata
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -25,7 +27,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dis
 from torch.utils._pytree import tree_map
 
 # These, and all that is defined below.
-__all__ = ["dispatch_modes", "function_modes", "profiler_is_running", "tree_map"]
+__all__ = ["FakeTensor", "dispatch_modes", "function_modes", "profiler_is_running", "tree_map"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -136,6 +138,35 @@ def _arguments_written(op: OpOverload) -> tuple[tuple[int, str], ...]:
         for position, argument in enumerate(op._schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     )
+
+
+# Fake tensors, which have no values
+
+NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+FAKE_LOGGER = fake_tensor.log  # It prints a traceback for each error that a fake op raises.
+
+
+def fake_mode() -> Any:
+    """Returns a dispatch mode in which every op takes and makes fake tensors."""
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+# Optimizers
+
+
+def step_hooks(optimizer: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Returns the tables of the hooks that run before and after the optimizer's step."""
+    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+
+
+@contextmanager
+def without_step_hooks(optimizer: Any, pre_only: bool = False) -> Iterator[None]:
+    """Inside, the optimizer's own hooks do not run."""
+    with ExitStack() as stack:
+        for table in step_hooks(optimizer)[: 2 - pre_only]:
+            stack.callback(table.update, table.copy())
+            table.clear()
+        yield
 
 
 # Modules
@@ -302,10 +333,10 @@ enter_for_this_node = torch._C._push_on_torch_dispatch_stack
 
 
 @contextmanager
-def only_modes_of(kind: type) -> Iterator[None]:
-    """Inside, the dispatch modes of this class stay on, and all others are off."""
+def only_modes(stays: Callable[[object], bool]) -> Iterator[None]:
+    """Inside, the dispatch modes for which `stays` is true are on, and all others are off."""
     with torch.utils._python_dispatch._disable_current_modes() as modes, ExitStack() as stack:
-        for mode in (mode for mode in reversed(modes) if isinstance(mode, kind)):
+        for mode in filter(stays, reversed(modes)):
             stack.enter_context(mode)  # type: ignore[arg-type]
         yield
 
@@ -384,6 +415,14 @@ def saved_names(kind: type) -> list[str]:
     return [
         name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")
     ]
+
+
+def constant_factor(node: Any) -> torch.Tensor | None:
+    """Returns the factor, if this node's op has multiplied by one float32 number in a tensor."""
+    if node.name() != "MulBackward0" or node.next_functions[1][0] is not None:
+        return None
+    factor = node._saved_other
+    return factor if factor.dtype == torch.float32 and factor.numel() == 1 else None
 
 
 def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
@@ -551,6 +590,11 @@ def default_generators() -> list[torch.Generator]:
     apple = [torch.mps._get_default_mps_generator()] if torch.backends.mps.is_available() else []
     gpus = *torch.cuda.default_generators, *torch.xpu.default_generators
     return [torch.default_generator, *gpus, *apple]
+
+
+def runs_on_onednn(x: torch.Tensor, weight: torch.Tensor, options: Sequence[Any]) -> bool:
+    """Returns whether oneDNN would run a convolution. The options go from its stride to groups."""
+    return "Mkldnn" in torch._C._select_conv_backend(x, weight, None, *options).name
 
 
 def library_path() -> str:

@@ -5,7 +5,7 @@ import re
 
 from sparsegrad_lab._internal import checks
 
-KIB, MIB = 2**10, 2**20
+KIB, MIB, GIB = 2**10, 2**20, 2**30
 UNIT_HINT = 'A number counts bytes: write "{0} MiB", or {0} * 2**30 for GiB'
 
 

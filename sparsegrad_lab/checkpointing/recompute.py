@@ -339,7 +339,7 @@ class Tracer(private.DispatchMode):
 def _is_plain(tensor: Tensor) -> bool:
     """Returns whether a storage, a shape and strides say all that there is to say about it."""
     return (
-        type(tensor) in (Tensor, nn.Parameter)
+        type(tensor) in (Tensor, nn.Parameter, private.FakeTensor)
         and tensor.layout == torch.strided
         and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested)
     )

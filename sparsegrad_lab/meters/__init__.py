@@ -11,6 +11,8 @@ A budget has meters of its own, since it cannot run every step under the profile
     counting     counts the tensors that are alive while a step runs
     graph        works out from its autograd nodes what a loss has needed
     optimizers   measures an optimizer's state and its update
+
+`fakes` fills a ledger from a step on tensors that have no data, for `estimate`.
 """
 
 import statistics

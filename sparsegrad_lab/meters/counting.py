@@ -116,6 +116,9 @@ class MemoryCounter(private.DispatchMode):
     def before_op(self, size: int) -> None:
         """Is told about how many bytes the next op will take. A subclass may act on that."""
 
+    def before_update(self, parameter: Tensor) -> None:
+        """Is told of each update inside backward, whose ops it does not see."""
+
     def count(self, tensors: Sequence[Tensor | None]) -> int:
         """Adds the tensors that are on its device, and returns the bytes that are new."""
         return self.live.add([x for x in tensors if x is not None and x.device == self.device])

@@ -97,13 +97,13 @@ class Ledger:
     def allocate(self, event: Allocation, parents: Parents) -> None:
         """Enters a new block, with the kind and the layer that the step's position suggests."""
         layer, kind = self.place.layer, "activations"
-        if depths := [depth for depth, op in enumerate(parents) if op.is_backward]:
+        if self.place.updating and self.phase == "update":
+            kind = "scratch"  # until it is sighted in the optimizer's state
+        elif depths := [depth for depth, op in enumerate(parents) if op.is_backward]:
             node, *inside_node = parents[depths[-1] :]
             # Backward formulas run with autograd off, and a replay turns it back on.
             kind = "recomputed" if any(op.sequence >= 0 for op in inside_node) else "gradients"
             layer = layer or self.layer_of_node.get(node.sequence, "")
-        elif self.place.updating and self.phase == "update":
-            kind = "scratch"  # until it is sighted in the optimizer's state
         block = Block(event.bytes, kind, layer, self.phase, _outermost_torch_op(parents))
         self.live[event.address] = block
         self.entries.append((self.phase, block, +1))

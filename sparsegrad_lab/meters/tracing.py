@@ -98,6 +98,11 @@ def ready_to_profile() -> Iterator[None]:
 
 def check_metered(tensor: Tensor) -> None:
     """Raises a ValueError if memory cannot be measured on the tensor's device."""
+    if tensor.is_meta:
+        raise ValueError(
+            "memory cannot be measured on the meta device, whose tensors take none; "
+            "sg.estimate(model, example) works out what the step would take"
+        )
     if tensor.device.type in UNMETERED:
         raise ValueError(
             f"memory cannot be measured on device {str(tensor.device)!r}, whose allocator reports "
@@ -155,10 +160,9 @@ class _Tracer:
         self.write(Place("", updating=True))
 
     def after_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        for group in optimizer.param_groups:
-            self.note_parameters("", group["params"])
-        for parameter, state in optimizer.state.items():
-            if isinstance(state, dict):
+        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+            self.note_parameters("", [parameter])
+            if isinstance(state := optimizer.state.get(parameter), dict):
                 layer = self.layer_of_parameter.get(id(parameter), "")
                 self.note_tensors("optimizer state", layer, state.values())
         self.write(Place(self.running[-1]))

@@ -116,7 +116,7 @@ ODD_STEPS = {
     "verify": lambda: (
         sg.checkpoint(nn.Linear(4, 2), torch.ones(3, 4), verify=True).sum().backward()
     ),
-    "meta": lambda: nn.ReLU()(torch.ones(3, device="meta")).shape + torch.ones(3).shape,
+    "meta": lambda: torch.ones(3, device="meta").relu().shape + torch.ones(3).shape,
     "nested outputs": lambda: nn.LSTM(4, 8)(torch.ones(5, 2, 4))[0].sum().backward(),
 }
 

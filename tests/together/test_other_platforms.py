@@ -28,14 +28,14 @@ from sparsegrad_lab.sparse.paths import force_path
 
 
 def test_a_device_with_a_silent_allocator_is_refused(monkeypatch):
-    monkeypatch.setattr(tracing, "UNMETERED", {"meta"})  # as silent as an Apple GPU's
-    model, x = nn.Sequential(nn.Linear(4, 4, device="meta")), torch.ones(2, 4, device="meta")
+    monkeypatch.setattr(tracing, "UNMETERED", {"cpu"})  # as if it were an Apple GPU
+    model, x = nn.Sequential(nn.Linear(4, 4)), torch.ones(2, 4)
     for call in (
         lambda: sg.measure(lambda: model(x).sum().backward()),
         lambda: sg.measure(lambda: x.clone().requires_grad_().sin()),
         lambda: sg.fit_budget(model, x, 2**20),
     ):
-        with pytest.raises(ValueError, match=r"cannot be measured on device 'meta'.*on the CPU"):
+        with pytest.raises(ValueError, match=r"cannot be measured on device 'cpu'.*on the CPU"):
             call()
 
 
@@ -106,7 +106,7 @@ def test_the_peak_where_the_profiler_drops_releases_outside_any_op(monkeypatch):
 
 def test_a_gpu_s_digests_are_seen_by_a_counter_of_memory_and_by_no_other_mode():
     with MemoryCounter(torch.device("cpu"), {}) as counter, OpLog() as log:
-        with tracing.private.only_modes_of(MemoryCounter):
+        with tracing.private.only_modes(lambda mode: isinstance(mode, MemoryCounter)):
             torch.ones(100).sin()
         assert tracing.private.dispatch_modes() == [counter, log]
     assert (counter.peak, log.entries) == (800, [])

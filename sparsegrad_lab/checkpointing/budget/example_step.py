@@ -11,18 +11,20 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.objects import ObjectSnapshot, tensors_inside
 from sparsegrad_lab._internal.ops import Args, Kwargs, nodes_under
-from sparsegrad_lab._internal.state import initialize_lazy_layers, train_mode, untouched
+from sparsegrad_lab._internal.state import initialize_lazy_layers, replaced, train_mode, untouched
 from sparsegrad_lab.batches import arguments, count, each_tensor, own_loss, tensors
 from sparsegrad_lab.checkpointing.budget.follower import by_name
 from sparsegrad_lab.checkpointing.budget.watch import Limiter
 from sparsegrad_lab.checkpointing.head.deferred import Deferring, Logits
 from sparsegrad_lab.checkpointing.replay.snapshot import Snapshot, writable_copy
 from sparsegrad_lab.meters.counting import Live, Ops
-from sparsegrad_lab.meters.optimizers import Footprint, footprint, trainable_bytes
+from sparsegrad_lab.meters.optimizers import Footprint, footprint, trained_by
 from sparsegrad_lab.meters.tracing import check_metered
+from sparsegrad_lab.updates import updaters
 
 OutputLoss = Callable[[Any], Tensor]
 
@@ -65,6 +67,26 @@ def _unpack(kept: Tensor | None) -> Tensor:
 
 
 @contextmanager
+def in_training(model: nn.Module, example: object) -> Iterator[None]:
+    """Checks a model and its example. Inside, the model trains and is not compiled."""
+    checks.module("model", model)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("model must be written in Python, got a ScriptModule; pass its source")
+    if not tensors(example):
+        wanted = "one input: a tensor, or a tuple or a mapping with tensors in it"
+        raise TypeError(f"example must be {wanted}, got {example!r:.80}")
+    initialize_lazy_layers(model, example)
+    if not any(t.requires_grad for t in (*model.parameters(), *tensors(example))):
+        raise ValueError("model must have a parameter that requires a gradient, got none")
+    # A pretrained model comes in evaluation mode, even inside a wrapper that is not.
+    norms = [m for m in model.modules() if isinstance(m, private.BatchNorm) and not m.training]
+    with torch.enable_grad(), private.without_compiler(), train_mode(model, training=True):
+        for norm in norms if count(example) == 1 else ():  # One sample may have no statistics.
+            norm.eval()
+        yield
+
+
+@contextmanager
 def example_step(
     model: nn.Module,
     example: object,
@@ -72,21 +94,20 @@ def example_step(
     budget: int = 2**30,
     optimizer: torch.optim.Optimizer | None = None,
 ) -> Iterator["ExampleStep"]:
-    """Yields the model's step on the example. Inside, the model trains and is not compiled."""
-    for tensor in tensors(example):
-        check_metered(tensor)
-    initialize_lazy_layers(model, example)
-    if not any(t.requires_grad for t in (*model.parameters(), *tensors(example))):
-        raise ValueError("model must have a parameter that requires a gradient, got none")
-    with ExitStack() as stack:
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(private.without_compiler())
-        # A pretrained model comes in evaluation mode, even inside a wrapper that is not.
-        norms = [m for m in model.modules() if isinstance(m, private.BatchNorm) and not m.training]
-        stack.enter_context(train_mode(model, training=True))
-        for norm in norms if count(example) == 1 else ():  # One sample may have no statistics.
-            norm.eval()
-        needs = Footprint() if optimizer is None else footprint(model, optimizer)
+    """Yields the model's step on the example. Under `step_in_backward`, no weight is updated."""
+    with in_training(model, example), ExitStack() as stack:
+        for tensor in (*model.parameters(), *tensors(example)):
+            check_metered(tensor)
+        needs = Footprint()
+        if stepped := optimizer or next((each.optimizer for each in updaters()), None):
+            needs = footprint(model, stepped, any(each.optimizer is stepped for each in updaters()))
+            needs = needs if optimizer else needs._replace(state=0, trainable=0)
+
+        def stand_in(p: Tensor) -> None:
+            p.new_empty(round(needs.per_byte * p.numel()))
+
+        for updater in updaters():
+            stack.enter_context(replaced(vars(updater), "stand_in", stand_in))
         yield ExampleStep(model, example, loss_fn or usual_loss, budget, needs)
 
 
@@ -106,6 +127,7 @@ class ExampleStep:
         cache         the KV cache in the output, unless the example says whether to have one
         inputs        the names of the arguments with which the model returns a loss
         overwritten   the buffers and inputs whose old values a replay needs
+        freed         the ids of the parameters that `step_in_backward` updates
         held          the weights and the optimizer's state, if the budget covers them
         uncounted     what a `MemoryCounter` misses in a step, at most
     """
@@ -114,7 +136,9 @@ class ExampleStep:
         self, model: nn.Module, example: object, loss_fn: OutputLoss, budget: int, needs: Footprint
     ) -> None:
         self.model, self.example, self.loss_fn, self.optimizer = model, example, loss_fn, needs
-        self.held, gradients = needs.bytes_with(model), trainable_bytes(model)
+        self.freed = {id(p) for each in updaters() for p in trained_by(each.optimizer)}
+        sizes = [p.nbytes for p in model.parameters() if p.requires_grad]
+        self.held, gradients = needs.bytes_with(model), (max if self.freed else sum)([0, *sizes])
         self.budget, self.ops = max(budget - self.held, gradients), Ops()
         device = next(model.parameters(), tensors(example)[0]).device
         self.limiter = Limiter(self.budget, device, {})

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal.units import UNIT_HINT, format_bytes, parse_bytes
 from sparsegrad_lab.batches import arguments, count, tensors
 from sparsegrad_lab.checkpointing.budget import blocks, chains, choices, fitted, plans
@@ -48,12 +47,6 @@ def fit_budget(
     loss, or else leaves room for a mean square. A step that needs more than the example did
     replays more. If it still exceeds the budget, a warning says by how much, and why.
     """
-    checks.module("model", model)
-    if isinstance(model, torch.jit.ScriptModule):
-        raise TypeError("model must be written in Python, got a ScriptModule; pass its source")
-    if not tensors(example):
-        wanted = "one input: a tensor, or a tuple or a mapping with tensors in it"
-        raise TypeError(f"example must be {wanted}, got {example!r:.80}")
     budget = parse_bytes("budget_bytes", budget_bytes)
     model, args = fitted.given(model), arguments(example)[0]
     if len(args) == 1 and isinstance(args[0], Tensor):
@@ -164,7 +157,7 @@ class Search:
             "weights": "keep the weights in a smaller dtype",
             "optimizer state": "choose an optimizer with less state, such as Adafactor",
             TEMPORARIES: "give the optimizer fused=True" * optimizer.can_fuse,
-            "gradients": "freeze some layers",
+            "gradients": "freeze some layers" + ", or use step_in_backward" * (not self.step.freed),
             "activations": f"use a smaller {'batch' if count(self.step.example) > 1 else 'input'}",
         }
         ranked = sorted((p for p in parts if parts[p] > smallest / 50), key=lambda p: -parts[p])

@@ -16,6 +16,7 @@ from sparsegrad_lab.checkpointing.budget import follower, watch
 from sparsegrad_lab.checkpointing.budget.example_step import ExampleStep
 from sparsegrad_lab.checkpointing.budget.plans import Block, Plan
 from sparsegrad_lab.meters import counting, graph, memory, tracing
+from sparsegrad_lab.meters.optimizers import Footprint
 
 # A span of the step is named by what happens in it, and by the block or stage that it belongs to.
 FORWARD, AFTER, BACKWARD = "forward", "between this and the next", "backward"
@@ -49,7 +50,8 @@ class Measured(watch.Watch):
     def __init__(
         self, step: ExampleStep, plan: Plan, limit: Any, exact: bool = False, pins: Container = ()
     ) -> None:
-        super().__init__(step.model, replace(plan, budget=limit, ops=step.ops))
+        needs = Footprint(per_byte=step.optimizer.per_byte)  # `limit` leaves the state out.
+        super().__init__(step.model, replace(plan, budget=limit, ops=step.ops, optimizer=needs))
         self.bases, self.peaks, self.rises = Counter[Span](), Counter[Span](), Counter[Span]()
         self.parts: dict[Span, dict[str, int]] = {}
         self.step, self.pins, self.process_budget = step, pins, step.budget
@@ -94,7 +96,8 @@ class Measured(watch.Watch):
         return Candidate(self.plan, where, parts)
 
     def around(self, place: object, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.pinned = args if place in self.pins else ()
+        if place != "rest":  # That follows the last stage, whose backward pass is yet to come.
+            self.pinned = args if place in self.pins else ()
         self._enter(FORWARD, place)
         output = super().around(place, call, *args, **kwargs)
         self._enter(AFTER, place)
@@ -112,6 +115,12 @@ class Measured(watch.Watch):
         if size + self.step.uncounted > self.peaks[self.span]:
             self.peaks[self.span] = size + self.step.uncounted
             self.parts[self.span] = {"gradients": self.gradients.bytes, "logits": self.logits.bytes}
+
+    def before_update(self, parameter: Tensor) -> None:
+        peak = self.peaks[self.span]
+        super().before_update(parameter)
+        if self.peaks[self.span] > peak:
+            self.parts[self.span][TEMPORARIES] = self.peaks[self.span] - self.live.bytes
 
     def count(self, tensors: Sequence[Tensor | None]) -> int:
         """Also recognizes weights' gradients and logits by their shapes, for the error message."""

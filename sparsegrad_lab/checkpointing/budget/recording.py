@@ -120,7 +120,7 @@ class Recording(Tracer):
         return stored, replayed
 
     def _prepare(self, step: ExampleStep, stack: ExitStack) -> Callable[[Tensor], None]:
-        model, self.now, self.made = step.model, 0, 0
+        model, self.freed, self.now, self.made = step.model, step.freed, 0, 0
         self.chains = Counter({n: len(members(m)) for n, m in model.named_modules() if is_chain(m)})
         self.root = Call("", 0, (type(model), 0), set(), 0, chain=self.chains[""])
         self.saves: list[tuple[int, Piece, list[Call]]] = []  # Each has its moment and its calls.
@@ -218,5 +218,7 @@ class Recording(Tracer):
         self.now += 1
         for tensor in inputs:
             if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
-                self.gradients[id(tensor)] = self.now, tensor.nbytes
+                # An update inside backward frees a gradient at once, unless more is to be added.
+                lasts = id(tensor) not in self.freed or id(tensor) in self.gradients
+                self.gradients[id(tensor)] = self.now, tensor.nbytes * lasts
         return result

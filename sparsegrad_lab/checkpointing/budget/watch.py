@@ -182,6 +182,10 @@ class Watch(Limiter):
         self.peak = self.largest = self.history = self.logits_read = 0
         self.is_routine = True
 
+    def before_update(self, parameter: Tensor) -> None:
+        self.before_op(size := round(self.plan.optimizer.per_byte * parameter.nbytes))
+        self.note(self.live.bytes + size)
+
     def around(self, place: object, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls a block or the model, and has `arrive` called when backward comes back to it."""
         output = call(*args, **kwargs)

@@ -33,6 +33,7 @@ from sparsegrad_lab.checkpointing.head.tiled import (
     tile_rows,
 )
 from sparsegrad_lab.checkpointing.replay.checkpoint import as_it_is
+from sparsegrad_lab.updates import READERS
 
 Operation = Callable[[Tensor], Tensor]
 
@@ -168,6 +169,11 @@ class Product:
         self.scored = False  # It says whether a tiled cross-entropy has used the product.
         if mode.evaluates:
             self.prepare_for_update()
+        READERS[self] = tuple(id(private.view_base(w)) for w in self.weights)
+
+    def may_read(self) -> bool:
+        """Returns whether the logits depend on the weights themselves, and not on a copy."""
+        return self.whole is None and not self.copies
 
     def _weights_changed(self) -> bool:
         """Returns whether a weight of which there is no copy has changed."""

@@ -23,6 +23,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from operator import call
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -37,6 +38,7 @@ from sparsegrad_lab._internal.state import replaced
 from sparsegrad_lab._internal.torch_private import uncompiled, version, without_compiler
 from sparsegrad_lab.checkpointing.replay.checks import Digest, OpLog, ReplayCheck, ReplayMismatch
 from sparsegrad_lab.checkpointing.replay.snapshot import Snapshot, Watcher, require_unchanged
+from sparsegrad_lab.updates import READERS
 
 Output = TypeVar("Output")
 
@@ -196,7 +198,14 @@ class Run(Generic[Output]):
                 "The function overwrote an argument inside TorchScript or an extension, where its "
                 "old values cannot be put aside for a replay. Let it clone that argument first."
             )
-        return output, self.snapshot.release_arguments()
+        arguments = self.snapshot.release_arguments()
+        READERS[self] = tuple(self.snapshot.external)
+        return output, arguments
+
+    def may_read(self) -> bool:
+        """Returns whether a replay may still come, which will read the weights again."""
+        alive = filter(None, map(call, self.placeholders))
+        return any(each.filling is None and (self.keep or not each.kept) for each in alive)
 
     def replay(
         self, arguments: Sequence[Tensor], *, fill: bool = True, to_the_end: bool = False

@@ -26,7 +26,7 @@ from sparsegrad_lab._internal.torch_private import (
     DispatchMode,
     OpOverload,
     has_plain_memory,
-    only_modes_of,
+    only_modes,
     sparse_parts,
     tensors_in,
     without_autocast,
@@ -176,8 +176,8 @@ def digest(tensor: Tensor, first: Digest | None = None, *, reads: bool = True) -
         if sums is not None:
             return Digest(shape, dtype, sums, None, order, per_sum)
     # On a GPU the copies and the sums take the device's memory, so a budget has to count them.
-    hidden = without_dispatch_modes() if tensor.is_cpu else only_modes_of(MemoryCounter)
-    with hidden, without_autocast():
+    counted = only_modes(lambda mode: isinstance(mode, MemoryCounter))
+    with without_dispatch_modes() if tensor.is_cpu else counted, without_autocast():
         x = tensor.detach().permute(order)
         x = torch.view_as_real(x.resolve_conj()) if dtype.is_complex else x
         each = [_sums_of_a_copy(piece, per_sum) for piece in _pieces(x, per_sum)]
