@@ -22,6 +22,7 @@ from sparsegrad_lab._internal import checks
 from sparsegrad_lab.exercises import (
     blocks,
     challenge,
+    fit,
     grid,
     language,
     memory,
@@ -36,7 +37,8 @@ from sparsegrad_lab.exercises.verdict import Function, Task, Verdict
 
 __all__ = ["NAMES", "Exercise", "check", "hint", "solution"]
 
-_TOPICS = memory, sparse, grid, recompute, schedules, per_sample, blocks, challenge, language, sweep
+_TOPICS = [memory, sparse, grid, recompute, schedules, per_sample, blocks, challenge]
+_TOPICS += language, sweep, fit
 _TASKS = {t.name: t for topic in _TOPICS for t in vars(topic).values() if isinstance(t, Task)}
 NAMES = tuple(_TASKS)
 

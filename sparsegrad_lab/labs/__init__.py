@@ -12,6 +12,7 @@ What the labs have in common is in `_shared`.
 
 from sparsegrad_lab.labs._shared.script import show_source
 from sparsegrad_lab.labs.blocks.lab import BlockSparseLab
+from sparsegrad_lab.labs.fit.lab import FitLab
 from sparsegrad_lab.labs.grid.lab import GridLab
 from sparsegrad_lab.labs.grouping.lab import GroupingLab
 from sparsegrad_lab.labs.language.lab import LanguageLab
@@ -43,6 +44,7 @@ __all__ = [  # noqa: RUF022 (the labs are in the order of the lessons)
     "ModelLab",
     "LanguageLab",
     "SweepLab",
+    "FitLab",
     "ALL",
     "show_source",
 ]

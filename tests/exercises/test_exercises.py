@@ -6,6 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import nbformat
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,7 +57,7 @@ def as_in_the_lesson(name, edit=None):
 def test_each_lesson_has_two_or_three_or_else_the_challenge():
     found = [*map(exercises_in, LESSONS)]
     assert found.pop(8) == ["challenge"]
-    assert [len(names) in (2, 3) for names in found] == [True] * 10
+    assert [len(names) in (2, 3) for names in found] == [True] * 11
 
 
 @each_exercise
@@ -292,6 +293,22 @@ SLIPS = [
         "sum(g.T @ x for g, x in zip(gs, xs))",
         "products is 4",
     ),
+    ("step_bytes", "frozen + trained *", "(frozen + trained) *", "no gradient and no state"),
+    ("step_bytes", "frozen + ", "", "in memory too"),
+    ("step_bytes", "2 + states", "1 + states", "both a weight and a gradient"),
+    ("step_bytes", "size *", "4 *", "takes `size` bytes"),
+    ("lora", " / len(A)", "", "alpha / rank"),
+    ("lora", "len(A)", "len(B)", "alpha / rank"),
+    ("lora", "x @ W.T + ", "", "own output is missing"),
+    ("lora", "x @ W.T", "x.detach() @ W.T", "still need the gradient"),
+    ("lora", "(x @ A.T) @ B.T", "x @ (B @ A).T", "as large as W"),
+    ("sgd_in_backward", "p -=", "p +=", "climbs"),
+    ("sgd_in_backward", "p.grad = None", "pass", "The gradients stay"),
+    ("sgd_in_backward", "p.grad = None", "p.grad.zero_()", "gradient of zeros"),
+    ("sgd_in_backward", "p -= lr * p.grad", "new = p - lr * p.grad", "in place"),
+    ("sgd_in_backward", " if p.requires_grad", "", "takes no hook"),
+    ("sgd_in_backward", "torch.no_grad()", "torch.enable_grad()", "under torch.no_grad()"),
+    ("sgd_in_backward", "for p in trained]", "for p in trained][0]", "list of the hooks' handles"),
     ("challenge", '0.2, pick="sampled"', "0.05", "accuracy is too low"),
     ("challenge", "3.5 *", "5 *", "a smaller budget"),
     ("challenge", "return sg", "return model\n    sg", "return its result"),
@@ -348,6 +365,31 @@ class RealThing:
             torch.autograd.grad(y, logits)[0] for y in (F.cross_entropy(logits, targets), parts)
         )
         return (whole / own)[::size, 0].nanmean(1).float()
+
+    def step_bytes(frozen, trained, size, states):
+        dtype = {4: torch.float32, 2: torch.bfloat16}[size]
+        weights = [torch.ones(count, dtype=dtype) for count in (frozen, trained)]
+        weights[1].grad = weights[1].clone()
+        kind = torch.optim.Adam if states == 2 else partial(torch.optim.SGD, momentum=states / 2)
+        (optimizer := kind(weights)).step()
+        state = [x for x in optimizer.state[weights[1]].values() if x is not None and x.dim()]
+        return sum(x.nbytes for x in (*weights, weights[1].grad, *state))
+
+    def lora(x, W, A, B, alpha):
+        """peft's layer, with these weights."""
+        config = peft.LoraConfig(r=len(A), lora_alpha=alpha, target_modules=["0"])
+        layer = peft.inject_adapter_in_model(config, nn.Sequential(nn.Linear(1, 1, False)))
+        names = "base_layer", "lora_A.default", "lora_B.default"
+        weights = {f"{name}.weight": w for name, w in zip(names, (W, A, B), strict=True)}
+        return torch.func.functional_call(layer[0], weights, x)
+
+    def sgd_in_backward(model, lr):
+        def step(optimizer, _):
+            optimizer.step()
+            optimizer.zero_grad()
+
+        hooks = {p: partial(step, torch.optim.SGD([p], lr)) for p in model.parameters()}
+        return [p.register_post_accumulate_grad_hook(hooks[p]) for p in hooks if p.requires_grad]
 
     def keep_largest(g, K):
         rows = []

@@ -355,3 +355,53 @@ def test_10_a_budget_takes_tiles_then_cheap_ops_then_whole_blocks():
     actions, work, _ = at(30)
     assert ("replay all" in actions, work > 1) == (True, True)
     assert (at(15)[2], at(10)[2]) == (True, False)
+
+
+def gib(peaks, phase=None, kind=None):
+    if phase is None:
+        return peaks.total / 2**30
+    parts = dict(zip(labs.fit.recipe.KINDS, peaks.parts[phase], strict=True))
+    return (parts[kind] if kind else sum(parts.values())) / 2**30
+
+
+def test_12_sixteen_bytes_and_what_precision_and_adafactor_remove():
+    lab = opened("12", "lab")
+    peaks, after = lab.result.peaks, lab.result.after
+    kinds = "parameters", "optimizer state", "gradients", "activations"
+    assert [round(gib(peaks, "update", kind), 1) for kind in kinds] == [2.9, 5.8, 2.9, 0]
+    assert round(gib(peaks)) == 12
+    halves = [round(gib(after[change]) / gib(peaks), 1) for change in [*after][:4]]
+    assert halves == [1, 0.5, 0.5, 0.5]
+    assert gib(notch(lab, "size", -1).peaks) < 8
+    assert gib(notch(lab, "size", 4).peaks) == pytest.approx(100, abs=1)
+    notch(lab, "size", -3)
+    assert gib(notch(lab, "optimizer", 1).peaks, "update", "optimizer state") < 0.02
+
+
+def test_12_lora_keeps_its_activations_and_adafactor_in_backward_takes_as_little():
+    lab = opened("12", "fewer")
+    plain, top, lora = (notch(lab, "trained", by).peaks for by in (0, 1, 1))
+    kept = [gib(peaks, "forward", "activations") for peaks in (plain, lora, top)]
+    assert kept[1] > 0.9 * kept[0] > 3 * kept[2]
+    assert gib(lora, "update", "gradients") < 0.01 * gib(plain, "update", "gradients")
+    notch(lab, "trained", -2)
+    assert round(gib(notch(lab, "optimizer", 1).peaks), 1) == 6.3
+    lab.controls["in_backward"].value = True
+    assert round(gib(lab.result.peaks), 1) == 3.9
+    assert gib(lab.result.peaks) == pytest.approx(gib(lora), rel=0.05)
+
+
+def test_12_activations_take_over_at_a_batch_of_three():
+    lab = opened("12", "larger")
+    first = lab.result
+    assert gib(first.after["checkpoints"]) == pytest.approx(gib(first.peaks), rel=0.001)
+    two, three, four = (notch(lab, "batch_size", 1).peaks for _ in range(3))
+    assert gib(first.peaks) == pytest.approx(gib(two), rel=0.001)
+    assert gib(two, "backward", "activations") < 0.01 < 0.5 < gib(three, "backward", "activations")
+    assert round((gib(four) - gib(three)) * 1024 / 256, 1) == 1.1  # in MiB for each token
+    notch(lab, "batch_size", 4)
+    large = notch(lab, "length", 3)
+    assert "more" in large.verdict
+    for change in "Adafactor", "LoRA", "update in backward":
+        assert gib(large.after[change]) > 0.85 * gib(large.peaks)
+    assert gib(large.after["checkpoints"]) < 8

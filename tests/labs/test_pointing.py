@@ -310,3 +310,14 @@ def test_a_remedy_is_followed_and_the_timeline_sets_the_budget(pointer):
     pointer(lab).click("budgets", 9, 0)
     assert (lab.result.chosen, lab.result.percent) == ("tiled loss", 50)
     assert pointer(lab).texts("plan")[-2:] == ["blocks.5\nstore", "head\nin tiles"]
+
+
+def test_a_click_makes_a_change_and_a_bar_gives_its_parts(pointer):
+    lab = labs.FitLab(size="775M", batch_size=1)
+    assert pointer(lab).text("phases", 2).splitlines()[2] == "parameters\t2.89 GiB"
+    pointer(lab).click("changes", 2, 0)
+    pointer(lab).click("changes", 8, 0)
+    assert (lab.controls["optimizer"].value, lab.controls["in_backward"].value) == (
+        "Adafactor",
+        True,
+    )

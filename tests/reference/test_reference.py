@@ -26,6 +26,7 @@ from sparsegrad_lab.reference import (
     revolve,
     tiled_loss,
     tinyprop,
+    update_in_backward,
 )
 
 sizes, shares = st.integers(1, 9), st.floats(0, 1)
@@ -55,9 +56,9 @@ def peak(step):
     return trace_memory(step).peak_bytes
 
 
-def test_there_are_seven_readings_of_30_to_80_lines():
+def test_there_are_eight_readings_of_30_to_80_lines():
     names = [module.name for module in pkgutil.iter_modules(reference.__path__)]
-    assert len(names) == 7
+    assert len(names) == 8
     for name in names:
         source = inspect.getsource(import_module(f"{reference.__name__}.{name}"))
         assert 30 <= len(source.splitlines()) <= 80, name
@@ -248,3 +249,18 @@ def test_tiled_loss(rows, width, vocabulary, size):
     targets[::3], g = -100, torch.randn(())
     ours = backward(tiled_loss.TiledLoss.apply(h, W, targets, size), g, h, W)
     assert_close(ours, backward(F.cross_entropy(h @ W.T, targets), g, h, W))
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=4), st.integers(0, 2))
+def test_adam_in_backward_with_shared_layers_and_an_earlier_micro_batch(order, earlier):
+    layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+    copies = copy.deepcopy(layers)
+    ours = update_in_backward.AdamInBackward(layers.parameters(), 0.1)
+    theirs = partial(sg.step_in_backward, torch.optim.Adam(copies.parameters(), 0.1))
+    for x in torch.randn(3, 5, 4):
+        for model, stepping in (layers, ours.stepping), (copies, theirs):
+            model[earlier](x).sin().sum().backward()
+            with stepping():
+                nn.Sequential(*(model[i] for i in order))(x).sin().sum().backward()
+    assert_close(layers.state_dict(), copies.state_dict())
+    assert all(p.grad is None for p in layers.parameters())

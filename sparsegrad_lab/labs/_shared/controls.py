@@ -27,8 +27,8 @@ def count(label: str, value: int, low: int, high: int, about: str, step: int = 1
     return widgets.IntSlider(value, min=low, max=high, step=step, **_texts(label, about))
 
 
-def ladder(label: str, value: float, options: Iterable[float], about: str) -> Widget:
-    """Returns a slider that stops at each of these numbers."""
+def ladder(label: str, value: float | str, options: Iterable[float | str], about: str) -> Widget:
+    """Returns a slider that stops at each of these values."""
     return widgets.SelectionSlider(options=list(options), value=value, **_texts(label, about))
 
 

@@ -127,7 +127,7 @@ class Workload(Models):
         elif batch is not None:
             is_alone = split(batch)[0] is batch
             self.batch = call(recipe.with_no_targets, given).named("pair") if is_alone else given
-        self.samples = _count_samples(*self.batch.run())
+        self.samples = count_samples(*self.batch.run())
 
         is_ours = str(getattr(loss_fn, "__module__", "")).startswith("sparsegrad_lab.labs.")
         scripts_know_it = is_ours or loss_fn in (None, F.mse_loss, F.cross_entropy)
@@ -192,7 +192,7 @@ def _drawn(data: Yours[Data], samples: int) -> Call[Batch]:
     return batch
 
 
-def _count_samples(inputs: Batch, targets: Batch) -> int:
+def count_samples(inputs: Batch, targets: Batch) -> int:
     """Returns the number of samples, and refuses a batch that cannot be cut into samples."""
     if not any(tensor.dim() for tensor in tensors(inputs)):
         raise TypeError(
