@@ -6,8 +6,8 @@ update. So the estimate knows no architecture, and follows whatever the model do
 """
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
@@ -15,13 +15,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal import torch_private as private
-from sparsegrad_lab._internal.objects import tensors_inside
+from sparsegrad_lab._internal.objects import ObjectSnapshot, tensors_inside
 from sparsegrad_lab._internal.ops import Args, leaves_among, nodes_under
-from sparsegrad_lab._internal.state import gradients_set_aside, private_rng, replaced, snapshot_of
+from sparsegrad_lab._internal.state import (
+    gradients_set_aside,
+    other_rngs_kept,
+    private_rng,
+    replaced,
+    set_random_state,
+    snapshot_of,
+)
 from sparsegrad_lab._internal.units import GIB, bytes_unit, parse_bytes
 from sparsegrad_lab.batches import count, each_tensor, forward, take, tensors
 from sparsegrad_lab.checkpointing.budget import example_step, fitted
@@ -67,6 +75,7 @@ class Estimate:
         lines, so each guess comes from the line through the last two.
         """
         limit, fits, too_many = parse_bytes("budget", budget), 0, math.inf
+        points: list[tuple[int, float]]
         points = [(0, 0), (checks.integer("the example's samples", self.step.samples, 1), 0)]
         while too_many - fits > 1:
             samples = points[-1][0]
@@ -75,7 +84,7 @@ class Estimate:
             fits, too_many = (samples, too_many) if total <= limit else (fits, samples)
             slope = (total - points[-2][1]) / (samples - points[-2][0])
             guess = min(8 * fits, (fits + too_many) / 2)
-            if slope > 0 and len(points) < 10:  # After that, halving is surer.
+            if 0 < slope < math.inf and len(points) < 10:  # After that, halving is surer.
                 guess = samples + (limit - total) / slope
             points.append((int(min(max(guess, fits + 1), too_many - 1)), 0))
         return fits
@@ -96,6 +105,8 @@ def estimate(
     """
     checks.optional_function("loss_fn", loss_fn)
     with example_step.in_training(model, example):
+        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+            raise TypeError("model must be written in Python, got one with a ScriptModule in it")
         if any(map(fitted.plan_of, model.modules())):
             raise TypeError(
                 "model must have no plan, got a result of fit_budget. That has been measured, and "
@@ -140,9 +151,9 @@ class _Step:
         with self.mode, private.without_autocast(), private_rng(), snapshot_of(model).restored():
             self.example = each_tensor(self.stand_in, example)
             for module in model.modules():
-                tables = getattr(module, private.PARAMETERS), getattr(module, private.BUFFERS)
-                for table in *tables, vars(module):
-                    table |= {k: self.stand_in(x) for k, x in table.items() if torch.is_tensor(x)}
+                for name, value in [*vars(module).items()]:  # Its parameters are in one of these.
+                    if isinstance(value, Tensor | dict | list | tuple) and tensors(value):
+                        vars(module)[name] = each_tensor(self.stand_in, value)
             self.snapshot = snapshot_of(model)
             if optimizer is not None:
                 self.optimizer = self._twin(optimizer)
@@ -151,12 +162,12 @@ class _Step:
         self.weights = [Block(x.nbytes, "parameters", "", "before") for x in dense]
 
     def _stand_in(self, x: Tensor) -> Tensor:
-        """Returns a fake for a weight, and else a copy, which has its values if it is small."""
+        """Returns a fake for a weight. A counter is copied, so that it may count with values."""
         if isinstance(x, nn.Parameter):
             return nn.Parameter(self.mode.fake(x), x.requires_grad)
-        if x.requires_grad:
-            return self.mode.fake(x).requires_grad_()
-        return x.clone() if x.layout == torch.strided else x
+        if x.requires_grad or x.is_meta:
+            return self.mode.fake(x).requires_grad_(x.requires_grad)
+        return x.clone() if x.numel() == 1 else x
 
     def _twin(self, optimizer: Optimizer) -> Optimizer:
         """Returns an optimizer for the fake weights, with the state of a few steps."""
@@ -188,18 +199,48 @@ class _Step:
             optimizers.skip_warm_up(twin.state[p])
         return twin
 
-    def total_bytes(self, samples: int) -> int:
-        """Returns the total at this batch size. The loss may have labels, which must grow too."""
-        with suppress(Exception):
-            return self.run(samples, has_labels=samples != self.samples).total_bytes
+    def total_bytes(self, samples: int) -> float:
+        """Returns the total at this batch size. Labels that the loss holds have to grow too.
+
+        They are as long as the batch, but so may be class weights. So we try each kind in turn.
+        """
+        for is_label in lambda x: x.dim() > 1 or not x.is_floating_point(), lambda x: True:
+            with suppress(Exception):
+                return self.run(samples, is_label).total_bytes
         try:
             return self.run(samples).total_bytes
         except Exception as error:
-            error.add_note(f"This came from the example, repeated or cut to a batch of {samples}")
+            if samples == 1:  # Batch norm may need two.
+                return math.inf
+            error.add_note(
+                f"This came from a batch of {samples}. Each tensor of the example whose first "
+                f"dimension is {self.samples} was taken to hold samples, and repeated or cut"
+            )
             raise
 
-    def run(self, samples: int, has_labels: bool = False) -> Estimate:
-        mode, optimizer, self.stepped = self.mode, self.optimizer, {}
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """Inside, the model has its fake weights. What the step does to any object is undone."""
+        before = ObjectSnapshot()
+        before.record_callable(self.loss_fn)
+        before.record_arguments(self.example, lambda x: x)
+        with ExitStack() as stack:
+            stack.enter_context(self.contexts.restored())
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(self.caches_casts)
+            stack.enter_context(self.snapshot.restored())
+            stack.callback(before.restore)
+            stack.enter_context(
+                register_module_forward_pre_hook(lambda m, _: before.record_module(m))
+            )
+            stack.callback(lambda: set_random_state(self.mode.random))
+            for updater in updaters():  # The user's optimizer must not step.
+                stack.enter_context(replaced(vars(updater), "stand_in", id))
+            with private_rng(), other_rngs_kept(), private.without_compiler(), self.mode:
+                yield
+
+    def run(self, samples: int, is_label: Callable[[Tensor], bool] = lambda x: False) -> Estimate:
+        mode, optimizer, self.stepped, self.mode.random = self.mode, self.optimizer, {}, {}
 
         def resized(batch: Any) -> Any:
             is_other = count(batch) == self.samples != samples
@@ -208,33 +249,28 @@ class _Step:
         def for_the_loss(x: Tensor) -> Tensor:
             if isinstance(x, private.FakeTensor) or mode.block_of(x):
                 return x
+            if isinstance(x, nn.Parameter):
+                return self.stand_in(x)
             x = self.stand_in(x) if x.requires_grad else x
-            return resized(x) if has_labels and not isinstance(x, nn.Parameter) else x
+            return resized(x) if is_label(x) else x
 
-        with ExitStack() as stack:
-            for context in self.contexts.restored(), self.snapshot.restored(), private_rng(), mode:
-                stack.enter_context(context)
-            stack.enter_context(private.without_compiler())
-            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-            torch.set_autocast_cache_enabled(self.caches_casts)
-            for updater in updaters():  # The user's optimizer must not step.
-                stack.enter_context(replaced(vars(updater), "stand_in", id))
+        with self._leaving_no_trace(), counting_flops() as counter:
             inputs = each_tensor(Tensor.clone, resized(self.example))
             mode.catch_up()
-            mode.ledger.entries, counter = [], stack.enter_context(counting_flops())
+            mode.ledger.entries = []
             output = forward(self.model, inputs)
             with _Changing(for_the_loss):
                 loss = example_step.checked(self.loss_fn(output))
             kept, output = {*map(mode.block_of, tensors_inside(output))}, None
             torch.clear_autocast_cache()
-            stack.enter_context(gradients_set_aside(leaves_among(nodes_under([loss.grad_fn]))))
-            stack.enter_context(private.without_autocast())
-            with Updater(optimizer) if optimizer and self.in_backward else ExitStack():
-                loss.backward()
-            if optimizer:
-                optimizer.step()
-            mode.catch_up()
-            return self._summed_up(kept, counter.flops)
+            leaves = leaves_among(nodes_under([loss.grad_fn]))
+            with gradients_set_aside(leaves), private.without_autocast():
+                with Updater(optimizer) if optimizer and self.in_backward else nullcontext():
+                    loss.backward()
+                if optimizer:
+                    optimizer.step()
+                mode.catch_up()
+                return self._summed_up(kept, counter.flops)
 
     def _summed_up(self, kept: set[Block | None], flops: int) -> Estimate:
         """Returns the estimate from the ledger. `kept` has the blocks of the model's output."""

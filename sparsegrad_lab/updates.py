@@ -9,15 +9,18 @@ The weights equal those of a plain step under three conditions:
 
 - The optimizer really treats each parameter by itself. We try that out on a few small tensors.
 - Nothing has to happen between backward and the update, such as unscaling or averaging gradients.
-- Nothing reads the old weight later. Autograd's nodes do not, since the gradient comes after them.
-  A checkpoint's replay may, so such a *reader* makes the update wait.
+- Nothing reads the old weight later. The nodes that give it a gradient have run by then. Any other
+  *reader*, such as a checkpoint's replay, makes the update wait.
 """
 
 import gc
 import weakref
-from collections import Counter, defaultdict
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -25,7 +28,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsegrad_lab._internal import torch_private as private
-from sparsegrad_lab._internal.ops import Args, nodes_under
+from sparsegrad_lab._internal.ops import Args, leaves_among, nodes_under
 from sparsegrad_lab._internal.state import WeakIdDict, private_rng, replaced, signals_delayed
 from sparsegrad_lab.meters.counting import MemoryCounter
 from sparsegrad_lab.meters.optimizers import (
@@ -41,10 +44,7 @@ READERS: WeakIdDict[tuple[int, ...]] = WeakIdDict()
 _TRIED: WeakIdDict[bool] = WeakIdDict()  # These optimizers have passed `_require_independence`.
 
 PLAIN_STEP = "call backward() and optimizer.step() without step_in_backward"
-HALF_DONE = (
-    "step_in_backward has updated {} of the {} parameters. The others keep their gradients. If a "
-    "layer uses a weight detached, and a later one trains it, " + PLAIN_STEP
-)
+HALF_DONE = "step_in_backward has updated {} of the {} parameters. The others keep their gradients"
 
 
 @contextmanager
@@ -59,8 +59,11 @@ def step_in_backward(optimizer: Optimizer) -> Iterator[None]:
     if not _TRIED.get(optimizer):
         _require_independence(optimizer)
         _TRIED[optimizer] = True
-    if any({*trained_by(optimizer)} & {*trained_by(other.optimizer)} for other in updaters()):
-        raise ValueError("optimizer must not share a parameter with an outer step_in_backward's")
+    trained = [
+        p for each in (optimizer, *(u.optimizer for u in updaters())) for p in trained_by(each)
+    ]
+    if len({*trained}) < len(trained):
+        raise _refusal("a parameter that is listed twice, or also in an outer step_in_backward")
     if private.step_hooks(optimizer)[0]:
         raise _refusal("an optimizer's pre-hook, which may read all the gradients")
 
@@ -94,28 +97,28 @@ class Updater(private.TransparentMode):
     def __torch_function__(self, func: Any, _: object, args: Args = (), kwargs: Any = None) -> Any:
         if func is not Tensor.backward and func is not torch.autograd.backward:
             return func(*args, **kwargs or {})
-        _check_backward([x.grad_fn for x in private.tensors_in(args[:1])])
-        return self._backward(lambda: func(*args, **kwargs or {}))
+        return self._backward(partial(func, *args, **kwargs or {}), private.tensors_in(args[:1]))
 
-    def _backward(self, backward: Callable[[], None]) -> None:
+    def _backward(self, backward: Callable[[], None], losses: list[Tensor]) -> None:
         groups = {p: g for g in self.optimizer.param_groups for p in g["params"] if p.requires_grad}
         readers: dict[int, list[weakref.ref[Any]]] = defaultdict(list)
         for ids, reader in [*READERS.entries.values()]:
             for each in ids:
                 readers[each].append(reader)
-        # Two parameters that share their memory have a gradient each, so both wait for the end.
-        sharing = Counter(p.data_ptr() for p in groups if private.has_plain_memory(p))
+        last = _read_until_the_end(groups, _checked_graph([loss.grad_fn for loss in losses]))
         waiting, updated = dict[Tensor, None](), set[Tensor]()
 
         def is_needed(p: Tensor) -> bool:
-            is_shared = private.has_plain_memory(p) and sharing[p.data_ptr()] > 1
-            return is_shared or any((r := ref()) and r.may_read() for ref in readers[id(p)])
+            return p in last or any((r := ref()) and r.may_read() for ref in readers[id(p)])
 
         def update(parameters: Iterable[Tensor]) -> None:
             for p in parameters:
                 self._update(p, groups[p])
                 waiting.pop(p, None)
                 updated.add(p)
+                if type(p) is nn.Parameter:
+                    hooks.callback(setattr, p, "__class__", nn.Parameter)
+                    p.__class__ = _Updated
 
         @private.uncompiled
         def arrive(p: Tensor) -> None:
@@ -134,7 +137,8 @@ class Updater(private.TransparentMode):
                     error.add_note(HALF_DONE.format(len(updated), len(groups)))
                 raise
             update([p for p in groups if p in waiting])
-            if not self.stand_in:
+            hooks.close()
+            if updated and not self.stand_in:
                 # This step takes the gradients that only earlier micro-batches have made. It is
                 # also the one that a scheduler and the optimizer's post-hooks are told of.
                 with private.without_step_hooks(self.optimizer, pre_only=True):
@@ -154,6 +158,43 @@ class Updater(private.TransparentMode):
         p.grad = None
 
 
+class _Updated(nn.Parameter):
+    """A parameter has this class from its update to the end of backward.
+
+    Torch's checkpoint does not say which weights it will read, nor notice if they have changed.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: object, args: Args = (), kwargs: Any = None) -> Any:
+        with private.without_subclasses():
+            result = func(*args, **kwargs or {})
+        hook = str(getattr(private.innermost_pack_hook(), "__module__", ""))
+        if hook == "torch.utils.checkpoint" and isinstance(result, Tensor):
+            raise _refusal(
+                "torch's checkpoint around a weight that it does not train. Use sg.checkpoint"
+            )
+        return result
+
+
+def _read_until_the_end(parameters: Iterable[Tensor], nodes: set[Any]) -> set[Tensor]:
+    """Returns the parameters whose memory may be read after their own gradient is complete.
+
+    That is so if another parameter overlaps it, or if a node has saved it that is older than all
+    those that give it a gradient, as with `weight.detach()`. Backward runs the oldest node last.
+    """
+    plain = sorted(filter(private.has_plain_memory, parameters), key=Tensor.data_ptr)
+    starts, used = [*map(Tensor.data_ptr, plain)], set[Tensor]()
+    found = {
+        p for a, b in pairwise(plain) if b.data_ptr() < a.data_ptr() + a.nbytes for p in (a, b)
+    }
+    for node in sorted(nodes, key=private.node_number):
+        used.update(leaves_among(parent for parent, _ in node.next_functions if parent))
+        for x in filter(private.has_plain_memory, private.saved_by(node)):
+            if (i := bisect_right(starts, x.data_ptr()) - 1) >= 0 and plain[i] not in used:
+                found.update([plain[i]] * (x.data_ptr() < starts[i] + plain[i].nbytes))
+    return found
+
+
 def _step_one(optimizer: Optimizer, p: Tensor, group: dict[str, Any]) -> None:
     """Steps the optimizer as if it had this one parameter, with the options of its group."""
     only = replaced(vars(optimizer), "param_groups", [group_like(group, [p])])
@@ -171,14 +212,14 @@ def _require_independence(optimizer: Optimizer) -> None:
     """Raises unless small tensors get the same values when they are stepped one at a time."""
     groups, results = [g for g in optimizer.param_groups if g["params"]], []
     for one_at_a_time in False, True:
-        with private_rng(0), private.without_function_modes(), private.without_dispatch_modes():
+        with private_rng(0), private.without_function_modes(), private.only_modes(lambda _: False):
             pairs = [[_small_like(group["params"][0]) for _ in "ab"] for group in groups]
             twin = twin_of(optimizer, zip(groups, pairs, strict=True))
-            for _ in range(3):
+            for scale in 1, 1e6, 1e3:  # A large gradient shows whether it is clipped.
                 for group in twin.param_groups:
                     group["lr"] = group.get("lr") or 0.01  # A warm-up may begin at 0.
                     for p in group["params"][::-1]:
-                        give_gradient(twin, p, 10 * torch.randn_like(p))
+                        give_gradient(twin, p, scale * torch.randn_like(p))
                         if one_at_a_time:
                             _step_one(twin, p, group)
                             p.grad = None
@@ -192,15 +233,16 @@ def _require_independence(optimizer: Optimizer) -> None:
 
 def _small_like(p: Tensor) -> Tensor:
     """Returns a parameter with random values that are small, so that a small update shows."""
-    device = "cpu" if p.is_meta else p.device
-    return nn.Parameter(1e-4 * torch.randn([4] * p.dim(), dtype=p.dtype, device=device))
+    device, dtype = "cpu" if p.is_meta else p.device, torch.promote_types(p.dtype, torch.float32)
+    return nn.Parameter(1e-4 * torch.randn([4] * p.dim(), dtype=dtype, device=device))
 
 
-def _check_backward(roots: list[Any]) -> None:
-    """Raises, before backward begins, if its gradients would not be final when they arrive."""
+def _checked_graph(roots: list[Any]) -> set[Any]:
+    """Returns the graph's nodes, and raises if its gradients would not be final as they arrive."""
+    nodes = nodes_under(roots)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         raise _refusal("DistributedDataParallel (DDP) or FSDP, which average gradients afterwards")
-    if any(node.name() == "CheckpointFunctionBackward" for node in nodes_under(roots)):
+    if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
         raise _refusal("a reentrant checkpoint. Pass use_reentrant=False, or use sg.checkpoint")
     # A GradScaler has multiplied the loss by a tensor of its own, which Python's collector finds.
     for node in nodes_under(roots, lambda node: node.name()[:3] in ("Mul", "Div", "Add", "Mea")):
@@ -209,3 +251,4 @@ def _check_backward(roots: list[Any]) -> None:
             holders += gc.get_referrers(*(each for each in holders if type(each) is dict))
             if any(isinstance(each, torch.amp.GradScaler) for each in holders):
                 raise _refusal("GradScaler, which must see all the gradients. bfloat16 needs none")
+    return nodes

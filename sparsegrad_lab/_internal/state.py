@@ -3,6 +3,7 @@
 Each puts things back in a `finally`, so that an error or Ctrl+C leaves the model usable.
 """
 
+import random
 import signal
 import threading
 import weakref
@@ -11,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -73,6 +75,17 @@ def private_rng(seed: int | None = None) -> Iterator[None]:
         yield
     finally:
         set_random_state(before)
+
+
+@contextmanager
+def other_rngs_kept() -> Iterator[None]:
+    """Random draws inside leave Python's and NumPy's streams alone."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 @contextmanager

@@ -148,7 +148,7 @@ FAKE_LOGGER = fake_tensor.log  # It prints a traceback for each error that a fak
 
 def fake_mode() -> Any:
     """Returns a dispatch mode in which every op takes and makes fake tensors."""
-    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    return fake_tensor.FakeTensorMode()
 
 
 # Optimizers
@@ -410,11 +410,19 @@ def result_bytes(node: Any, number: int) -> int:
     return 0 if result.is_nested_tensor else math.prod(result.shape) * result.dtype.itemsize
 
 
+@cache
 def saved_names(kind: type) -> list[str]:
     """Returns the names of the tensors that nodes of this class save."""
     return [
         name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")
     ]
+
+
+def saved_by(node: Any) -> list[torch.Tensor]:
+    """Returns the tensors that a node holds, without unpacking any. Torch 2.6 shows none."""
+    found = (getattr(node, f"_raw_saved_{name}") for name in saved_names(node.__class__))
+    each = (x for value in found for x in (value if type(value) is tuple else [value]))
+    return tensors_in(getattr(x, "data", None) for x in each)
 
 
 def constant_factor(node: Any) -> torch.Tensor | None:
@@ -594,7 +602,8 @@ def default_generators() -> list[torch.Generator]:
 
 def runs_on_onednn(x: torch.Tensor, weight: torch.Tensor, options: Sequence[Any]) -> bool:
     """Returns whether oneDNN would run a convolution. The options go from its stride to groups."""
-    return "Mkldnn" in torch._C._select_conv_backend(x, weight, None, *options).name
+    name = torch._C._select_conv_backend(x, weight, None, *options).name
+    return not name.startswith(("Slow", "Nnpack"))  # oneDNN's transposed one has no name.
 
 
 def library_path() -> str:

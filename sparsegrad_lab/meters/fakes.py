@@ -18,16 +18,26 @@ import torch
 from torch import Tensor
 
 from sparsegrad_lab._internal import torch_private as private
-from sparsegrad_lab._internal.ops import ELEMENTWISE, Args, Kwargs, facts, storage_of, written
-from sparsegrad_lab._internal.state import WeakIdDict, replaced
-from sparsegrad_lab._internal.units import MIB
+from sparsegrad_lab._internal.ops import (
+    ELEMENTWISE,
+    Args,
+    Facts,
+    Kwargs,
+    facts,
+    storage_of,
+    written,
+)
+from sparsegrad_lab._internal.state import RandomState, WeakIdDict, random_state, replaced
+from sparsegrad_lab._internal.units import KIB, MIB
 from sparsegrad_lab.batches import each_tensor
+from sparsegrad_lab.meters.counting import Live
 from sparsegrad_lab.meters.ledger import Block, Ledger
 
-MOST_REAL = 4 * MIB  # A larger result is fake, even if its values could be known.
+# Beyond these sizes a result is fake, even if its values are known. Masks and ids are integers.
+MOST_FLOATS, MOST_INTEGERS, MOST_IN_ALL = 4 * MIB, 64 * MIB, 256 * MIB
 NEEDS_VALUES = (
     "estimate has no values for the op {}, which needs them to give a shape or a Python number, as "
-    "routing to experts, sparse gradients and .item() do. Run a small batch with sg.measure instead"
+    "routing to experts, sparse tensors and .item() do. Run a small batch with sg.measure instead"
 )
 
 
@@ -42,11 +52,15 @@ class WithoutData(private.DispatchMode):
         self.blocks: dict[weakref.ref[Any], Block] = {}  # The keys are the live storages.
         self.dead: deque[weakref.ref[Any]] = deque()
         self.unknown: WeakIdDict[bool] = WeakIdDict()  # A fake op has written to these storages.
+        self.real, self.random = (
+            Live(),
+            RandomState(),
+        )  # The second has the states of the generators that were used.
         self.operand: Block | None = None  # This is the gradient that the last op added to, if any.
 
     def fake(self, x: Tensor) -> Tensor:
         """Returns a fake tensor like this one. One on the meta device gets the ledger's device."""
-        if isinstance(x, private.FakeTensor) or x.layout != torch.strided:
+        if isinstance(x, private.FakeTensor):
             return x
         with private.without_dispatch_modes():
             like = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
@@ -75,7 +89,7 @@ class WithoutData(private.DispatchMode):
             if (storage := x.untyped_storage()) not in old and not self.block_of(x):
                 block = Block(storage.nbytes() * (x.device == self.ledger.device), kind, "", phase)
                 self.blocks[weakref.ref(storage, self.dead.append)] = self._enter(block, +1)
-        if self.ledger.device.type == "cpu" and (size := _scratch(facts(op).name, args, result)):
+        if self.ledger.device.type == "cpu" and (size := _scratch(facts(op), args, result)):
             self._enter(self._enter(Block(size, "scratch", "", phase), +1), -1)
         if op is torch.ops.aten.add.Tensor and kind == "gradients":
             is_whole = private.view_base(args[0]) is args[0] and args[0].shape == result.shape
@@ -87,6 +101,8 @@ class WithoutData(private.DispatchMode):
         if op is torch.ops.aten.index.Tensor:  # A mask with values tells the shape of the result.
             args = args[0], [part for index in args[1] for part in self._as_integers(index)]
         given, targets = private.tensors_in([args, kwargs]), written(op, args, kwargs)
+        if any(x.layout != torch.strided for x in given):
+            raise ValueError(NEEDS_VALUES.format(op))
         is_known = all(map(self._has_values, given))
         is_known &= all(map(self.block_of, targets))  # Nothing of the user's is overwritten.
         if not is_known and targets and targets[0] is args[0] and facts(op).mixing == ELEMENTWISE:
@@ -96,7 +112,7 @@ class WithoutData(private.DispatchMode):
         try:
             with self.fakes, replaced(vars(private.FAKE_LOGGER), "disabled", True):
                 result = _with_workspace(facts(op).name, args, op(*fake_args, **fake_kwargs))
-            if not is_known or sum(x.nbytes for x in private.tensors_in([result])) > MOST_REAL:
+            if not (is_known and all(map(self._is_small, private.tensors_in([result])))):
                 for target in targets:
                     self.unknown[storage_of(target)] = True
                 return result, private.tensors_in([fake_args, fake_kwargs])
@@ -107,7 +123,14 @@ class WithoutData(private.DispatchMode):
                 raise ValueError(NEEDS_VALUES.format(op)) from None
         except RuntimeError as error:
             raise ValueError(f"the op {op} fails on tensors without data: {error}") from error
-        return op(*args, **kwargs), given
+        if (generator := kwargs.get("generator")) is not None:
+            self.random = random_state(generator) | self.random
+        self.real.add(private.tensors_in([result := op(*args, **kwargs)]))
+        return result, given
+
+    def _is_small(self, x: Tensor) -> bool:
+        most = MOST_FLOATS if x.is_floating_point() else MOST_INTEGERS
+        return x.nbytes <= max(min(most, MOST_IN_ALL - self.real.bytes), KIB)
 
     def _as_integers(self, index: Any) -> Sequence[Any]:
         is_a_mask = index is not None and index.dtype is torch.bool and self._has_values(index)
@@ -143,22 +166,26 @@ def _with_workspace(name: str, args: Args, result: Any) -> Any:
     )
 
 
-def _scratch(name: str, args: Args, result: Any) -> int:
+def _scratch(about: Facts, args: Args, result: Any) -> int:
     """Returns about the bytes that an op on a CPU takes for itself. Few take enough to matter.
 
     For a convolution, oneDNN copies the tensors into a layout with as many channels together as a
     vector register holds. Torch's own kernel instead lays out every patch of the input as a row.
     """
-    if name == "mkldnn_rnn_layer_backward":
+    if about.cheap == "arithmetic" and isinstance(result, Tensor):  # It converts operands first.
+        others = (x for x in private.tensors_in(args) if x.dtype != result.dtype)
+        return sum(x.numel() * result.itemsize for x in others if x.dim())
+    if (name := about.name) == "mkldnn_rnn_layer_backward":
         return 5 * args[7].nbytes + 2 * (args[1].nbytes + args[2].nbytes)
     if name in ("bmm", "baddbmm") and result.itemsize == 2:  # It copies a factor that is broadcast.
         return sum(x.nbytes for x in args[-2:] if not x.stride(0))
     if name not in ("convolution", "convolution_backward"):
         return 0
     y, x, weight, _, *options = (result, *args) if name == "convolution" else args[:-1]
+    is_transposed = options[3]
     if not private.runs_on_onednn(x, weight, options):
-        patch = math.prod(weight.shape[2:])
-        return (patch > 1) * patch * weight.shape[1] * y.nbytes // y.shape[1]
+        patch, rows = math.prod(weight.shape[2:]), x if is_transposed else y
+        return (patch > 1) * patch * weight.shape[1] * rows.nbytes // rows.shape[1]
     lanes = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
     x_copy, y_copy = (t.nbytes // t.shape[1] * -(-t.shape[1] // lanes) * lanes for t in (x, y))
     if x.stride(1) == 1 and not x.is_contiguous():  # Its channels are last, and so together.
@@ -166,6 +193,6 @@ def _scratch(name: str, args: Args, result: Any) -> int:
     elif x.shape[1] < lanes:
         x_copy = x.nbytes * (x.shape[1] > 3)  # It reads the colours of an image as they are.
     if name == "convolution":
-        return max(x_copy + weight.nbytes + y_copy - y.nbytes, y_copy, weight.nbytes)
+        return max(x_copy + weight.nbytes + y_copy - y.nbytes, y_copy + is_transposed * y.nbytes)
     sums = 4 * weight.numel() * (weight.itemsize < 4)  # It adds up narrow gradients in float32.
     return max(x_copy + y_copy + sums, weight.nbytes)

@@ -404,4 +404,6 @@ def test_12_activations_take_over_at_a_batch_of_three():
     assert "more" in large.verdict
     for change in "Adafactor", "LoRA", "update in backward":
         assert gib(large.after[change]) > 0.85 * gib(large.peaks)
-    assert gib(large.after["checkpoints"]) < 8
+    assert min(gib(peaks) for peaks in large.after.values()) > 4
+    lab.set(checkpoints=True, tiles=True)
+    assert "free" in lab.result.verdict

@@ -316,7 +316,9 @@ def test_a_click_makes_a_change_and_a_bar_gives_its_parts(pointer):
     lab = labs.FitLab(size="775M", batch_size=1)
     assert pointer(lab).text("phases", 2).splitlines()[2] == "parameters\t2.89 GiB"
     pointer(lab).click("changes", 2, 0)
-    pointer(lab).click("changes", 8, 0)
+    for row in 5, 8, 5:  # The second click on LoRA undoes the first.
+        pointer(lab).click("changes", row, 0)
+    assert lab.controls["trained"].value == "all"
     assert (lab.controls["optimizer"].value, lab.controls["in_backward"].value) == (
         "Adafactor",
         True,

@@ -1,11 +1,13 @@
 """`estimate` against real steps, under torch's profiler."""
 
 import copy
+import random
 import subprocess
 import sys
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import pytest
 import real_models
 import torch
@@ -137,9 +139,19 @@ def test_random_chains_which_stay_as_they_were(names, samples):
         lambda: (nn.GRU(28, 64), torch.randn(12, 64, 28)),
         lambda: (sg.models.cnn2d().double(), torch.randn(32, 1, 28, 28).double()),
         lambda: (sg.models.rnn(density=0.3), torch.randn(64, 1, 28, 28)),
+        lambda: (nn.ConvTranspose2d(64, 32, 4, 2, 1), torch.randn(32, 64, 16, 16)),
+        lambda: (Reads(lambda x, y: y * x.long()), torch.randn(4096, 4)),
         lambda: (sg.GridMLP(64, 1024, 128), torch.randn(256, 64)),
     ],
-    ids=["LSTM", "GRU", "float64 convolutions", "block-sparse", "GridMLP"],
+    ids=[
+        "LSTM",
+        "GRU",
+        "float64 convolutions",
+        "block-sparse",
+        "transposed",
+        "two dtypes",
+        "GridMLP",
+    ],
 )
 def test_other_layers(make):
     model, x = make()
@@ -205,18 +217,20 @@ def test_the_largest_batch_is_exact_and_a_real_run_agrees(name, mib):
 
 def test_the_largest_batch_is_for_the_model_and_the_contexts_as_they_were():
     model, x, weights = sg.models.mlp(), torch.randn(10, 784), torch.rand(10)
-    optimizer = optim.Adam(model.parameters())
+    optimizer, labels = optim.Adam(model.parameters()), None
 
     def loss_fn(y):  # There are as many classes as samples.
-        return F.cross_entropy(y, y.new_zeros(len(y), dtype=torch.long), weights)
+        return F.cross_entropy(y, labels, weights)
 
     def total(samples):
+        nonlocal labels
+        labels = torch.randint(10, (samples,))
         with torch.autocast("cpu"), sg.step_in_backward(optimizer):
             return sg.estimate(
                 model, x[:1].repeat(samples, 1), loss_fn=loss_fn, optimizer=optimizer
             )
 
-    found, budget = total(10), total(3000).total_bytes
+    budget, found = total(3000).total_bytes, total(10)
     model.fc1.requires_grad_(False)
     assert found.largest_batch(budget) == 3000
     assert found.largest_batch("1 MiB") == 0
@@ -236,6 +250,60 @@ def test_tensors_that_the_loss_holds_are_left_alone():
     assert (count, head.weight.grad, optimizer.state) == (0, None, {})
     assert found.parts["optimizer state"] == pytest.approx(2 * found.parts["parameters"], rel=0.01)
     features.sum().backward()  # Its graph is still there.
+
+
+class Centred(nn.Module):
+    """A loss that keeps a running mean, and draws from every kind of generator."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(()))
+        self.generator = torch.Generator()
+
+    def forward(self, y):
+        self.centre = 0.9 * self.centre + 0.1 * y.detach().mean()
+        noise = random.random() + np.random.rand() + torch.rand((), generator=self.generator)
+        return (y - self.centre + noise).square().mean()
+
+
+def test_no_fake_tensor_and_no_draw_is_left_behind():
+    def states():
+        return (
+            random.getstate(),
+            np.random.get_state()[1:3],
+            losses["ours"].generator.get_state().tolist(),
+        )
+
+    model, inputs, _ = real_models.llama()
+    losses, cache, leaked = {"ours": Centred()}, transformers.DynamicCache(), []
+    before = repr(states())
+
+    def loss_fn(output):
+        leaked.append(output.loss)
+        return losses["ours"](output.logits)
+
+    sg.estimate(model, {**inputs, "past_key_values": cache}, loss_fn=loss_fn)
+    assert (repr(states()), cache.get_seq_length()) == (before, 0)
+    assert type(losses["ours"].centre) is torch.Tensor
+    with pytest.raises(Exception, match="FakeTensor"):  # One that a closure keeps is of no use.
+        leaked[0] + torch.ones(3)
+
+
+def test_weights_in_a_plain_list_and_a_batch_norm_that_needs_two_samples():
+    model = nn.Sequential(Reads(lambda x, y: y @ model[0].listed[0]), nn.BatchNorm1d(4))
+    model[0].extra = nn.Parameter(torch.randn(4, 4))
+    model[0].listed = [model[0].extra]
+    found = sg.estimate(model, torch.randn(8, 4), optimizer=optim.Adam(model.parameters()))
+    assert found.parts["optimizer state"] == sum(2 * p.nbytes + 4 for p in model.parameters())
+    assert model[0].listed[0] is model[0].extra
+    assert found.largest_batch(100) == 0
+
+
+def test_a_large_mask_without_padding_is_still_skipped():
+    model, ids = real_models.llama(depth=1, width=16, words=9)[0], torch.ones(1100, 512).long()
+    batch = {"input_ids": ids, "labels": ids}
+    masked = sg.estimate(model, batch | {"attention_mask": ids})
+    assert masked.peak_bytes == pytest.approx(sg.estimate(model, batch).peak_bytes, rel=0.01)
 
 
 class Reads(nn.Linear):
@@ -275,7 +343,7 @@ def test_experts_sparse_layers_and_bad_arguments_are_refused():
         sg.estimate(experts, torch.randint(9, (2, 8)))
     model, x = sg.models.mlp(), torch.randn(4, 784)
     for message, arguments in {
-        "sparse gradients": {"model": sg.sparsify(sg.models.mlp(), sg.Fixed(0.1))},
+        "sparse tensors": {"model": sg.sparsify(sg.models.mlp(), sg.Fixed(0.1))},
         "predicted_peak_bytes": {"model": sg.fit_budget(model, x, "1 GiB")},
         "got LBFGS": {"optimizer": optim.LBFGS(model.parameters())},
         "example must be": {"example": "text"},

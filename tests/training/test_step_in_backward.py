@@ -156,7 +156,11 @@ def test_a_replay_reads_the_old_weights(kind):
 
 def test_parameters_that_share_their_memory():
     def prepare(model, _):
-        model[2][0].weight.data = model[1][0].weight.data
+        flat = torch.randn(96)
+        model[1][0].weight.data, model[2][0].weight.data = (
+            flat[:64].view(8, 8),
+            flat[32:].view(8, 8),
+        )
         return model
 
     assert_exact(mlp(), [squares(torch.randn(5, 8))], prepare=prepare)
@@ -273,14 +277,48 @@ def test_ctrl_c_waits_for_the_whole_step():
     assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
-def test_a_detached_use_is_an_error_that_says_how_far_the_update_came():
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="torch does not show what a node has saved")
+@pytest.mark.parametrize(
+    "read", [torch.detach, lambda w: w.data, lambda w: w.data[4:].repeat(2, 1)]
+)
+@pytest.mark.parametrize("context", [nullcontext, torch.autograd.graph.save_on_cpu])
+def test_an_early_layer_reads_a_weight_that_a_later_one_trains(read, context):
+    x = torch.randn(5, 8)
+
+    def loss(model):
+        with context():
+            return model[2](F.linear(model[0](x), read(model[2][0].weight))).sum()
+
+    assert_exact(mlp(), [loss], lambda model: optim.SGD(model.parameters(), 0.1, fused=True))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="torch does not show that it is replaying")
+def test_torch_s_checkpoint_may_not_read_an_updated_weight():
     model, x = mlp(), torch.randn(5, 8)
-    loss = model[2](F.linear(model[0](x), model[2][0].weight.detach())).sum()
+
+    def early(x):
+        with torch.no_grad():
+            teacher = model[2](x)
+        return model[0](x) * teacher
+
+    loss = model[2](torch.utils.checkpoint.checkpoint(early, x, use_reentrant=False)).sum()
     with (
-        pytest.raises(RuntimeError, match="has updated 2 of the 6 parameters"),
-        sg.step_in_backward(optim.Adam(model.parameters(), fused=True)),
+        pytest.raises(ValueError, match=r"(?s)Use sg.checkpoint.*updated 2 of the 6 parameters"),
+        sg.step_in_backward(optim.SGD(model.parameters())),
     ):
         loss.backward()
+    assert {*map(type, model.parameters())} == {nn.Parameter}
+
+
+def test_a_backward_pass_that_reaches_no_parameter_is_no_step():
+    x = torch.randn(5, 8)
+
+    def adversarial(model):
+        delta = torch.zeros_like(x).requires_grad_()
+        model(x + delta).sum().backward(inputs=[delta])
+        return model(x + delta.grad.sign()).sum()
+
+    assert_exact(mlp(), [squares(x), adversarial])
 
 
 def refused(match, optimizer, loss, model, kind=ValueError):
@@ -295,7 +333,9 @@ def test_what_cannot_be_exact_is_refused_by_name_before_anything_changes():
     model, x = mlp(), torch.randn(5, 8, requires_grad=True)
     loss, sgd = model(x).sum(), optim.SGD(model.parameters())
     refused("LBFGS", optim.LBFGS(model.parameters()), loss, model)
-    refused("Lamb, in which", timm.optim.Lamb(model.parameters(), lr=0), loss, model)
+    refused(
+        "Lamb, in which", timm.optim.Lamb(model.parameters(), 0, max_grad_norm=100), loss, model
+    )
     refused("optimizer must be a torch", model, loss, model, TypeError)
     refused("got a Lookahead", timm.optim.Lookahead(sgd), loss, model, TypeError)
     scaler = torch.amp.GradScaler("cpu")

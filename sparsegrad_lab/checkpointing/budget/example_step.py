@@ -1,12 +1,10 @@
 """Running the user's training step on the example, as often as needed, and leaving no trace."""
 
-import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
@@ -15,7 +13,13 @@ from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.objects import ObjectSnapshot, tensors_inside
 from sparsegrad_lab._internal.ops import Args, Kwargs, nodes_under
-from sparsegrad_lab._internal.state import initialize_lazy_layers, replaced, train_mode, untouched
+from sparsegrad_lab._internal.state import (
+    initialize_lazy_layers,
+    other_rngs_kept,
+    replaced,
+    train_mode,
+    untouched,
+)
 from sparsegrad_lab.batches import arguments, count, each_tensor, own_loss, tensors
 from sparsegrad_lab.checkpointing.budget.follower import by_name
 from sparsegrad_lab.checkpointing.budget.watch import Limiter
@@ -180,8 +184,7 @@ class ExampleStep:
         """Yields fresh copies of the example's args and kwargs, and forgets what is done inside."""
         with ExitStack() as stack:
             stack.callback(self.snapshot.roll_back)
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(np.random.set_state, np.random.get_state())
+            stack.enter_context(other_rngs_kept())
             stack.callback(torch.clear_autocast_cache)
             torch.clear_autocast_cache()
             for module in (self.model, self.loss_fn):

@@ -61,6 +61,11 @@ class FitResult(SlowResult):
     def has(self, change: Change) -> bool:
         return change.items() <= self._settings.items()
 
+    def on_click(self, change: Change) -> Change:
+        """Returns the change, or the plain step's setting if it has been made already."""
+        plain = Method()._asdict()
+        return {k: plain.get(k, v) for k, v in change.items()} if self.has(change) else change
+
     def _method(self, change: Change) -> Call[Method]:
         now = {**self._settings, **change}
         given = {name: now[name] for name in Method._fields if name in now}

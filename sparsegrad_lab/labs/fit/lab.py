@@ -67,6 +67,7 @@ class FitLab(RunningLab[FitResult]):
         super().__init__(panel, FitView, settings)
 
     def _run(self, settings: Settings) -> FitResult:
+        self._status.value = "" if self._yours else "Run measures a real step of the 125M model."
         quick = FitResult(settings, self._yours, self._found, quick=True)
         if self._yours or quick.after.keys() == quick.steps.keys():
             return quick

@@ -11,11 +11,12 @@ from sparsegrad_lab.labs._shared import style
 from sparsegrad_lab.labs._shared.panel import Panel
 from sparsegrad_lab.labs._shared.regions import Region, rows
 from sparsegrad_lab.labs._shared.view import View
-from sparsegrad_lab.labs.fit.experiment import FitResult
+from sparsegrad_lab.labs.fit.experiment import CHANGES, FitResult
 from sparsegrad_lab.labs.fit.recipe import KINDS, PHASES
 
 RAM: style.Look = {"color": style.WRONG, "linewidth": 1.6}
 MEASURED: style.Look = {"color": style.DENSE, "marker": "D", "markeredgecolor": style.PAPER}
+BEHIND: style.Look = {"facecolor": style.PAPER, "linewidth": 0, "pad": 0.3}  # for text on a line
 
 
 def _bars(result: FitResult) -> tuple[list[list[int]], list[list[int]]]:
@@ -27,7 +28,9 @@ def _bars(result: FitResult) -> tuple[list[list[int]], list[list[int]]]:
 
 def _text(name: str, parts: list[int]) -> str:
     sizes = {"total": sum(parts)} | dict(zip(KINDS, parts, strict=False))
-    return name + "".join(f"\n{kind}\t{size / GIB:.2f} GiB" for kind, size in sizes.items() if size)
+    return name + "".join(
+        f"\n{kind}\t{size / GIB:.2f} GiB" for kind, size in sizes.items() if size > GIB / 200
+    )
 
 
 class FitView(View[FitResult]):
@@ -60,10 +63,9 @@ class FitView(View[FitResult]):
                 boxes.append([(a, y - 0.36), (b, y - 0.36), (b, y + 0.36), (a, y + 0.36)])
                 colours.append(style.KIND_COLOURS[kind])
             if parts:
-                behind = {"facecolor": style.PAPER, "linewidth": 0, "pad": 0.3}
                 end = min(edges[-1], 0.8 * limit) + 0.014 * limit
                 panel.text(
-                    end, y, f"{edges[-1]:.{1 + (edges[-1] < 10)}f} GiB", va="center", bbox=behind
+                    end, y, f"{edges[-1]:.{1 + (edges[-1] < 10)}f} GiB", va="center", bbox=BEHIND
                 )
         panel.add_collection(PolyCollection(boxes, facecolors=colours), autolim=False)
 
@@ -78,13 +80,16 @@ class FitView(View[FitResult]):
         for y, label in enumerate(result.changes):
             if label == result.best:
                 self.changes.axhspan(y - 0.5, y + 0.5, xmin=0.003, color=style.PALE, zorder=0)
-            if result.has(result.changes[label]):
-                self.changes.text(0, y, "  as it is now", va="center", color=style.MUTED)
+            if result.has(result.changes[label]) and label in CHANGES:
+                look: style.Look = {"va": "center", "color": style.MUTED, "bbox": BEHIND}
+                self.changes.text(
+                    self.changes.get_xlim()[1] / 70, y, "in use: click to undo", **look
+                )
         for phase, parts in result.measured.parts.items() if result.measured else ():
             self.phases.plot(sum(parts) / GIB, PHASES.index(phase), zorder=4, **MEASURED)
 
     def regions(self, result: FitResult) -> Iterator[Region]:
-        (phases, changes), choices = _bars(result), [*result.changes.values()]
+        (phases, changes), choices = _bars(result), [*map(result.on_click, result.changes.values())]
         texts = [*map(_text, PHASES, phases)]
         for phase, parts in result.measured.parts.items() if result.measured else ():
             texts[PHASES.index(phase)] += f"\nmeasured total\t{sum(parts) / GIB:.2f} GiB"
