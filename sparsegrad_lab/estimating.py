@@ -18,18 +18,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 
-from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal import checks, state
 from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.objects import ObjectSnapshot, tensors_inside
 from sparsegrad_lab._internal.ops import Args, leaves_among, nodes_under
-from sparsegrad_lab._internal.state import (
-    gradients_set_aside,
-    other_rngs_kept,
-    private_rng,
-    replaced,
-    set_random_state,
-    snapshot_of,
-)
 from sparsegrad_lab._internal.units import GIB, bytes_unit, parse_bytes
 from sparsegrad_lab.batches import count, each_tensor, forward, take, tensors
 from sparsegrad_lab.checkpointing.budget import example_step, fitted
@@ -148,13 +140,18 @@ class _Step:
         self.in_backward = any(updater.optimizer is optimizer for updater in updaters())
         self.stand_in, self.optimizer = cache(self._stand_in), None
         self.stepped: dict[Tensor, object] = {}  # It has the state of each weight that is updated.
-        with self.mode, private.without_autocast(), private_rng(), snapshot_of(model).restored():
+        with (
+            self.mode,
+            private.without_autocast(),
+            state.private_rng(),
+            state.snapshot_of(model).restored(),
+        ):
             self.example = each_tensor(self.stand_in, example)
             for module in model.modules():
                 for name, value in [*vars(module).items()]:  # Its parameters are in one of these.
                     if isinstance(value, Tensor | dict | list | tuple) and tensors(value):
                         vars(module)[name] = each_tensor(self.stand_in, value)
-            self.snapshot = snapshot_of(model)
+            self.snapshot = state.snapshot_of(model)
             if optimizer is not None:
                 self.optimizer = self._twin(optimizer)
                 weights += optimizers.trained_by(optimizer)
@@ -178,7 +175,7 @@ class _Step:
         def step() -> None:
             used = (p for p in optimizers.trained_by(twin) if p.grad is not None)
             self.stepped |= {p: twin.state[p] for p in used}
-            with replaced(vars(self.mode), "updating", True):
+            with state.replaced(vars(self.mode), "updating", True):
                 type(twin).step(twin)
 
         twin.step = step
@@ -233,10 +230,15 @@ class _Step:
             stack.enter_context(
                 register_module_forward_pre_hook(lambda m, _: before.record_module(m))
             )
-            stack.callback(lambda: set_random_state(self.mode.random))
+            stack.callback(lambda: state.set_random_state(self.mode.random))
             for updater in updaters():  # The user's optimizer must not step.
-                stack.enter_context(replaced(vars(updater), "stand_in", id))
-            with private_rng(), other_rngs_kept(), private.without_compiler(), self.mode:
+                stack.enter_context(state.replaced(vars(updater), "stand_in", id))
+            with (
+                state.private_rng(),
+                state.other_rngs_kept(),
+                private.without_compiler(),
+                self.mode,
+            ):
                 yield
 
     def run(self, samples: int, is_label: Callable[[Tensor], bool] = lambda x: False) -> Estimate:
@@ -264,7 +266,7 @@ class _Step:
             kept, output = {*map(mode.block_of, tensors_inside(output))}, None
             torch.clear_autocast_cache()
             leaves = leaves_among(nodes_under([loss.grad_fn]))
-            with gradients_set_aside(leaves), private.without_autocast():
+            with state.gradients_set_aside(leaves), private.without_autocast():
                 with Updater(optimizer) if optimizer and self.in_backward else nullcontext():
                     loss.backward()
                 if optimizer:

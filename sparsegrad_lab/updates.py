@@ -20,7 +20,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -30,14 +30,8 @@ from torch.optim import Optimizer
 from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.ops import Args, leaves_among, nodes_under
 from sparsegrad_lab._internal.state import WeakIdDict, private_rng, replaced, signals_delayed
+from sparsegrad_lab.meters import optimizers
 from sparsegrad_lab.meters.counting import MemoryCounter
-from sparsegrad_lab.meters.optimizers import (
-    check_optimizer,
-    give_gradient,
-    group_like,
-    trained_by,
-    twin_of,
-)
 
 # Each reader, with the ids of the tensors that it may read again for as long as its `may_read()`.
 READERS: WeakIdDict[tuple[int, ...]] = WeakIdDict()
@@ -55,13 +49,12 @@ def step_in_backward(optimizer: Optimizer) -> Iterator[None]:
     they cannot be clipped by their joint norm. To accumulate gradients, run the earlier
     micro-batches outside the context, and the last one inside. Ctrl+C waits for the step to end.
     """
-    check_optimizer(optimizer, PLAIN_STEP)
+    optimizers.check_optimizer(optimizer, PLAIN_STEP)
     if not _TRIED.get(optimizer):
         _require_independence(optimizer)
         _TRIED[optimizer] = True
-    trained = [
-        p for each in (optimizer, *(u.optimizer for u in updaters())) for p in trained_by(each)
-    ]
+    stepping = optimizer, *(updater.optimizer for updater in updaters())
+    trained = [p for each in stepping for p in optimizers.trained_by(each)]
     if len({*trained}) < len(trained):
         raise _refusal("a parameter that is listed twice, or also in an outer step_in_backward")
     if private.step_hooks(optimizer)[0]:
@@ -170,9 +163,7 @@ class _Updated(nn.Parameter):
             result = func(*args, **kwargs or {})
         hook = str(getattr(private.innermost_pack_hook(), "__module__", ""))
         if hook == "torch.utils.checkpoint" and isinstance(result, Tensor):
-            raise _refusal(
-                "torch's checkpoint around a weight that it does not train. Use sg.checkpoint"
-            )
+            raise _refusal("torch's checkpoint reading an updated weight, unlike sg.checkpoint")
         return result
 
 
@@ -184,20 +175,20 @@ def _read_until_the_end(parameters: Iterable[Tensor], nodes: set[Any]) -> set[Te
     """
     plain = sorted(filter(private.has_plain_memory, parameters), key=Tensor.data_ptr)
     starts, used = [*map(Tensor.data_ptr, plain)], set[Tensor]()
-    found = {
-        p for a, b in pairwise(plain) if b.data_ptr() < a.data_ptr() + a.nbytes for p in (a, b)
-    }
+    ends = [*accumulate((p.data_ptr() + p.nbytes for p in plain), max)]
+    found = {p for i, start in enumerate(starts[1:]) if start < ends[i] for p in plain[i : i + 2]}
     for node in sorted(nodes, key=private.node_number):
         used.update(leaves_among(parent for parent, _ in node.next_functions if parent))
         for x in filter(private.has_plain_memory, private.saved_by(node)):
-            if (i := bisect_right(starts, x.data_ptr()) - 1) >= 0 and plain[i] not in used:
-                found.update([plain[i]] * (x.data_ptr() < starts[i] + plain[i].nbytes))
+            i = bisect_right(starts, x.data_ptr()) - 1
+            if i >= 0 and x.data_ptr() < ends[i] and plain[i] not in used:
+                found.add(plain[i])
     return found
 
 
 def _step_one(optimizer: Optimizer, p: Tensor, group: dict[str, Any]) -> None:
     """Steps the optimizer as if it had this one parameter, with the options of its group."""
-    only = replaced(vars(optimizer), "param_groups", [group_like(group, [p])])
+    only = replaced(vars(optimizer), "param_groups", [optimizers.group_like(group, [p])])
     with only, private.without_step_hooks(optimizer), private.without_autocast():
         optimizer.step()
     # Autograd then notices if it still needs the old values. A fused optimizer does not tell it.
@@ -205,7 +196,7 @@ def _step_one(optimizer: Optimizer, p: Tensor, group: dict[str, Any]) -> None:
 
 
 def _refusal(what: str) -> ValueError:
-    return ValueError(f"step_in_backward cannot be exact with {what}; {PLAIN_STEP}")
+    return ValueError(f"step_in_backward cannot be exact with {what}. You can {PLAIN_STEP}")
 
 
 def _require_independence(optimizer: Optimizer) -> None:
@@ -214,18 +205,18 @@ def _require_independence(optimizer: Optimizer) -> None:
     for one_at_a_time in False, True:
         with private_rng(0), private.without_function_modes(), private.only_modes(lambda _: False):
             pairs = [[_small_like(group["params"][0]) for _ in "ab"] for group in groups]
-            twin = twin_of(optimizer, zip(groups, pairs, strict=True))
+            twin = optimizers.twin_of(optimizer, zip(groups, pairs, strict=True))
             for scale in 1, 1e6, 1e3:  # A large gradient shows whether it is clipped.
                 for group in twin.param_groups:
                     group["lr"] = group.get("lr") or 0.01  # A warm-up may begin at 0.
                     for p in group["params"][::-1]:
-                        give_gradient(twin, p, scale * torch.randn_like(p))
+                        optimizers.give_gradient(twin, p, scale * torch.randn_like(p))
                         if one_at_a_time:
                             _step_one(twin, p, group)
                             p.grad = None
                 with private.without_autocast():
                     twin.step()
-            results.append(trained_by(twin))
+            results.append(optimizers.trained_by(twin))
     if not all(map(torch.equal, *results)):
         name = type(optimizer).__name__
         raise _refusal(f"{name}, in which a parameter's update depends on the other parameters")
@@ -243,12 +234,12 @@ def _checked_graph(roots: list[Any]) -> set[Any]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         raise _refusal("DistributedDataParallel (DDP) or FSDP, which average gradients afterwards")
     if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
-        raise _refusal("a reentrant checkpoint. Pass use_reentrant=False, or use sg.checkpoint")
+        raise _refusal("a reentrant checkpoint, unlike one with use_reentrant=False")
     # A GradScaler has multiplied the loss by a tensor of its own, which Python's collector finds.
     for node in nodes_under(roots, lambda node: node.name()[:3] in ("Mul", "Div", "Add", "Mea")):
         if (factor := private.constant_factor(node)) is not None:
             holders = gc.get_referrers(factor)
             holders += gc.get_referrers(*(each for each in holders if type(each) is dict))
             if any(isinstance(each, torch.amp.GradScaler) for each in holders):
-                raise _refusal("GradScaler, which must see all the gradients. bfloat16 needs none")
+                raise _refusal("GradScaler, which must see all the gradients (bfloat16 needs none)")
     return nodes

@@ -18,15 +18,7 @@ import torch
 from torch import Tensor
 
 from sparsegrad_lab._internal import torch_private as private
-from sparsegrad_lab._internal.ops import (
-    ELEMENTWISE,
-    Args,
-    Facts,
-    Kwargs,
-    facts,
-    storage_of,
-    written,
-)
+from sparsegrad_lab._internal.ops import ELEMENTWISE, Args, Kwargs, facts, storage_of, written
 from sparsegrad_lab._internal.state import RandomState, WeakIdDict, random_state, replaced
 from sparsegrad_lab._internal.units import KIB, MIB
 from sparsegrad_lab.batches import each_tensor
@@ -52,10 +44,8 @@ class WithoutData(private.DispatchMode):
         self.blocks: dict[weakref.ref[Any], Block] = {}  # The keys are the live storages.
         self.dead: deque[weakref.ref[Any]] = deque()
         self.unknown: WeakIdDict[bool] = WeakIdDict()  # A fake op has written to these storages.
-        self.real, self.random = (
-            Live(),
-            RandomState(),
-        )  # The second has the states of the generators that were used.
+        self.real = Live()  # These results were computed, and do take memory.
+        self.random = RandomState()  # It has the first state of each generator that an op is given.
         self.operand: Block | None = None  # This is the gradient that the last op added to, if any.
 
     def fake(self, x: Tensor) -> Tensor:
@@ -89,7 +79,7 @@ class WithoutData(private.DispatchMode):
             if (storage := x.untyped_storage()) not in old and not self.block_of(x):
                 block = Block(storage.nbytes() * (x.device == self.ledger.device), kind, "", phase)
                 self.blocks[weakref.ref(storage, self.dead.append)] = self._enter(block, +1)
-        if self.ledger.device.type == "cpu" and (size := _scratch(facts(op), args, result)):
+        if self.ledger.device.type == "cpu" and (size := _scratch(op, args, result)):
             self._enter(self._enter(Block(size, "scratch", "", phase), +1), -1)
         if op is torch.ops.aten.add.Tensor and kind == "gradients":
             is_whole = private.view_base(args[0]) is args[0] and args[0].shape == result.shape
@@ -161,21 +151,20 @@ def _with_workspace(name: str, args: Args, result: Any) -> Any:
     """Returns the result. oneDNN's LSTM also keeps gates and states, which a fake op leaves out."""
     if name != "mkldnn_rnn_layer" or not args[-1]:
         return result
-    return *result[:3], result[3].new_empty(
-        9 * result[0].nbytes + 6 * max(args[0].nbytes, result[0].nbytes)
-    )
+    size = 9 * result[0].nbytes + 6 * max(args[0].nbytes, result[0].nbytes)
+    return *result[:3], result[3].new_empty(size)
 
 
-def _scratch(about: Facts, args: Args, result: Any) -> int:
+def _scratch(op: Any, args: Args, result: Any) -> int:
     """Returns about the bytes that an op on a CPU takes for itself. Few take enough to matter.
 
     For a convolution, oneDNN copies the tensors into a layout with as many channels together as a
     vector register holds. Torch's own kernel instead lays out every patch of the input as a row.
     """
-    if about.cheap == "arithmetic" and isinstance(result, Tensor):  # It converts operands first.
+    if facts(op).cheap == "arithmetic" and isinstance(result, Tensor):  # It converts its operands.
         others = (x for x in private.tensors_in(args) if x.dtype != result.dtype)
         return sum(x.numel() * result.itemsize for x in others if x.dim())
-    if (name := about.name) == "mkldnn_rnn_layer_backward":
+    if (name := facts(op).name) == "mkldnn_rnn_layer_backward":
         return 5 * args[7].nbytes + 2 * (args[1].nbytes + args[2].nbytes)
     if name in ("bmm", "baddbmm") and result.itemsize == 2:  # It copies a factor that is broadcast.
         return sum(x.nbytes for x in args[-2:] if not x.stride(0))
@@ -192,6 +181,7 @@ def _scratch(about: Facts, args: Args, result: Any) -> int:
         x_copy = y_copy = 0
     elif x.shape[1] < lanes:
         x_copy = x.nbytes * (x.shape[1] > 3)  # It reads the colours of an image as they are.
+    y_copy = y.nbytes if is_transposed and y.shape[1] <= 3 else y_copy
     if name == "convolution":
         return max(x_copy + weight.nbytes + y_copy - y.nbytes, y_copy + is_transposed * y.nbytes)
     sums = 4 * weight.numel() * (weight.itemsize < 4)  # It adds up narrow gradients in float32.
