@@ -66,7 +66,8 @@ def step_in_backward(optimizer: Optimizer) -> Iterator[None]:
             f"update. Remove that call. To clip gradients by their joint norm, {PLAIN_STEP}"
         )
 
-    with optimizer.register_step_pre_hook(refuse), Updater(optimizer):
+    seen = replaced(vars(torch.autograd), "backward", private.backward_seen_by_modes())
+    with optimizer.register_step_pre_hook(refuse), seen, Updater(optimizer):
         yield
 
 

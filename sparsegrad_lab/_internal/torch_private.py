@@ -20,7 +20,7 @@ from torch._C._autograd import _profiler_enabled as profiler_is_running
 from torch._C._profiler import RecordScope, _EventType, _TensorMetadata
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, wrap_torch_function
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
@@ -366,6 +366,13 @@ _OP_WRAPPERS = "torch._ops", "torch._compile", "torch._dynamo.eval_frame"
 will_run = torch._C._will_engine_execute_node  # does this backward pass need the node?
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph  # during backward
 next_node_number = torch._C._autograd._get_sequence_nr  # autograd numbers each thread's nodes
+
+
+def backward_seen_by_modes() -> Callable[..., None]:
+    """Returns `torch.autograd.backward`, in a form that function modes see. Torch 2.6's is not."""
+    backward: Any = torch.autograd.backward
+    is_seen = "handle_torch_function" in backward.__code__.co_names
+    return backward if is_seen else wrap_torch_function(lambda roots, *_, **__: [roots])(backward)
 
 
 def backward_pass() -> int | None:

@@ -34,7 +34,7 @@ STEP_BYTES = Exercise(
         "A trained parameter has both a weight and a gradient, besides its state.": (
             lambda f, t, size, states: step_bytes(f, t, size, states - 1)
         ),
-        "That counts numbers of a fixed size. Each takes `size` bytes.": [
+        "The argument `size` is not used. Multiply the count of numbers by it.": [
             lambda f, t, size, states: step_bytes(f, t, 1, states),
             lambda f, t, size, states: step_bytes(f, t, 4, states),
         ],
@@ -81,7 +81,9 @@ LORA = Exercise(
         "The rank is `len(A)`, and `x @ A.T` has that many columns.",
     ),
     mistakes={
-        "The thin matrices' part must be multiplied by alpha / rank.": [
+        "The thin matrices' part must be multiplied by alpha / rank, where rank is len(A).": [
+            lambda x, W, A, B, alpha: lora(x, W, A, B, alpha * len(A) / 8),
+            lambda x, W, A, B, alpha: lora(x, W, A, B, alpha * len(A) / A.shape[1]),
             lambda x, W, A, B, alpha: lora(x, W, A, B, len(A)),
             lambda x, W, A, B, alpha: lora(x, W, A, B, alpha * len(A)),
             lambda x, W, A, B, alpha: lora(x, W, A, B, alpha * len(A) / len(B)),
@@ -161,15 +163,18 @@ SGD_IN_BACKWARD = Exercise(
         "A gradient of zeros takes as much memory as any other. Set p.grad to None.": (
             _hooks_but(left=torch.zeros_like)
         ),
-        "No weight changes. Update it in place: `p = p - ...` only makes a new tensor.": (
-            _hooks_but(sign=0)
-        ),
+        "No weight changes. Give a hook to each parameter that has `requires_grad`, and update it "
+        "in place: `p = p - ...` only makes a new tensor.": [
+            _hooks_but(sign=0),
+            _hooks_but(sign=0, left=lambda grad: grad),
+        ],
         "Every hook updates the last parameter of your loop. Use the hook's own argument.": (
             _hooks_but(last=True)
         ),
     },
     errors={
-        "doesn't require gradient": "A frozen parameter takes no hook. Leave it out.",
+        "doesn't require gradient": "A frozen parameter takes no hook. Check `p.requires_grad`.",
+        "returned None": "Return the list of the hooks' handles.",
         "in-place operation": "Change the weight under torch.no_grad().",
         "should return None": "The hook must return nothing.",
     },

@@ -6,7 +6,7 @@ step, so nothing needs the old values. The gradient can then be freed at once.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -30,20 +30,23 @@ class AdamInBackward:
         if p.grad is None:
             return
         self.steps[p] += 1
-        mean = self.means[p].lerp_(p.grad, 1 - BETA_1)
-        square = self.squares[p].lerp_(p.grad**2, 1 - BETA_2)
-        p.grad = None
+        mean, square = self.means[p], self.squares[p]
+        mean += (1 - BETA_1) * (p.grad - mean)
+        square += (1 - BETA_2) * (p.grad**2 - square)
         # Both averages began at zero, and are too small by these factors.
         first, second = (1 - beta ** self.steps[p] for beta in (BETA_1, BETA_2))
         p -= self.lr / first * mean / ((square / second).sqrt() + EPSILON)
+        p.grad = None
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        """The hooks are on only inside, so an earlier micro-batch just accumulates."""
-        with ExitStack() as hooks:
-            for p in self.steps:
-                # Autograd runs this hook once, after it has added up all uses of p.
-                hooks.enter_context(p.register_post_accumulate_grad_hook(self.update))
+        """A backward pass outside this block only adds to the gradients, as usual."""
+        # Autograd runs such a hook once, after it has added up all the uses of p.
+        hooks = [p.register_post_accumulate_grad_hook(self.update) for p in self.steps]
+        try:
             yield
-        for p in self.steps:  # One may have a gradient from an earlier micro-batch.
+        finally:
+            for hook in hooks:
+                hook.remove()
+        for p in self.steps:  # One may have a gradient from an earlier backward pass.
             self.update(p)

@@ -372,6 +372,7 @@ def test_12_sixteen_bytes_and_what_precision_and_adafactor_remove():
     assert round(gib(peaks)) == 12
     halves = [round(gib(after[change]) / gib(peaks), 1) for change in [*after][:4]]
     assert halves == [1, 0.5, 0.5, 0.5]
+    assert gib(after["bfloat16 autocast"], "forward") > gib(peaks, "forward") + 1
     assert gib(notch(lab, "size", -1).peaks) < 8
     assert gib(notch(lab, "size", 4).peaks) == pytest.approx(100, abs=1)
     notch(lab, "size", -3)
@@ -389,12 +390,15 @@ def test_12_lora_keeps_its_activations_and_adafactor_in_backward_takes_as_little
     lab.controls["in_backward"].value = True
     assert round(gib(lab.result.peaks), 1) == 3.9
     assert gib(lab.result.peaks) == pytest.approx(gib(lora), rel=0.05)
+    assert sum(gib(peaks) > 4 for peaks in lab.result.after.values()) == 2
 
 
 def test_12_activations_take_over_at_a_batch_of_three():
     lab = opened("12", "larger")
     first = lab.result
     assert gib(first.after["checkpoints"]) == pytest.approx(gib(first.peaks), rel=0.001)
+    lora = first.after["LoRA"]
+    assert gib(lora, "backward") > gib(lora, "update")
     two, three, four = (notch(lab, "batch_size", 1).peaks for _ in range(3))
     assert gib(first.peaks) == pytest.approx(gib(two), rel=0.001)
     assert gib(two, "backward", "activations") < 0.01 < 0.5 < gib(three, "backward", "activations")

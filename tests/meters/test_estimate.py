@@ -155,6 +155,8 @@ def test_random_chains_which_stay_as_they_were(names, samples):
 )
 def test_other_layers(make):
     model, x = make()
+    if type(model) is nn.LSTM and torch.__version__ < "2.14":
+        pytest.skip("an older oneDNN takes more scratch space")
     real = allocator_peak(real_step(model, x, square))
     assert sg.estimate(model, x, loss_fn=square).peak_bytes == pytest.approx(real, rel=0.1)
 
@@ -339,7 +341,8 @@ def test_a_shape_that_depends_on_the_example_alone_is_followed():
 def test_experts_sparse_layers_and_bad_arguments_are_refused():
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 9}
     experts = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))
-    with pytest.raises(ValueError, match=r"the op aten\.(nonzero|_grouped_mm)"):
+    experts.set_experts_implementation("eager")
+    with pytest.raises(ValueError, match=r"the op aten\.nonzero"):
         sg.estimate(experts, torch.randint(9, (2, 8)))
     model, x = sg.models.mlp(), torch.randn(4, 784)
     for message, arguments in {

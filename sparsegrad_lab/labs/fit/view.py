@@ -41,8 +41,8 @@ class FitView(View[FitResult]):
     def layout(self, result: FitResult) -> tuple[float, int, tuple[str, ...]]:
         """The axis stays as it is until a bar outgrows it, and then becomes three times as long."""
         most = result.peaks.total / result.ram if result.peaks else 1
-        times = 3 ** math.ceil(math.log(max(most / 1.5, 1), 3))
-        return 1.9 * times * result.ram / GIB, result.ram, (*result.changes,)
+        times = 3 ** math.ceil(math.log(max(most / 1.6, 1), 3))
+        return 2 * times * result.ram / GIB, result.ram, (*result.changes,)
 
     def background(self, result: FitResult) -> None:
         limits = 0, self.layout(result)[0]
@@ -80,11 +80,10 @@ class FitView(View[FitResult]):
         for y, label in enumerate(result.changes):
             if label == result.best:
                 self.changes.axhspan(y - 0.5, y + 0.5, xmin=0.003, color=style.PALE, zorder=0)
-            if result.has(result.changes[label]) and label in CHANGES:
+            if result.has(result.changes[label]):
+                text = "in use: click to undo" if label in CHANGES else "the batch is 1 already"
                 look: style.Look = {"va": "center", "color": style.MUTED, "bbox": BEHIND}
-                self.changes.text(
-                    self.changes.get_xlim()[1] / 70, y, "in use: click to undo", **look
-                )
+                self.changes.text(self.changes.get_xlim()[1] / 70, y, text, **look)
         for phase, parts in result.measured.parts.items() if result.measured else ():
             self.phases.plot(sum(parts) / GIB, PHASES.index(phase), zorder=4, **MEASURED)
 
