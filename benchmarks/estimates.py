@@ -16,9 +16,7 @@ from sparsegrad_lab.labs import FitLab
 from sparsegrad_lab.meters.timing import seconds
 
 
-def ratio(model, inputs, loss_fn, optimizer=None, autocast=False):
-    """Returns the estimate over the real figure: the peak, or with an optimizer the total."""
-
+def real_step(model, inputs, loss_fn, optimizer=None, autocast=False):
     def step():
         model.zero_grad()
         with torch.autocast("cpu", enabled=autocast):
@@ -27,13 +25,24 @@ def ratio(model, inputs, loss_fn, optimizer=None, autocast=False):
         if optimizer:
             optimizer.step()
 
+    return step
+
+
+def real_total(model, optimizer, step, warm_up=1):
+    for _ in range(warm_up):
+        step()
+    held = [*model.parameters(), *model.buffers(), *batches.tensors(optimizer.state)]
+    return sum(x.nbytes for x in held) + allocator_peak(step)
+
+
+def ratio(model, inputs, loss_fn, optimizer=None, autocast=False):
+    """Returns the estimate over the real figure: the peak, or with an optimizer the total."""
     with torch.autocast("cpu", enabled=autocast):
         found = sg.estimate(model, inputs, loss_fn=loss_fn, optimizer=optimizer)
-    step()
+    step = real_step(model, inputs, loss_fn, optimizer, autocast)
     if optimizer is None:
         return found.peak_bytes / allocator_peak(step)
-    held = [*model.parameters(), *model.buffers(), *batches.tensors(optimizer.state)]
-    return found.total_bytes / (sum(x.nbytes for x in held) + allocator_peak(step))
+    return found.total_bytes / real_total(model, optimizer, step)
 
 
 def accuracy():

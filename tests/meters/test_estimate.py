@@ -15,6 +15,7 @@ import torch.nn.functional as F
 import torch.utils.checkpoint
 import transformers
 from common import allocator_peak
+from estimates import real_step, real_total
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
@@ -34,25 +35,6 @@ each_architecture = pytest.mark.parametrize("name", real_models.MODELS)
 
 def square(y):
     return batches.tensors(y)[0].square().mean()
-
-
-def real_step(model, inputs, loss_fn, optimizer=None, autocast=False):
-    def step():
-        model.zero_grad()
-        with torch.autocast("cpu", enabled=autocast):
-            loss = (loss_fn or batches.own_loss)(batches.forward(model, inputs))
-        loss.backward()
-        if optimizer:
-            optimizer.step()
-
-    return step
-
-
-def real_total(model, optimizer, step, warm_up=1):
-    for _ in range(warm_up):
-        step()
-    held = [*model.parameters(), *model.buffers(), *batches.tensors(optimizer.state)]
-    return sum(x.nbytes for x in held) + allocator_peak(step)
 
 
 @each_architecture
