@@ -115,3 +115,17 @@ def test_a_batch_needs_a_model_and_a_model_a_batch():
         FitLab(batch=torch.ones(2, 3))
     with pytest.raises(TypeError, match="batch must be"):
         FitLab(sg.models.mlp())
+
+
+def test_a_change_that_your_model_cannot_take_hides_no_other():
+    class OnlyFloat32(torch.nn.Linear):
+        def forward(self, x):
+            assert self.weight.dtype == torch.float32, "float32, please"
+            return super().forward(x)
+
+    lab = FitLab(OnlyFloat32(512, 512), (torch.randn(4, 512), torch.randn(4, 512))).run()
+    assert lab.result.changes.keys() - lab.result.after.keys() == {"bfloat16 weights"}
+    assert (lab.result.best, "2.0 MiB" in lab.summary, bool(lab.png)) == ("SGD", True, True)
+    lab.set(precision="bfloat16 weights")
+    with pytest.raises(AssertionError, match="float32, please"):
+        lab.run()

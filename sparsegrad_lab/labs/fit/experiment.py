@@ -8,7 +8,7 @@ from sparsegrad_lab._internal.units import GIB
 from sparsegrad_lab.labs._shared.calls import Cache, Call, call
 from sparsegrad_lab.labs._shared.results import Progress, Settings, SlowResult, Table
 from sparsegrad_lab.labs.fit import recipe
-from sparsegrad_lab.labs.fit.recipe import KINDS, Method, Peaks
+from sparsegrad_lab.labs.fit.recipe import KINDS, Method, Peaks, size_text
 
 Change = Mapping[str, object]  # some settings, by name
 
@@ -48,7 +48,8 @@ class FitResult(SlowResult):
         self.calls = [self._step({})]
         self.steps = {k: self._step(v) for k, v in self.changes.items() if not self.has(v)}
         get = found.get if yours else Call.run
-        self.peaks: Peaks | None = get(self.calls[0])
+        self.peaks: Peaks | None = get(self.calls[0]) or None
+        self.steps = {k: v for k, v in self.steps.items() if found.get(v) is not False}
         ready = {k: v for k, v in self.steps.items() if not quick or _is_quick(v)}
         self.after: dict[str, Peaks] = {k: x for k, v in ready.items() if (x := get(v))}
         self.title, self.measured = f"Your model, batch {settings.batch_size}", None
@@ -95,8 +96,12 @@ class FitResult(SlowResult):
                 )
         jobs = [*self.calls, *self.steps.values()] if self._yours else [self.job]
         for done, job in enumerate(jobs, 1):
-            if job not in found:
-                found.put(job, job.run())
+            try:
+                found.put(job, found.get(job) or job.run())
+            except Exception:
+                if job is jobs[0]:
+                    raise
+                found.put(job, False)  # A change that the model cannot take must not hide the rest.
             progress(done / len(jobs))
 
     @property
@@ -131,7 +136,7 @@ class FitResult(SlowResult):
     def __str__(self) -> str:
         rows = [f"{self.title}, in {self.ram // GIB} GiB. {self.verdict}", self.peaks]
         rows += [self.measured and f"measured: {self.measured}", self.advice]
-        rows += [f"  {label:20}{peaks.total / GIB:7.2f} GiB" for label, peaks in self.after.items()]
+        rows += [f"  {label:20}{size_text(peaks.total):>10}" for label, peaks in self.after.items()]
         return "\n".join(map(str, filter(None, rows)))
 
 

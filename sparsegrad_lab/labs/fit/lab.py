@@ -1,5 +1,6 @@
 """The controls of `FitLab`."""
 
+import ipywidgets as widgets
 from torch import nn
 
 from sparsegrad_lab._internal import checks
@@ -65,9 +66,11 @@ class FitLab(RunningLab[FitResult]):
         for name in ("size", "length", "trained", "tiles") if self._yours else ():
             del panel[name]
         super().__init__(panel, FitView, settings)
+        if not self._yours:
+            limit = widgets.Label("Run measures a real step of the 125M model.")
+            self._bar.children = *self._bar.children, limit
 
     def _run(self, settings: Settings) -> FitResult:
-        self._status.value = "" if self._yours else "Run measures a real step of the 125M model."
         quick = FitResult(settings, self._yours, self._found, quick=True)
         if self._yours or quick.after.keys() == quick.steps.keys():
             return quick

@@ -31,6 +31,11 @@ class Method(NamedTuple):
     in_backward: bool = False
 
 
+def size_text(size: float) -> str:
+    gib = size / 2**30
+    return f"{gib:.{1 + (gib < 10)}f} GiB" if gib >= 0.1 else f"{size / 2**20:.1f} MiB"
+
+
 class Peaks(NamedTuple):
     """For each phase of a step, the bytes of each kind at the moment when they add up to most."""
 
@@ -41,7 +46,7 @@ class Peaks(NamedTuple):
         return max(map(sum, self.parts.values()))
 
     def __str__(self) -> str:
-        return ", ".join(f"{phase} {sum(x) / 2**30:.2f} GiB" for phase, x in self.parts.items())
+        return ", ".join(f"{phase} {size_text(sum(x))}" for phase, x in self.parts.items())
 
 
 def tiled_loss(model: Any, ids: Tensor) -> Tensor:

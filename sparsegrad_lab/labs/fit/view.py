@@ -12,7 +12,7 @@ from sparsegrad_lab.labs._shared.panel import Panel
 from sparsegrad_lab.labs._shared.regions import Region, rows
 from sparsegrad_lab.labs._shared.view import View
 from sparsegrad_lab.labs.fit.experiment import CHANGES, FitResult
-from sparsegrad_lab.labs.fit.recipe import KINDS, PHASES
+from sparsegrad_lab.labs.fit.recipe import KINDS, PHASES, size_text
 
 RAM: style.Look = {"color": style.WRONG, "linewidth": 1.6}
 MEASURED: style.Look = {"color": style.DENSE, "marker": "D", "markeredgecolor": style.PAPER}
@@ -28,9 +28,7 @@ def _bars(result: FitResult) -> tuple[list[list[int]], list[list[int]]]:
 
 def _text(name: str, parts: list[int]) -> str:
     sizes = {"total": sum(parts)} | dict(zip(KINDS, parts, strict=False))
-    return name + "".join(
-        f"\n{kind}\t{size / GIB:.2f} GiB" for kind, size in sizes.items() if size > GIB / 200
-    )
+    return name + "".join(f"\n{kind}\t{size_text(x)}" for kind, x in sizes.items() if x > 1024)
 
 
 class FitView(View[FitResult]):
@@ -64,9 +62,7 @@ class FitView(View[FitResult]):
                 colours.append(style.KIND_COLOURS[kind])
             if parts:
                 end = min(edges[-1], 0.8 * limit) + 0.014 * limit
-                panel.text(
-                    end, y, f"{edges[-1]:.{1 + (edges[-1] < 10)}f} GiB", va="center", bbox=BEHIND
-                )
+                panel.text(end, y, size_text(sum(parts)), va="center", bbox=BEHIND)
         panel.add_collection(PolyCollection(boxes, facecolors=colours), autolim=False)
 
     def foreground(self, result: FitResult) -> None:
@@ -80,8 +76,9 @@ class FitView(View[FitResult]):
         for y, label in enumerate(result.changes):
             if label == result.best:
                 self.changes.axhspan(y - 0.5, y + 0.5, xmin=0.003, color=style.PALE, zorder=0)
-            if result.has(result.changes[label]):
+            if label not in result.steps:
                 text = "in use: click to undo" if label in CHANGES else "the batch is 1 already"
+                text = text if result.has(result.changes[label]) else "your model fails with this"
                 look: style.Look = {"va": "center", "color": style.MUTED, "bbox": BEHIND}
                 self.changes.text(self.changes.get_xlim()[1] / 70, y, text, **look)
         for phase, parts in result.measured.parts.items() if result.measured else ():
@@ -91,7 +88,7 @@ class FitView(View[FitResult]):
         (phases, changes), choices = _bars(result), [*map(result.on_click, result.changes.values())]
         texts = [*map(_text, PHASES, phases)]
         for phase, parts in result.measured.parts.items() if result.measured else ():
-            texts[PHASES.index(phase)] += f"\nmeasured total\t{sum(parts) / GIB:.2f} GiB"
+            texts[PHASES.index(phase)] += f"\nmeasured total\t{size_text(sum(parts))}"
         yield rows("phases", self.phases, texts)
         texts = [*map(_text, result.changes, changes)]
         yield rows("changes", self.changes, texts, choices.__getitem__)
