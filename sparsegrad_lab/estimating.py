@@ -96,16 +96,16 @@ def estimate(
     autocast or for `step_in_backward`, call this under that context. It changes nothing.
     """
     checks.optional_function("loss_fn", loss_fn)
-    with example_step.in_training(model, example):
-        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-            raise TypeError("model must be written in Python, got one with a ScriptModule in it")
-        if any(map(fitted.plan_of, model.modules())):
-            raise TypeError(
-                "model must have no plan, got a result of fit_budget. That has been measured, and "
-                "its peak is model.predicted_peak_bytes"
-            )
-        optimizer = optimizer or next((updater.optimizer for updater in updaters()), None)
-        step = _Step(model, example, loss_fn or example_step.usual_loss, optimizer)
+    example_step.check_step(model, example)
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise TypeError("model must be written in Python, got one with a ScriptModule in it")
+    if any(map(fitted.plan_of, model.modules())):
+        raise TypeError(
+            "model must have no plan, got a result of fit_budget. That has been measured, and "
+            "its peak is model.predicted_peak_bytes"
+        )
+    optimizer = optimizer or next((updater.optimizer for updater in updaters()), None)
+    step = _Step(model, example, loss_fn or example_step.usual_loss, optimizer)
     try:
         return step.run(step.samples)
     except RuntimeError as error:
@@ -135,23 +135,20 @@ class _Step:
         self.model, self.loss_fn, self.samples = model, loss_fn, count(example)
         weights = [*model.parameters(), *model.buffers()]
         real = (x.device for x in weights + tensors(example) if not x.is_meta)
-        self.mode, self.contexts = WithoutData(next(real, torch.device("cpu"))), Contexts()
+        self.mode = WithoutData(next(real, torch.device("cpu")))
         self.caches_casts = torch.is_autocast_cache_enabled()
         self.in_backward = any(updater.optimizer is optimizer for updater in updaters())
         self.stand_in, self.optimizer = cache(self._stand_in), None
         self.stepped: dict[Tensor, object] = {}  # It has the state of each weight that is updated.
-        with (
-            self.mode,
-            private.without_autocast(),
-            state.private_rng(),
-            state.snapshot_of(model).restored(),
-        ):
+        present = state.snapshot_of(model)
+        with self.mode, state.private_rng(), present.restored():
             self.example = each_tensor(self.stand_in, example)
             for module in model.modules():
                 for name, value in [*vars(module).items()]:  # Its parameters are in one of these.
                     if isinstance(value, Tensor | dict | list | tuple) and tensors(value):
                         vars(module)[name] = each_tensor(self.stand_in, value)
-            self.snapshot = state.snapshot_of(model)
+            with example_step.in_training(model, example):  # A model's `train` may need a device.
+                self.snapshot, self.contexts = state.snapshot_of(model), Contexts()
             if optimizer is not None:
                 self.optimizer = self._twin(optimizer)
                 weights += optimizers.trained_by(optimizer)
@@ -175,7 +172,7 @@ class _Step:
         def step() -> None:
             used = (p for p in optimizers.trained_by(twin) if p.grad is not None)
             self.stepped |= {p: twin.state[p] for p in used}
-            with state.replaced(vars(self.mode), "updating", True):
+            with state.replaced(vars(self.mode), "updating", True), private.without_autocast():
                 type(twin).step(twin)
 
         twin.step = step
@@ -222,6 +219,7 @@ class _Step:
         before.record_callable(self.loss_fn)
         before.record_arguments(self.example, lambda x: x)
         with ExitStack() as stack:
+            stack.enter_context(self.mode)
             stack.enter_context(self.contexts.restored())
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(self.caches_casts)
@@ -233,12 +231,7 @@ class _Step:
             stack.callback(lambda: state.set_random_state(self.mode.random))
             for updater in updaters():  # The user's optimizer must not step.
                 stack.enter_context(state.replaced(vars(updater), "stand_in", id))
-            with (
-                state.private_rng(),
-                state.other_rngs_kept(),
-                private.without_compiler(),
-                self.mode,
-            ):
+            with state.private_rng(), state.other_rngs_kept(), private.without_compiler():
                 yield
 
     def run(self, samples: int, is_label: Callable[[Tensor], bool] = lambda x: False) -> Estimate:

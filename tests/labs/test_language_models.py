@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from sparsegrad_lab.labs import MaskLab, MemoryLab, ModelLab
+from sparsegrad_lab.labs import FitLab, MaskLab, MemoryLab, ModelLab
 from sparsegrad_lab.labs.masks.map import brief
 
 pytestmark = pytest.mark.filterwarnings("ignore:sparsify left")
@@ -86,6 +86,8 @@ def test_they_open_pretrained_distilgpt2(unavailable):
     assert lab.controls["segments"].max > 6
     rows = ModelLab(model, batch).result.rows
     assert all(rows[name].recipe for name in ("checkpoint", "fit_budget", "sparsify"))
+    fits = FitLab(model, batch).run().result
+    assert fits.after["Adafactor"].total < 0.6 * fits.peaks.total
 
 
 def test_memory_lab_takes_an_output_that_only_the_loss_can_read():

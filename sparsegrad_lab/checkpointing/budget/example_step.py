@@ -70,9 +70,8 @@ def _unpack(kept: Tensor | None) -> Tensor:
     return kept
 
 
-@contextmanager
-def in_training(model: nn.Module, example: object) -> Iterator[None]:
-    """Checks a model and its example. Inside, the model trains and is not compiled."""
+def check_step(model: nn.Module, example: object) -> None:
+    """Checks a model and its example, and gives any lazy layers their weights."""
     checks.module("model", model)
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("model must be written in Python, got a ScriptModule; pass its source")
@@ -82,6 +81,11 @@ def in_training(model: nn.Module, example: object) -> Iterator[None]:
     initialize_lazy_layers(model, example)
     if not any(t.requires_grad for t in (*model.parameters(), *tensors(example))):
         raise ValueError("model must have a parameter that requires a gradient, got none")
+
+
+@contextmanager
+def in_training(model: nn.Module, example: object) -> Iterator[None]:
+    """Inside, the model trains and is not compiled."""
     # A pretrained model comes in evaluation mode, even inside a wrapper that is not.
     norms = [m for m in model.modules() if isinstance(m, private.BatchNorm) and not m.training]
     with torch.enable_grad(), private.without_compiler(), train_mode(model, training=True):
@@ -99,9 +103,10 @@ def example_step(
     optimizer: torch.optim.Optimizer | None = None,
 ) -> Iterator["ExampleStep"]:
     """Yields the model's step on the example. Under `step_in_backward`, no weight is updated."""
+    check_step(model, example)
+    for tensor in (*model.parameters(), *tensors(example)):
+        check_metered(tensor)
     with in_training(model, example), ExitStack() as stack:
-        for tensor in (*model.parameters(), *tensors(example)):
-            check_metered(tensor)
         needs = Footprint()
         if stepped := optimizer or next((each.optimizer for each in updaters()), None):
             needs = footprint(model, stepped, any(each.optimizer is stepped for each in updaters()))

@@ -116,8 +116,9 @@ class FitResult(SlowResult):
     def verdict(self) -> str:
         if self.peaks is None:
             return "Press Run to estimate it"
-        left = (self.ram - self.peaks.total) / GIB
-        return f"It leaves {left:.1f} GiB free" if left >= 0 else f"It needs {-left:.1f} GiB more"
+        left = self.ram - self.peaks.total
+        amount = size_text(abs(left))
+        return f"Tensors leave {amount} free" if left >= 0 else f"Tensors need {amount} more"
 
     @property
     def advice(self) -> str:
