@@ -31,7 +31,7 @@ from sparsegrad_lab.meters.fakes import NEEDS_VALUES, WithoutData
 from sparsegrad_lab.meters.flops import counting_flops
 from sparsegrad_lab.meters.ledger import Block
 from sparsegrad_lab.meters.memory import KINDS, MemoryEvent, summed_up
-from sparsegrad_lab.updates import Updater, updaters
+from sparsegrad_lab.updates import Updater, optimizer_in_use, updaters
 
 MOST_SAMPLES = 2**32
 
@@ -67,19 +67,20 @@ class Estimate:
         lines, so each guess comes from the line through the last two.
         """
         limit, fits, too_many = parse_bytes("budget", budget), 0, math.inf
-        points: list[tuple[int, float]]
-        points = [(0, 0), (checks.integer("the example's samples", self.step.samples, 1), 0)]
-        while too_many - fits > 1:
-            samples = points[-1][0]
-            checks.at_most("the batch that fits", samples, MOST_SAMPLES, "use a smaller budget")
-            points[-1] = samples, (total := self.step.total_bytes(samples))
+        samples = checks.integer("the example's samples", self.step.samples, 1)
+        points: list[tuple[int, float]] = [(0, 0), (samples, self.total_bytes)]
+        while True:
+            (before, total_before), (samples, total) = points[-2:]
             fits, too_many = (samples, too_many) if total <= limit else (fits, samples)
-            slope = (total - points[-2][1]) / (samples - points[-2][0])
+            if too_many - fits <= 1:
+                return fits
+            slope = (total - total_before) / (samples - before)
             guess = min(8 * fits, (fits + too_many) / 2)
             if 0 < slope < math.inf and len(points) < 10:  # After that, halving is surer.
                 guess = samples + (limit - total) / slope
-            points.append((int(min(max(guess, fits + 1), too_many - 1)), 0))
-        return fits
+            samples = int(min(max(guess, fits + 1), too_many - 1))
+            checks.at_most("the batch that fits", samples, MOST_SAMPLES, "use a smaller budget")
+            points.append((samples, self.step.total_bytes(samples)))
 
 
 def estimate(
@@ -104,7 +105,6 @@ def estimate(
             "model must have no plan, got a result of fit_budget. That has been measured, and "
             "its peak is model.predicted_peak_bytes"
         )
-    optimizer = optimizer or next((updater.optimizer for updater in updaters()), None)
     step = _Step(model, example, loss_fn or example_step.usual_loss, optimizer)
     try:
         return step.run(step.samples)
@@ -137,7 +137,7 @@ class _Step:
         real = (x.device for x in weights + tensors(example) if not x.is_meta)
         self.mode = WithoutData(next(real, torch.device("cpu")))
         self.caches_casts = torch.is_autocast_cache_enabled()
-        self.in_backward = any(updater.optimizer is optimizer for updater in updaters())
+        optimizer, self.in_backward = optimizer_in_use(optimizer)
         self.stand_in, self.optimizer = cache(self._stand_in), None
         self.stepped: dict[Tensor, object] = {}  # It has the state of each weight that is updated.
         present = state.snapshot_of(model)
@@ -176,7 +176,7 @@ class _Step:
                 type(twin).step(twin)
 
         twin.step = step
-        # A state has no values, so like weights can share one. That saves most of a first step.
+        # A state has no values, so weights of one shape can share it, which saves time.
         firsts: dict[object, Tensor] = {}
         like = {
             p: firsts.setdefault((id(group), p.shape, p.dtype), p)
@@ -188,15 +188,15 @@ class _Step:
             optimizers.give_gradient(twin, p, torch.empty_like(p))
         twin.step()
         twin.zero_grad()
-        for p, first in like.items():
-            twin.state[p] = twin.state[first]
+        for p in firsts.values():
             optimizers.skip_warm_up(twin.state[p])
+        twin.state.update({p: twin.state[first] for p, first in like.items()})
         return twin
 
     def total_bytes(self, samples: int) -> float:
         """Returns the total at this batch size. Labels that the loss holds have to grow too.
 
-        They are as long as the batch, but so may be class weights. So we try each kind in turn.
+        Labels are as long as the batch, but class weights may be too. So we try each kind in turn.
         """
         for is_label in lambda x: x.dim() > 1 or not x.is_floating_point(), lambda x: True:
             with suppress(Exception):

@@ -21,7 +21,7 @@ from tqdm import tqdm
 from sparsegrad_lab import batches
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal.loading import batches_of, device_of, prepared
-from sparsegrad_lab._internal.state import private_rng, signals_delayed, train_mode
+from sparsegrad_lab._internal.state import handled_signals, private_rng, signals_delayed, train_mode
 from sparsegrad_lab.averaging import LossAverage
 from sparsegrad_lab.batches import DefaultLoss, LossFn, Nested
 from sparsegrad_lab.sparse.observers import Tally, tally
@@ -209,6 +209,7 @@ def _training_step(
     """Returns a function like `average.add` that also updates the model, wholly or not at all."""
     norms = [m for m in average.model.modules() if getattr(m, "track_running_stats", False)]
     is_distributed = isinstance(average.model, nn.parallel.DistributedDataParallel)
+    signals = handled_signals()
 
     def step(inputs: Nested, targets: Nested) -> tuple[Nested, Tensor, float]:
         with torch.enable_grad(), ExitStack() as roll_back:
@@ -221,7 +222,7 @@ def _training_step(
             # With every label ignored there is nothing to learn, but other processes may wait.
             if weight or is_distributed:
                 loss.backward()
-                with signals_delayed():
+                with signals_delayed(signals):
                     optimizer.step()
                     roll_back.pop_all()
         return output, loss, weight

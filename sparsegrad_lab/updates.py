@@ -27,9 +27,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from sparsegrad_lab._internal import state
 from sparsegrad_lab._internal import torch_private as private
 from sparsegrad_lab._internal.ops import Args, leaves_among, nodes_under
-from sparsegrad_lab._internal.state import WeakIdDict, private_rng, replaced, signals_delayed
+from sparsegrad_lab._internal.state import WeakIdDict, private_rng, replaced
 from sparsegrad_lab.meters import optimizers
 from sparsegrad_lab.meters.counting import MemoryCounter
 
@@ -74,6 +75,13 @@ def step_in_backward(optimizer: Optimizer) -> Iterator[None]:
 def updaters() -> list["Updater"]:
     """Returns an `Updater` for each `step_in_backward` that we are inside, outermost first."""
     return [mode for mode in private.function_modes() if isinstance(mode, Updater)]
+
+
+def optimizer_in_use(given: Optimizer | None) -> tuple[Optimizer | None, bool]:
+    """Returns the given optimizer or else the context's, and whether it steps inside backward."""
+    inside = [updater.optimizer for updater in updaters()]
+    optimizer = given or next(iter(inside), None)
+    return optimizer, optimizer in inside
 
 
 class Updater(private.TransparentMode):
@@ -121,7 +129,7 @@ class Updater(private.TransparentMode):
             waiting[p] = None
             update([p for p in waiting if not is_needed(p)])
 
-        with signals_delayed(), ExitStack() as hooks:
+        with state.signals_delayed(state.handled_signals()), ExitStack() as hooks:
             for p in groups:
                 hooks.enter_context(p.register_post_accumulate_grad_hook(arrive))
             try:

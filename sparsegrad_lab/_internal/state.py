@@ -30,10 +30,6 @@ RandomState = dict[torch.Generator, bytearray]
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
-# These are the signals by which a user, a timer or a cluster's scheduler ends a program.
-_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGBREAK"
-_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
-
 
 @contextmanager
 def replaced(table: MutableMapping[Key, Value], key: Key, value: Value) -> Iterator[None]:
@@ -159,17 +155,21 @@ def gradients_set_aside(leaves: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
+def handled_signals() -> list[int]:
+    """Returns the signals that have a handler in Python, such as that of Ctrl+C."""
+    return [number for number in signal.valid_signals() if callable(signal.getsignal(number))]
+
+
 @contextmanager
-def signals_delayed() -> Iterator[None]:
-    """Delays Ctrl+C, and any other signal that Python handles, until the context has ended."""
+def signals_delayed(signals: Iterable[int]) -> Iterator[None]:
+    """Delays the handling of these signals until the context has ended."""
     arrived: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()  # No other handles signals.
     try:
         with ExitStack() as handlers:
-            for number in _SIGNALS if is_main else ():
-                if callable(handler := signal.getsignal(number)):
-                    handlers.callback(signal.signal, number, handler)
-                    signal.signal(number, lambda number, _: arrived.append(number))
+            for number in signals if is_main else ():
+                handlers.callback(signal.signal, number, signal.getsignal(number))
+                signal.signal(number, lambda number, _: arrived.append(number))
             yield
     finally:
         for number in arrived:

@@ -28,7 +28,7 @@ from sparsegrad_lab.checkpointing.replay.snapshot import Snapshot, writable_copy
 from sparsegrad_lab.meters.counting import Live, Ops
 from sparsegrad_lab.meters.optimizers import Footprint, footprint, trained_by
 from sparsegrad_lab.meters.tracing import check_metered
-from sparsegrad_lab.updates import updaters
+from sparsegrad_lab.updates import optimizer_in_use, updaters
 
 OutputLoss = Callable[[Any], Tensor]
 
@@ -107,10 +107,10 @@ def example_step(
     for tensor in (*model.parameters(), *tensors(example)):
         check_metered(tensor)
     with in_training(model, example), ExitStack() as stack:
-        needs = Footprint()
-        if stepped := optimizer or next((each.optimizer for each in updaters()), None):
-            needs = footprint(model, stepped, any(each.optimizer is stepped for each in updaters()))
-            needs = needs if optimizer else needs._replace(state=0, trainable=0)
+        stepped, in_backward = optimizer_in_use(optimizer)
+        needs = footprint(model, stepped, in_backward) if stepped else Footprint()
+        if optimizer is None:  # The budget then leaves out the weights and the state.
+            needs = needs._replace(state=0, trainable=0)
 
         def stand_in(p: Tensor) -> None:
             p.new_empty(round(needs.per_byte * p.numel()))

@@ -79,7 +79,8 @@ def decoder(width: int, depth: int, method: Method) -> Any:
     if method.trained == "top 2 blocks":
         model.blocks[-2:].requires_grad_()
     for block in model.blocks:
-        # Attention puts the tokens first. Without this copy, frozen weights are copied for each.
+        # Attention reads its input with the tokens first. Unless the memory is in that order, torch
+        # copies a frozen bfloat16 weight once for each token.
         block.norm1.register_forward_hook(
             lambda _, x, y: y.swapaxes(0, 1).contiguous().swapaxes(0, 1)
         )
@@ -145,9 +146,8 @@ def scaled_up(timelines: list[Any], width: int, depth: int, samples: int, tokens
         names = [event.phase for event in timeline]
         forward, end = (len(names) - names[::-1].index(phase) for phase in PHASES[:2])
         moments = np.split(np.arange(len(names)), [names.index("forward"), forward, end])[1:]
-        moments[0] = moments[0][
-            sizes[moments[0]] > 0
-        ]  # Forward may end in a release for each block.
+        # Forward may end in a release for each block, so only its allocations are compared.
+        moments[0] = moments[0][sizes[moments[0]] > 0]
         counts = counts or [(len(part) + 1) // 2 for part in moments]
         firsts = [part[:n] for part, n in zip(moments[1:], counts[1:], strict=True)]
         lasts = [part[len(part) - n :] for part, n in zip(moments, counts, strict=True)]
