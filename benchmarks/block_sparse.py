@@ -7,7 +7,17 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from common import allocator_peak, describe_machine, table
+from common import (
+    DENSE,
+    DENSE_COLUMNS,
+    against_dense,
+    allocator_peak,
+    describe_machine,
+    fastest_float32,
+    on_onednn,
+    precision,
+    table,
+)
 from torch import Tensor, nn
 
 import sparsegrad_lab as sg
@@ -16,8 +26,13 @@ from sparsegrad_lab.meters.timing import side_by_side
 MIB = 2**20
 
 
-def step_of(forward: Callable[[Tensor], Tensor], leaves: list, x: Tensor, g: Tensor) -> Callable:
-    return lambda: torch.autograd.grad(forward(x), [x, *leaves], g)
+def step_of(forward: Callable, layer: nn.Module, x: Tensor, g: Tensor, bfloat16: bool) -> Callable:
+    def step() -> tuple[Tensor, ...]:
+        with precision(bfloat16):
+            y = forward(x)
+        return torch.autograd.grad(y, [x, *layer.parameters()], g)
+
+    return step
 
 
 def layer_row(width: int, b: int, density: float, batch: int) -> list[object]:
@@ -31,11 +46,15 @@ def layer_row(width: int, b: int, density: float, batch: int) -> list[object]:
     def masked(x: Tensor) -> Tensor:
         return F.linear(x, plain.weight * mask, plain.bias)
 
+    onednn = on_onednn(plain)
     steps = {
-        name: step_of(forward, list(layer.parameters()), x, g)
+        name: step_of(forward, layer, x, g, "bfloat16" in name)
         for name, forward, layer in [
-            ("dense", plain, plain),
+            ("torch", plain, plain),
+            ("oneDNN", onednn, onednn),
+            ("bfloat16", plain, plain),
             ("ours", ours, ours),
+            ("ours, bfloat16", ours, ours),
             ("masked", masked, plain),
         ]
     }
@@ -43,17 +62,17 @@ def layer_row(width: int, b: int, density: float, batch: int) -> list[object]:
     both = side_by_side(steps, 15)
     with torch.no_grad():
         # This way round, BSR is several times faster than through F.linear.
-        forwards = {"dense": plain, "ours": ours, "bsr": lambda x: (bsr @ x.T).T + plain.bias}
+        forwards = {"torch": plain, "oneDNN": onednn, "ours": ours}
+        forwards["bsr"] = lambda x: (bsr @ x.T).T + plain.bias
         torch.testing.assert_close(forwards["bsr"](x), ours(x), atol=1e-4, rtol=1e-4)
         alone = side_by_side({name: partial(f, x) for name, f in forwards.items()}, 15)
     return [
         f"{width}², blocks of {b}, batch {batch}",
         f"{density:.0%}",
-        f"{1e3 * both['dense']:.1f} ms",
-        f"**{both['dense'] / both['ours']:.2f}×**",
-        f"{both['dense'] / both['masked']:.2f}×",
-        *(f"{alone['dense'] / alone[name]:.2f}×" for name in ("ours", "bsr")),
-        f"{held['ours'] / held['dense']:.0%}",
+        *against_dense(both),
+        f"{fastest_float32(both) / both['masked']:.2f}×",
+        *(f"{fastest_float32(alone) / alone[name]:.2f}×" for name in ("ours", "bsr")),
+        f"{held['ours'] / held['torch']:.0%}",
     ]
 
 
@@ -74,23 +93,29 @@ def layer_rows() -> Iterator[list[object]]:
 def grouping_row(name: str, cell: nn.Module, batch: int) -> list[object]:
     inputs = torch.randn(64, batch, 1024)
 
-    def step(size: int | None) -> None:
+    def step(size: int | None, cell: nn.Module = cell, bfloat16: bool = False) -> None:
         with sg.group_param_grads(cell, size) if size else nullcontext():
             state = torch.zeros(batch, 1024)
-            for x in inputs:
-                state = (cell(state) + x).tanh()
+            with precision(bfloat16):
+                for x in inputs:
+                    state = (cell(state) + x).tanh()
             state.sum().backward()
         cell.zero_grad()
 
     steps = {size: partial(step, size) for size in (None, 1, 8, 64)}
-    times = side_by_side(steps, 9 if batch < 64 else 3)
+    others = {
+        "oneDNN": partial(step, None, on_onednn(cell)),
+        "bfloat16": partial(step, None, cell, True),
+    }
+    times = side_by_side(steps | others, 9 if batch < 64 else 3)
+    times["torch"] = times[None]
     peaks = (allocator_peak(steps[size]) / MIB for size in steps)
-    speeds = (f"{times[None] / times[size]:.2f}×" for size in (1, 8, 64))
+    speeds = (f"{fastest_float32(times) / times[size]:.2f}×" for size in (1, 8, 64))
     waiting = f"{8 * 2 * inputs[0].nbytes / MIB:.2f}"
     return [
         name,
         batch,
-        f"{1e3 * times[None]:.0f} ms",
+        *(f"{1e3 * times[name]:.0f}" for name in DENSE),
         *speeds,
         waiting,
         " / ".join(f"{p:.1f}" for p in peaks),
@@ -109,7 +134,17 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", "Sparse BSR tensor support")
     torch.manual_seed(0)
     describe_machine()
-    header = ["Layer", "Density", "Dense", "Ours", "Masked", "Ours, forward", "BSR, forward"]
+    header = ["Layer", "Density", *DENSE_COLUMNS, "Masked", "Ours, forward", "BSR, forward"]
     table([*header, "Memory"], layer_rows())
-    header = ["Cell", "Batch", "Plain", "Groups of 1", "Of 8", "Of 64", "8 pairs, MiB"]
+    header = [
+        "Cell",
+        "Batch",
+        "Plain, ms: torch",
+        "oneDNN",
+        "bfloat16",
+        "Groups of 1",
+        "Of 8",
+        "Of 64",
+        "8 pairs, MiB",
+    ]
     table([*header, "Peak MiB: plain / 1 / 8 / 64"], grouping_rows())

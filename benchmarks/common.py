@@ -1,13 +1,20 @@
-"""What the benchmarks share: the machine's name, Markdown tables, a chain, an independent peak."""
+"""What the benchmarks share: the machine's name, tables, dense baselines, an independent peak."""
 
+import copy
 import gc
 import platform
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+
+from sparsegrad_lab._internal.torch_private import onednn_linear
+
+HAS_BFLOAT16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+DENSE = "torch", "oneDNN", "bfloat16"
+DENSE_COLUMNS = "Dense, ms: torch", "oneDNN", "bfloat16", "Ours in float32", "in bfloat16"
 
 
 def describe_machine() -> None:
@@ -25,6 +32,54 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+class _OneDNNProducts(torch.autograd.Function):
+    """`F.linear` of a matrix, with all three products by oneDNN."""
+
+    @staticmethod
+    def forward(ctx, x, weight, bias):
+        ctx.save_for_backward(x, weight)
+        return onednn_linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx, g):
+        x, weight = ctx.saved_tensors
+        grad_x = onednn_linear(g, weight.T) if ctx.needs_input_grad[0] else None
+        return grad_x, onednn_linear(g.T, x.T), g.sum(0) if ctx.needs_input_grad[2] else None
+
+
+class OneDNNLinear(nn.Linear):
+    def forward(self, x):
+        return _OneDNNProducts.apply(x.flatten(0, -2), self.weight, self.bias).unflatten(
+            0, x.shape[:-1]
+        )
+
+
+def on_onednn(model: nn.Module) -> nn.Module:
+    """Returns a copy whose linear layers use oneDNN. Torch's convolutions do so anyway."""
+    model = copy.deepcopy(model)
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = OneDNNLinear
+    return model
+
+
+def precision(bfloat16: bool) -> torch.autocast:
+    """Returns autocast, which is off on a processor without bfloat16: that would take hours."""
+    return torch.autocast("cpu", enabled=bfloat16 and HAS_BFLOAT16)
+
+
+def against_dense(times: Mapping[str, float], steps: int = 1) -> list[str]:
+    """Returns the cells of `DENSE_COLUMNS`, given `DENSE`, "ours" and "ours, bfloat16"."""
+    cells = [f"{1e3 * times[name] / steps:.3g}" for name in DENSE]
+    cells.append(f"**{fastest_float32(times) / times['ours']:.2f}×**")
+    cells.append(f"{times['bfloat16'] / times['ours, bfloat16']:.2f}×")
+    return cells if HAS_BFLOAT16 else [*cells[:2], "", cells[3], ""]
+
+
+def fastest_float32(times: Mapping[str, float]) -> float:
+    return min(times["torch"], times["oneDNN"])
 
 
 def gelu_chain(activation=nn.GELU, width=128, samples=2048):

@@ -1,13 +1,23 @@
-"""The backward pass through autograd, selection included, as a multiple of the plain layer's speed.
+"""The backward pass through autograd, selection included, against the fastest dense one.
 
 The input, the weight and the bias all get gradients. The output gradient is Gaussian, so unlike
 one behind a ReLU it has no zeros for the kernels to skip.
 """
 
+from operator import truediv
 from unittest.mock import patch
 
 import torch
-from common import describe_machine, table
+from common import (
+    DENSE_COLUMNS,
+    HAS_BFLOAT16,
+    against_dense,
+    describe_machine,
+    fastest_float32,
+    on_onednn,
+    precision,
+    table,
+)
 from torch import nn
 
 import sparsegrad_lab as sg
@@ -69,27 +79,42 @@ def data(plain, shape):
     return x, torch.randn_like(plain(x))
 
 
+def backward_in(bfloat16, layer, x, g):
+    """Returns the backward pass of a layer inside a model, whose input is cast already."""
+    with precision(bfloat16):
+        dtype = layer(x).dtype
+        return backward_of(layer, x.detach().to(dtype).requires_grad_(), g.to(dtype))
+
+
+def in_float32(plain, x, g):
+    return {"torch": backward_of(plain, x, g), "oneDNN": backward_of(on_onednn(plain), x, g)}
+
+
 def speedup(plain, contender, x, g, rounds):
-    times = side_by_side({"dense": backward_of(plain, x, g), "other": contender}, rounds)
-    return times["dense"], times["dense"] / times["other"]
+    times = side_by_side({**in_float32(plain, x, g), "other": contender}, rounds)
+    return fastest_float32(times) / times["other"]
 
 
 def at_five_percent(name, plain, shape, pick, peer=True):
     (x, g), layer = data(plain, shape), sparse_twin(plain, sg.Fixed(0.05, pick=pick))
-    with sg.record(layer) as records:
-        layer(x).backward(g)
-    dense, ours = speedup(plain, backward_of(layer, x, g), x, g, rounds=60)
-    row = [name, pick, f"{dense * 1e3:.1f} ms", records[""][0].path, f"**{ours:.1f}×**"]
+    works = in_float32(plain, x, g) | {"bfloat16": backward_in(True, plain, x, g)}
+    works |= {"ours": backward_of(layer, x, g), "ours, bfloat16": backward_in(True, layer, x, g)}
+    row = [name, pick, *against_dense(side_by_side(works, 40))]
     if peer:
         loop = torch.no_grad()(lambda: top_k_loop(plain, x, g, 0.05))
-        row += [f"{speedup(plain, loop, x, g, rounds=7)[1]:.2f}×", "20×"]
+        row.append(f"{speedup(plain, loop, x, g, rounds=7):.2f}×")
     return row
 
 
 def at_any_share(name, plain, shape, pick):
     x, g = data(plain, shape)
-    layers = (sparse_twin(plain, sg.Fixed(share, pick=pick)) for share in SHARES)
-    return name, pick, *(f"{speedup(plain, backward_of(m, x, g), x, g, 15)[1]:.2f}" for m in layers)
+    layers = [sparse_twin(plain, sg.Fixed(share, pick=pick)) for share in SHARES]
+    speeds = [speedup(plain, backward_of(layer, x, g), x, g, 15) for layer in layers]
+    yield name, pick, "float32", *(f"{speed:.2f}" for speed in speeds)
+    if HAS_BFLOAT16:
+        pairs = ({m: backward_in(True, m, x, g) for m in (plain, layer)} for layer in layers)
+        speeds = [truediv(*side_by_side(pair, 15).values()) for pair in pairs]
+        yield name, pick, "bfloat16", *(f"{speed:.2f}" for speed in speeds)
 
 
 def scaling(name, plain, shape, pick):
@@ -106,30 +131,33 @@ def scaling(name, plain, shape, pick):
     return name, pick, *peaks, f"{times[1] / times[0]:.1f}×"
 
 
-def break_even(name, plain, shape):
+def break_even(plain, shape, dtype):
     """Where the kernels' time, taken as a line through two shares, meets the masked path's."""
     (x, g), works = data(plain, shape), {}
     for share in (0.05, 0.4):
-        backward = backward_of(sparse_twin(plain, sg.Fixed(share)), x, g)
+        backward = backward_in(dtype is torch.bfloat16, sparse_twin(plain, sg.Fixed(share)), x, g)
         for most in (0, 1):  # both paths then select with the compiled passes
             works[share, most] = patch.object(kernels, "break_even", lambda *_, s=most: s)(backward)
     times = side_by_side(works, 15)
     slope = (times[0.4, 1] - times[0.05, 1]) / 0.35
     measured = 0.05 + ((times[0.05, 0] + times[0.4, 0]) / 2 - times[0.05, 1]) / slope
     depth = None if isinstance(plain, nn.Linear) else plain.in_channels
-    assumed = kernels.break_even(shape[0], plain.weight[0].numel(), depth)
-    return name, f"{min(measured, 1):.0%}", f"{assumed:.0%}"
+    assumed = kernels.break_even(shape[0], plain.weight[0].numel(), depth, 1, dtype)
+    return f"{min(measured, 1):.0%}; {assumed:.0%}"
 
 
 if __name__ == "__main__":
     describe_machine()
     torch.manual_seed(0)
-    columns = ["Layer, 5% kept", "Pick", "Dense", "Path", "Ours"]
-    table([*columns, "Top-k loop + COO", "Limit"], (at_five_percent(*case) for case in headline()))
+    columns = ["Layer, 5% kept", "Pick", *DENSE_COLUMNS]
+    table([*columns, "Top-k loop + COO"], (at_five_percent(*case) for case in headline()))
     table(columns, (at_five_percent(*case, peer=False) for case in nearby()))
-    table(["Layer", "Pick", *(f"{s:.0%}" for s in SHARES)], (at_any_share(*c) for c in headline()))
+    columns = ["Layer", "Pick", "Precision", *(f"{share:.0%}" for share in SHARES)]
+    table(columns, (row for case in headline() for row in at_any_share(*case)))
     columns = ["Layer, 5% kept", "Pick", "Peak against dense", "at 10× the batch", "Time at 10×"]
     table(columns, (scaling(*case) for case in headline()))
     layers = [linear(2048, 2048, 128), linear(512, 512, 256), linear(64, 512, 512)]
     layers += [conv(128, 128, 16, 16), conv(32, 32, 28, 16), conv(3, 64, 32, 16)]
-    table(["Layer", "Break-even share", "Assumed"], (break_even(*case) for case in layers))
+    dtypes = [torch.float32, torch.bfloat16][: 1 + HAS_BFLOAT16]
+    rows = ((name, *(break_even(*case, dtype) for dtype in dtypes)) for name, *case in layers)
+    table(["Break-even; assumed", *map(str, dtypes)], rows)

@@ -1,20 +1,34 @@
-"""Whole training steps with sparse gradients, as a multiple of the dense model's speed.
+"""Whole training steps with sparse gradients, against the fastest dense step.
 
 A step is forward, cross-entropy, backward and plain SGD. The head stays dense.
 """
 
 import copy
+import warnings
+from contextlib import nullcontext
+from pydoc_data.topics import topics
 
+import timm
 import torch
 import torchvision
-from common import describe_machine, table
+import transformers
+from common import (
+    DENSE_COLUMNS,
+    against_dense,
+    describe_machine,
+    fastest_float32,
+    on_onednn,
+    precision,
+    table,
+)
 from torch import nn
 
 import sparsegrad_lab as sg
+from sparsegrad_lab.batches import scores
 from sparsegrad_lab.meters.timing import side_by_side
 
 IMAGES, LABELS = sg.load_dataset("fashion-mnist")[0].tensors
-PICKS = ("top", "sampled", "shared")
+PICKS, TINYPROP = ("sampled", "shared"), "TinyProp(0.1, 0.8, 0.98)"
 
 
 def vgg():
@@ -35,50 +49,81 @@ def workloads():
     yield "ResNet-18, 32 images of 96×96", resnet, photos(32, 96), 1
 
 
-def trainer(plain, batches, policy=None, **options):
-    model = copy.deepcopy(plain)
+def pretrained():
+    """MiniLM reads real text, as the sizes of real gradients decide what TinyProp keeps."""
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=10)
+    model.bert.embeddings.requires_grad_(False)
+    ids = transformers.AutoTokenizer.from_pretrained(name)(topics["types"][:9000]).input_ids
+    yield "MiniLM, 16 × 64 tokens", model, torch.tensor(ids[:1024]).view(16, 64)
+    resnet = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
+    yield "ResNet-18, 32 images of 96×96", resnet, photos(32, 96)
+
+
+def trainer(plain, batches, policy=None, bfloat16=False, in_backward=False, **options):
+    model = copy.deepcopy(plain).train()
     if policy:
-        sg.sparsify(model, policy, **options)
+        sg.sparsify(model, policy, example=batches[0][0], **options)
     optimizer = torch.optim.SGD(model.parameters(), 1e-5)
 
     def turn():
-        for images, labels in batches:
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images), labels).backward()
-            optimizer.step()
+        for inputs, labels in batches:
+            with precision(True) if bfloat16 else nullcontext():
+                loss = nn.functional.cross_entropy(scores(model(inputs)), labels)
+            if in_backward:
+                with sg.step_in_backward(optimizer):
+                    loss.backward()
+            else:
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
 
     return turn
 
 
+def contenders(plain, batches, policy, **options):
+    return {
+        "torch": trainer(plain, batches),
+        "oneDNN": trainer(on_onednn(plain), batches),
+        "bfloat16": trainer(plain, batches, bfloat16=True),
+        "ours": trainer(plain, batches, policy, **options),
+        "ours, bfloat16": trainer(plain, batches, policy, bfloat16=True, **options),
+    }
+
+
 def whole_steps(name, plain, images, steps):
     batches = steps * [(images, LABELS[: len(images)])]
-    turns = {pick: trainer(plain, batches, sg.Fixed(0.05, pick=pick)) for pick in PICKS}
-    times = side_by_side(
-        {"dense": trainer(plain, batches), **turns}, rounds=21 if steps == 1 else 101
-    )
-    peaks = [sg.measure(turn, repeats=1).peak_bytes for turn in turns.values()]
-    dense_peak = sg.measure(trainer(plain, batches), repeats=1).peak_bytes
-    speeds = (f"{times['dense'] / times[pick]:.2f}×" for pick in PICKS)
-    return (
-        name,
-        f"{times['dense'] / steps * 1e3:.3g} ms",
-        *speeds,
-        f"{max(peaks) / dense_peak:.2f}×",
-    )
+    turns = contenders(plain, batches, sg.Fixed(0.05))
+    turns |= {pick: trainer(plain, batches, sg.Fixed(0.05, pick=pick)) for pick in PICKS}
+    times = side_by_side(turns, rounds=15 if steps == 1 else 61)
+    peaks = [sg.measure(turns[key], repeats=1).peak_bytes for key in ("torch", "ours", *PICKS)]
+    speeds = (f"{fastest_float32(times) / times[pick]:.2f}×" for pick in PICKS)
+    return name, *against_dense(times, steps), *speeds, f"{max(peaks[1:]) / peaks[0]:.2f}×"
+
+
+def fine_tunes():
+    for name, plain, inputs in pretrained():
+        for about, policy in ("5%, top", sg.Fixed(0.05)), (TINYPROP, sg.TinyProp(0.1, 0.8, 0.98)):
+            turns = contenders(plain, [(inputs, LABELS[: len(inputs)])], policy)
+            yield name, about, *against_dense(side_by_side(turns, 25))
 
 
 def one_at_a_time(width):
     plain, policy = sg.models.mlp([width, width]), sg.Fixed(0.15)
     batches = list(zip(IMAGES[:100].split(1), LABELS[:100].split(1), strict=True))
-    turns = [trainer(plain, batches, policy, sparse_grad=rows) for rows in (False, True)]
-    dense, *sparse = side_by_side(dict(enumerate([trainer(plain, batches), *turns])), 9).values()
-    return width, f"{dense / len(batches) * 1e3:.3g} ms", *(f"{dense / t:.2f}×" for t in sparse)
+    turns = contenders(plain, batches, policy, in_backward=True)
+    turns |= {rows: trainer(plain, batches, policy, sparse_grad=rows) for rows in (False, True)}
+    times = side_by_side(turns, 11)
+    speeds = (f"{fastest_float32(times) / times[rows]:.2f}×" for rows in (False, True))
+    return width, *against_dense(times, len(batches)), *speeds
 
 
 if __name__ == "__main__":
     describe_machine()
     torch.manual_seed(0)
-    columns = ["A whole step, 5% kept", "Dense", *PICKS, "Highest peak"]
+    warnings.filterwarnings("ignore", "sparsify left")
+    table(["A pretrained model", "Policy", *DENSE_COLUMNS], fine_tunes())
+    columns = ["A whole step, 5% kept", *DENSE_COLUMNS, *PICKS, "Highest peak"]
     table(columns, (whole_steps(*work) for work in workloads()))
-    columns = ["MLP's width, batch 1, 15% kept", "Dense", "top", "with `sparse_grad=True`"]
+    columns = ["MLP's width, batch 1, 15% kept", *DENSE_COLUMNS, "Plain loop", "`sparse_grad=True`"]
     table(columns, map(one_at_a_time, (256, 1024, 2048)))

@@ -11,6 +11,9 @@ The weights equal those of a plain step under three conditions:
 - Nothing has to happen between backward and the update, such as unscaling or averaging gradients.
 - Nothing reads the old weight later. The nodes that give it a gradient have run by then. Any other
   *reader*, such as a checkpoint's replay, makes the update wait.
+
+Plain SGD only subtracts a multiple of the gradient. So a sparse layer may ask to do that itself, by
+`take_update`, and then touches only the rows that it kept. Its gradient is never stored.
 """
 
 import gc
@@ -18,7 +21,8 @@ import weakref
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -37,6 +41,9 @@ from sparsegrad_lab.meters.counting import MemoryCounter
 # Each reader, with the ids of the tensors that it may read again for as long as its `may_read()`.
 READERS: WeakIdDict[tuple[int, ...]] = WeakIdDict()
 _TRIED: WeakIdDict[bool] = WeakIdDict()  # These optimizers have passed `_require_independence`.
+Update = tuple[Tensor, float]  # This is a weight, and the learning rate of plain SGD.
+StandIn = Callable[[Tensor], object]
+_steps: ContextVar[tuple["_Step", ...]] = ContextVar("steps", default=())  # These are running.
 
 PLAIN_STEP = "call backward() and optimizer.step() without step_in_backward"
 HALF_DONE = "step_in_backward has updated {} of the {} parameters. The others keep their gradients"
@@ -50,8 +57,8 @@ def step_in_backward(optimizer: Optimizer) -> Iterator[None]:
     they cannot be clipped by their joint norm. To accumulate gradients, run the earlier
     micro-batches outside the context, and the last one inside. Ctrl+C waits for the step to end.
     """
-    optimizers.check_optimizer(optimizer, PLAIN_STEP)
     if not _TRIED.get(optimizer):
+        optimizers.check_optimizer(optimizer, PLAIN_STEP)
         _require_independence(optimizer)
         _TRIED[optimizer] = True
     stepping = optimizer, *(updater.optimizer for updater in updaters())
@@ -84,13 +91,21 @@ def optimizer_in_use(given: Optimizer | None) -> tuple[Optimizer | None, bool]:
     return optimizer, optimizer in inside
 
 
+def take_update(node: Any) -> Update | None:
+    """Returns an `Update` if this backward node may apply its second input's gradient itself.
+
+    It then must do so, and return None for that gradient.
+    """
+    return next(filter(None, (step.hand_over(node) for step in _steps.get())), None)
+
+
 class Updater(private.TransparentMode):
     """A function mode that sees each call of backward, and does the optimizer's work inside it.
 
     With a `stand_in`, it calls that in place of each update, and changes nothing but gradients.
     """
 
-    stand_in: Callable[[Tensor], object] | None = None
+    stand_in: StandIn | None = None
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__()
@@ -99,65 +114,112 @@ class Updater(private.TransparentMode):
     def __torch_function__(self, func: Any, _: object, args: Args = (), kwargs: Any = None) -> Any:
         if func is not Tensor.backward and func is not torch.autograd.backward:
             return func(*args, **kwargs or {})
-        return self._backward(partial(func, *args, **kwargs or {}), private.tensors_in(args[:1]))
+        roots = [loss.grad_fn for loss in private.tensors_in(args[:1])]
+        return _Step(self.optimizer, self.stand_in, roots).run(partial(func, *args, **kwargs or {}))
 
-    def _backward(self, backward: Callable[[], None], losses: list[Tensor]) -> None:
-        groups = {p: g for g in self.optimizer.param_groups for p in g["params"] if p.requires_grad}
-        readers: dict[int, list[weakref.ref[Any]]] = defaultdict(list)
+
+class _Step:
+    """One backward pass, with its updates. `waiting` has the gradients that are complete."""
+
+    def __init__(self, optimizer: Optimizer, stand_in: StandIn | None, roots: list[Any]) -> None:
+        self.optimizer, self.stand_in, nodes = optimizer, stand_in, _checked_graph(roots)
+        self.groups = {p: g for g in optimizer.param_groups for p in g["params"] if p.requires_grad}
+        self.readers: dict[int, list[weakref.ref[Any]]] = defaultdict(list)
         for ids, reader in [*READERS.entries.values()]:
             for each in ids:
-                readers[each].append(reader)
-        last = _read_until_the_end(groups, _checked_graph([loss.grad_fn for loss in losses]))
-        waiting, updated = dict[Tensor, None](), set[Tensor]()
+                self.readers[each].append(reader)
+        self.last = _read_until_the_end(self.groups, nodes)
+        self.users: dict[Any, list[Any]] = defaultdict(list)  # These send a gradient to a node.
+        for node in nodes:
+            for parent, _ in node.next_functions:
+                self.users[parent].append(node)
+        self.waiting, self.updated = dict[Tensor, None](), set[Tensor]()
 
-        def is_needed(p: Tensor) -> bool:
-            return p in last or any((r := ref()) and r.may_read() for ref in readers[id(p)])
-
-        def update(parameters: Iterable[Tensor]) -> None:
-            for p in parameters:
-                self._update(p, groups[p])
-                waiting.pop(p, None)
-                updated.add(p)
-                if type(p) is nn.Parameter:
-                    hooks.callback(setattr, p, "__class__", nn.Parameter)
-                    p.__class__ = _Updated
-
-        @private.uncompiled
-        def arrive(p: Tensor) -> None:
-            if p in updated:
-                raise _refusal("a layer whose backward runs another backward pass")
-            waiting[p] = None
-            update([p for p in waiting if not is_needed(p)])
-
-        with state.signals_delayed(state.handled_signals()), ExitStack() as hooks:
-            for p in groups:
-                hooks.enter_context(p.register_post_accumulate_grad_hook(arrive))
+    def run(self, backward: Callable[[], None]) -> None:
+        """Runs backward, and updates each parameter that gets a gradient."""
+        with state.signals_delayed(state.handled_signals()):
+            hooks = [p.register_post_accumulate_grad_hook(self._arrive) for p in self.groups]
+            outer_steps = _steps.set((*_steps.get(), self))
             try:
                 backward()
+                for p in [p for p in self.groups if p in self.waiting]:
+                    self._update(p)
             except Exception as error:
-                if 0 < len(updated) < len(groups) and not self.stand_in:
-                    error.add_note(HALF_DONE.format(len(updated), len(groups)))
+                if 0 < len(self.updated) < len(self.groups) and not self.stand_in:
+                    error.add_note(HALF_DONE.format(len(self.updated), len(self.groups)))
                 raise
-            update([p for p in groups if p in waiting])
-            hooks.close()
-            if updated and not self.stand_in:
-                # This step takes the gradients that only earlier micro-batches have made. It is
-                # also the one that a scheduler and the optimizer's post-hooks are told of.
-                with private.without_step_hooks(self.optimizer, pre_only=True):
-                    self.optimizer.step()
-                self.optimizer.zero_grad()
+            finally:
+                _steps.reset(outer_steps)
+                for hook in hooks:
+                    hook.remove()
+                for p in self.updated:
+                    p.__class__ = nn.Parameter if type(p) is _Updated else type(p)
+            if self.updated and not self.stand_in:
+                self._finish()
 
-    def _update(self, p: Tensor, group: dict[str, Any]) -> None:
+    def _finish(self) -> None:
+        """Steps for gradients that only earlier micro-batches have made, and for any listener."""
+        groups, is_sgd = self.optimizer.param_groups, type(self.optimizer) is torch.optim.SGD
+        has_more = any(p.grad is not None for group in groups for p in group["params"])
+        if has_more or not is_sgd or private.step_is_watched(self.optimizer):
+            with private.without_step_hooks(self.optimizer, pre_only=True):
+                self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    def _is_needed(self, p: Tensor) -> bool:
+        return p in self.last or any((r := ref()) and r.may_read() for ref in self.readers[id(p)])
+
+    @private.uncompiled
+    def _arrive(self, p: Tensor) -> None:
+        with private.without_subclasses():
+            if p.grad is None:  # A layer has taken the update, or has no gradient to give.
+                return
+        if p in self.updated:
+            raise _refusal("a layer whose backward runs another backward pass")
+        self.waiting[p] = None
+        for each in [p for p in self.waiting if not self._is_needed(p)]:
+            self._update(each)
+
+    def _update(self, p: Tensor) -> None:
         """Updates one parameter, and frees its gradient."""
         # A budget has set the optimizer's state aside, and must not count it when it is made.
         for counter in (m for m in private.dispatch_modes() if isinstance(m, MemoryCounter)):
             counter.before_update(p)
-        with private.only_modes(lambda mode: not isinstance(mode, MemoryCounter)):
-            if self.stand_in:
-                self.stand_in(p)
-            else:
-                _step_one(self.optimizer, p, group)
+        if self.stand_in or not (rate := self._plain_rate(p)):
+            with private.only_modes(lambda mode: not isinstance(mode, MemoryCounter)):
+                self.stand_in(p) if self.stand_in else _step_one(self.optimizer, p, self.groups[p])
+        else:  # A call of `step` would take longer than this sum.
+            p.detach().add_(p.grad.detach(), alpha=-rate)  # type: ignore[union-attr]
         p.grad = None
+        del self.waiting[p]
+        self._note_update(p)
+
+    def _note_update(self, p: Tensor) -> None:
+        if not self.stand_in:  # Autograd then notices if it still needs the old values.
+            torch.autograd.graph.increment_version(p)
+        self.updated.add(p)
+        if type(p) is nn.Parameter:
+            p.__class__ = _Updated
+
+    def _plain_rate(self, p: Tensor) -> float | None:
+        """Returns the learning rate if the update is no more than `p -= rate * p.grad`."""
+        extras, group = ("momentum", "weight_decay", "maximize", "fused"), self.groups[p]
+        is_plain = type(self.optimizer) is torch.optim.SGD and not any(map(group.get, extras))
+        return group["lr"] if is_plain and isinstance(group["lr"], float) else None
+
+    def hand_over(self, node: Any) -> Update | None:
+        """Returns an `Update` if this node makes a weight's whole gradient, which nobody reads."""
+        p = getattr(leaf := node.next_functions[1][0], "variable", None)
+        if p is None or p not in self.groups or self.stand_in or self._is_needed(p):
+            return None
+        is_whole = p.grad is None and self.users[leaf] == [node] and private.will_run(leaf)
+        is_unseen = sum(map(len, private.gradient_hooks(p))) == 1  # That hook is `_arrive`.
+        is_floats = p.dtype is torch.float32 and p.is_contiguous()
+        if not (is_whole and is_unseen and is_floats and (rate := self._plain_rate(p))):
+            return None
+        values = p.detach()
+        self._note_update(p)
+        return values, rate
 
 
 class _Updated(nn.Parameter):
@@ -188,6 +250,8 @@ def _read_until_the_end(parameters: Iterable[Tensor], nodes: set[Any]) -> set[Te
     found = {p for i, start in enumerate(starts[1:]) if start < ends[i] for p in plain[i : i + 2]}
     for node in sorted(nodes, key=private.node_number):
         used.update(leaves_among(parent for parent, _ in node.next_functions if parent))
+        if len(used) >= len(plain) and used.issuperset(plain):
+            break
         for x in filter(private.has_plain_memory, private.saved_by(node)):
             i = bisect_right(starts, x.data_ptr()) - 1
             if i >= 0 and x.data_ptr() < ends[i] and plain[i] not in used:
@@ -200,8 +264,6 @@ def _step_one(optimizer: Optimizer, p: Tensor, group: dict[str, Any]) -> None:
     only = replaced(vars(optimizer), "param_groups", [optimizers.group_like(group, [p])])
     with only, private.without_step_hooks(optimizer), private.without_autocast():
         optimizer.step()
-    # Autograd then notices if it still needs the old values. A fused optimizer does not tell it.
-    torch.autograd.graph.increment_version(p)
 
 
 def _refusal(what: str) -> ValueError:

@@ -155,9 +155,12 @@ def gradients_set_aside(leaves: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
+SIGNALS = signal.valid_signals()  # which takes as long as a small model's step
+
+
 def handled_signals() -> list[int]:
     """Returns the signals that have a handler in Python, such as that of Ctrl+C."""
-    return [number for number in signal.valid_signals() if callable(signal.getsignal(number))]
+    return [number for number in SIGNALS if callable(signal.getsignal(number))]
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from torch._C._autograd import _profiler_enabled as profiler_is_running
 from torch._C._profiler import RecordScope, _EventType, _TensorMetadata
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -157,6 +158,12 @@ def fake_mode() -> Any:
 def step_hooks(optimizer: Any) -> tuple[dict[int, Any], dict[int, Any]]:
     """Returns the tables of the hooks that run before and after the optimizer's step."""
     return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+
+
+def step_is_watched(optimizer: Any) -> bool:
+    """Returns whether a scheduler or a hook is told of each step."""
+    everywhere = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+    return "step" in vars(optimizer) or any((*step_hooks(optimizer), *everywhere))
 
 
 @contextmanager
@@ -611,6 +618,11 @@ def runs_on_onednn(x: torch.Tensor, weight: torch.Tensor, options: Sequence[Any]
     """Returns whether oneDNN would run a convolution. The options go from its stride to groups."""
     name = torch._C._select_conv_backend(x, weight, None, *options).name
     return not name.startswith(("Slow", "Nnpack"))  # oneDNN's transposed one has no name.
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Any:
+    """Returns `F.linear` by oneDNN. The public way converts each tensor, and loses the gain."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def library_path() -> str:

@@ -113,6 +113,7 @@ def sparse_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, layer: Selector, sparse_grad: bool = False
 ) -> Tensor:
     """Returns F.linear(x, weight, bias), with a backward pass that takes each row as a sample."""
+    x, bias = autocast(x, bias)
     if x.dim() == 2:
         return SparseLinear.apply(x, weight, bias, layer, sparse_grad, 0)
     *leading, features = x.shape
@@ -156,11 +157,7 @@ class SparseGradLinear(SparseGradLayer, nn.Linear):
         self._note_call()
         if not torch.is_grad_enabled() or input.dim() == 0:
             return super().forward(input)
-        if self.sparse_grad:  # a cast would make the gradient dense, so the Function casts
-            (x, bias), weight = autocast(input, self.bias), self.weight
-        else:
-            x, weight, bias = autocast(input, self.weight, self.bias)
-        return sparse_linear(x, weight, bias, self, self.sparse_grad)
+        return sparse_linear(input, self.weight, self.bias, self, self.sparse_grad)
 
 
 class _SparseGradConv(CustomConvolution, SparseGradLayer):
@@ -207,7 +204,8 @@ class _SparseGradConv(CustomConvolution, SparseGradLayer):
             padding = (0,) * len(padding)
 
         geometry = Geometry(tuple(self.stride), padding, tuple(self.dilation), self.groups)
-        output = SparseConv.apply(*autocast(x, weight, bias), self, geometry)
+        x, bias = autocast(x, bias)
+        output = SparseConv.apply(x, weight, bias, self, geometry)
         return output.squeeze(0) if unbatched else output
 
 

@@ -16,9 +16,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.backends.cpu import get_cpu_capability
 
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal.kernels import LazyModule, can_take
+from sparsegrad_lab._internal.torch_private import onednn_linear
+from sparsegrad_lab.meters.flops import add_flops
 from sparsegrad_lab.sparse.geometry import Geometry
 from sparsegrad_lab.sparse.selection import IN_TORCH, Backend, Marked, Selection
 
@@ -30,7 +33,12 @@ else:
 # The gradients of the input, the weight and a convolution's bias. An unwanted one is None.
 LayerGradients = tuple[Any, ...]
 Needs = tuple[bool, ...]  # whether each of those is wanted
+COMPILED_FOR = torch.float32, torch.bfloat16  # the kernels' sums are float32 for both
 TINY = 50_000  # multiply-adds in a dense product; below this, compiling is not worth the wait
+# Torch's float32 product is MKL's, which uses 512-bit registers on Intel's processors alone. oneDNN
+# uses them on any, but first spends about a millisecond on each new shape.
+USES_ONEDNN = torch.backends.mkldnn.is_available() and get_cpu_capability() == "AVX512"
+LARGE = 2**25  # multiply-adds, from which that pays
 
 
 def dense_products(g: Tensor, x: Tensor | None, weight: Tensor | None) -> LayerGradients:
@@ -40,6 +48,16 @@ def dense_products(g: Tensor, x: Tensor | None, weight: Tensor | None) -> LayerG
     return grad_x, grad_weight
 
 
+def fastest_products(g: Tensor, x: Tensor | None, weight: Tensor | None) -> LayerGradients:
+    """Returns what `dense_products` does, by the oneDNN library where that is faster."""
+    sizes = [g.numel() * t.shape[1] for t in (x, weight) if t is not None]
+    if not (sizes and sizes[0] >= LARGE and USES_ONEDNN and can_take(g, x, weight)):
+        return dense_products(g, x, weight)
+    add_flops(2 * sum(sizes))
+    grad_x = None if weight is None else onednn_linear(g, weight.T)
+    return grad_x, None if x is None else onednn_linear(g.T, x.T)
+
+
 class Path:
     """The masked path, and the interface of the others."""
 
@@ -47,7 +65,8 @@ class Path:
 
     def linear(self, kept: Selection, x: Tensor | None, weight: Tensor | None) -> LayerGradients:
         """Returns the input's gradient if `weight` is given, and the weight's if `x` is."""
-        return dense_products(kept.masked(), x, weight)
+        is_reference = type(kept) is Selection or _forced.get() is MASKED  # torch's, bit for bit
+        return (dense_products if is_reference else fastest_products)(kept.masked(), x, weight)
 
     def conv(
         self, kept: Selection, x: Tensor, weight: Tensor, geometry: Geometry, needs: Needs
@@ -56,7 +75,7 @@ class Path:
         masked = kept.masked()
         # Unlike the linear layer's, this bias sums the masked gradient, as in TinyProp's code.
         grad_bias = masked.sum([0, *range(2, masked.dim())]) if needs[2] else None
-        return *geometry.gradients(masked, x, weight, *needs[:2]), grad_bias
+        return *geometry.gradients(masked, x, weight.to(x.dtype), *needs[:2]), grad_bias
 
     def row_sparse(
         self, kept: Selection, x: Tensor, weight: Tensor | None, dtype: torch.dtype
@@ -155,7 +174,7 @@ def choose_backend(g: Tensor, x: Tensor | None, weight: Tensor | None, fan_in: i
     """
     forced = _forced.get()
     wanted = forced is KERNEL if forced else g.numel() * fan_in >= TINY
-    return kernels.COMPILED if wanted and can_take(g, x, weight) else IN_TORCH
+    return kernels.COMPILED if wanted and can_take(g, x, weight, dtypes=COMPILED_FOR) else IN_TORCH
 
 
 def choose_path(
@@ -167,7 +186,7 @@ def choose_path(
     if can_narrow and getattr(kept, "units", None) is not None:
         return NARROW
     if backend is not IN_TORCH and (
-        forced or density < kernels.break_even(samples, fan_in, channels, groups)
+        forced or density < kernels.break_even(samples, fan_in, channels, groups, kept.g.dtype)
     ):
         return KERNEL
     is_one_row = channels is None and samples == 1  # so "all samples" keep the same units

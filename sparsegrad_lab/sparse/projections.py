@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsegrad_lab._internal.layers import autocast
 from sparsegrad_lab._internal.state import private_rng
 from sparsegrad_lab._internal.torch_private import PARAMETERS
 from sparsegrad_lab.sparse.layers import SETTINGS, SparseGradLayer, sparse_linear
@@ -50,7 +49,6 @@ class SparseGradProjection(SparseGradLayer):
             return super().forward(*args, **kwargs)
         (x,) = *args, *kwargs.values()  # by whatever name the layer has for it
         weight, bias, *_ = *(getattr(self, name) for name in self._factors), None
-        x, weight, bias = autocast(x, weight, bias)
         return sparse_linear(x, weight.T, bias, self)
 
 

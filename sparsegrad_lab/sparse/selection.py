@@ -26,6 +26,7 @@ from sparsegrad_lab.sparse.policies import Policy
 from sparsegrad_lab.sparse.shares import History, Shares, add_batch, plan_shares
 
 FEW = 2**16  # entries, for which drawing a random number each takes no time worth saving
+MANY = 100  # samples, from which numpy's functions are faster than Python's
 
 
 class Selector:
@@ -60,14 +61,15 @@ def select(
     """
     policy, (samples, *sizes) = layer.policy, g.shape
     pick, N = policy.pick, math.prod(sizes)
-    errors = [*filter(math.isfinite, Y.tolist())]
+    candidates = Y if len(Y) < MANY else Y.max(initial=-np.inf, where=np.inf > Y, keepdims=True)
+    errors = [*filter(math.isfinite, candidates.tolist())]
     history, Y_max_for_batch = add_batch(
         layer.current_history(), errors, divisors, policy.decay, Y.dtype.char
     )
     shares = backend.plan_shares(Y, N, policy, Y_max_for_batch, layer.depth)
     # The other picks may pool the batch, where one sample's inf or NaN leaves nothing to compare.
     can_pick = samples * N and (shares.finite or pick in ("top", "random"))
-    if not can_pick or (isinstance(pick, str) and min(shares.K.tolist()) == N):
+    if not can_pick or (isinstance(pick, str) and _total(shares.K) == samples * N):
         kept = Selection(g, np.full(samples, N, np.int64), shares)
     elif isinstance(pick, str):
         kept = _PICKS[pick](g, shares, backend)
@@ -76,6 +78,10 @@ def select(
     if shares.finite:
         vars(layer).update(Y_max=history[0], _history=history)  # a module's `setattr` is slow
     return kept
+
+
+def _total(K: np.ndarray) -> int:
+    return sum(K.tolist()) if len(K) < MANY else int(K.sum())
 
 
 # What is kept. A mask is made only when something asks for it, since the kernels need none.
@@ -90,7 +96,7 @@ class Selection:
     shares: Shares
 
     def __post_init__(self) -> None:
-        self.count: int = sum(self.K.tolist())
+        self.count: int = _total(self.K)
 
     @property
     def mask(self) -> Tensor:

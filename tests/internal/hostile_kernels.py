@@ -13,6 +13,7 @@ import mmap
 import random
 import sys
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -122,10 +123,13 @@ def sparse_gradients():
 
 def sparse_abuse():
     layer, x = sparse_layer()
-    y = layer(x.requires_grad_())
+    with torch.autocast("cpu", enabled=random.random() < 0.5):
+        y = layer(x.requires_grad_())
+    optimizer = torch.optim.SGD(layer.parameters())
+    updating = sg.step_in_backward(optimizer) if random.random() < 0.5 else nullcontext()
     if random.random() < 0.5:
         resize(random.choice([x, layer.weight]))
-    with force_path("kernel"):
+    with force_path("kernel"), updating:
         y.backward(values(*y.shape))
 
 

@@ -48,7 +48,7 @@ def test_no_kernel_returns_an_array():
         if isinstance(value, Dispatcher) and value.targetoptions.get("nogil")
         for signature in value.nopython_signatures
     ]
-    assert len(results) == 10
+    assert len(results) == 11
     for result in results:
         for part in result if isinstance(result, types.BaseTuple) else [result]:
             assert isinstance(part, types.Number | types.Boolean | types.NoneType)

@@ -14,6 +14,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import sparsegrad_lab as sg
+from sparsegrad_lab.meters.flops import count_flops
+from sparsegrad_lab.sparse import paths
 from sparsegrad_lab.sparse.paths import force_path
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -100,6 +102,46 @@ def test_every_way_of_filling_the_buffer(channels, side, options, pick):
     )
 
 
+@given(st.data(), st.booleans(), policies, needs, st.booleans())
+def test_kernels_under_autocast_sum_bfloat16_factors_in_float32(
+    data, is_conv, policy, wanted, ties
+):
+    inputs, outputs = (data.draw(st.sampled_from([1, 7, 40, 201, 600])) for _ in range(2))
+    samples = data.draw(st.sampled_from([1, 3] if is_conv else [1, 5, 530]))
+    plain = nn.Conv1d(inputs, outputs, 2) if is_conv else nn.Linear(inputs, outputs)
+    plain.weight.requires_grad_(wanted[1])
+    plain.weight.data = plain.weight.data.bfloat16().float()
+    x = torch.randn(samples, inputs, *[4] * is_conv).bfloat16().float().requires_grad_(wanted[0])
+    g = torch.randn_like(plain(x))
+    g = (g.round() if ties else g).bfloat16()
+    exact, reference = backward(plain, x, g.float(), policy, "masked")
+    with torch.autocast("cpu"):
+        grads, seen = backward(plain, x, g, policy, "kernel")
+    assert (seen.path, seen.gradient.dtype) == ("kernel", torch.bfloat16)
+    assert torch.equal(seen.mask, reference.mask)
+    for ours, expected in zip(grads, exact, strict=True):
+        is_weight = wanted[1] and expected is exact[wanted[0]]  # the others end as bfloat16
+        tolerance = 2e-5 * max(expected.abs().max().item(), 1)
+        assert_close(ours, expected, rtol=0 if is_weight else 2**-8, atol=tolerance)
+
+
+@pytest.mark.parametrize("pick", ["top", "shared"])
+@pytest.mark.parametrize("wanted", [(True, True), (True, False), (False, True)])
+def test_large_dense_products_by_onednn(monkeypatch, pick, wanted):
+    monkeypatch.setattr(paths, "USES_ONEDNN", torch.backends.mkldnn.is_available())
+    plain, x, g = nn.Linear(700, 600), torch.randn(150, 700), torch.randn(150, 600)
+    plain.weight.requires_grad_(wanted[1])
+    policy = sg.Fixed(0.55, pick=pick)
+    layer = sg.sparsify(copy.deepcopy(plain), policy, dense_head=False)
+    y = layer(x.requires_grad_(wanted[0]))
+    assert count_flops(lambda: y.backward(g)) == 2 * sum(wanted) * x.numel() * (
+        330 if pick == "shared" else 600
+    )
+    expected, _ = backward(plain, x, g, policy, "masked")
+    grads = [t.grad for t in (x, *layer.parameters()) if t.requires_grad]
+    assert_close(grads, list(expected), atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("step", [9, 2, 1000])
 @pytest.mark.parametrize("share", [0.001, 0.05, 0.6])
 def test_a_long_row_whose_sample_misleads(step, share):
@@ -166,6 +208,8 @@ def test_the_kernels_pass_non_finite_values_on(pick, bad):
     ("size", "policy", "dtype", "path"),
     [
         (512, sg.Fixed(0.05), torch.float32, "kernel"),
+        (512, sg.Fixed(0.03), torch.bfloat16, "kernel"),
+        (512, sg.Fixed(0.9), torch.bfloat16, "masked"),
         (512, sg.Fixed(0.9), torch.float32, "masked"),
         (512, sg.Fixed(0.05), torch.float64, "masked"),
         (512, sg.Fixed(0.05, pick="shared"), torch.float64, "narrow"),

@@ -188,16 +188,17 @@ def test_kernels_on_one_thread_must_beat_dense_products_on_many(monkeypatch, sha
     assert records[""][0].path == path
 
 
-@pytest.mark.parametrize(("processor", "share"), [("znver5", 0.6), ("icelake-server", 0.38)])
-def test_the_kernels_give_way_sooner_where_dense_products_are_fast(monkeypatch, processor, share):
+@pytest.mark.parametrize(
+    ("feature", "share"), [("+avx2", 0.8), ("+avx512bf16", 0.24), ("+amx-bf16", 0.07)]
+)
+def test_the_kernels_give_way_sooner_where_dense_products_are_fast(monkeypatch, feature, share):
     from sparsegrad_lab.sparse.kernels import costs
 
-    monkeypatch.setattr("sparsegrad_lab._internal.kernels.simd.LANES", 16)
-    monkeypatch.setattr("llvmlite.binding.get_host_cpu_name", lambda: processor)
-    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr("sparsegrad_lab._internal.kernels.simd.FEATURES", {feature})
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     break_even = runpy.run_path(costs.__file__)["break_even"]
-    assert break_even(10**4, 2048) == pytest.approx(share, abs=0.01)
+    assert break_even(10**4, 2048, dtype=torch.bfloat16) == pytest.approx(share, abs=0.01)
+    assert break_even(10**4, 2048) == pytest.approx(0.38, abs=0.01)
     assert break_even(400, 128) > 0.21  # the challenge's solution, with room for `sampled`'s luck
 
 

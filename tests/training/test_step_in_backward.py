@@ -171,6 +171,68 @@ def test_sparse_layers(policy):
     assert_exact(sg.sparsify(sg.models.cnn2d(), policy), [squares(torch.randn(6, 1, 28, 28))])
 
 
+def wide(**options):
+    return sg.sparsify(mlp(300), sg.TinyProp(0.05, 0.3, 0.9), **options)
+
+
+def sgd(**options):
+    return lambda model: optim.SGD(model.parameters(), 0.1, **options)
+
+
+@pytest.mark.parametrize("samples", [1, 7, 600])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_kernel_s_own_update_is_sgd_s_to_the_last_bit(samples, autocast):
+    loss = squares(torch.randn(samples, 300))
+    assert_exact(wide(), [torch.autocast("cpu", enabled=autocast)(loss)], sgd())
+
+
+@pytest.mark.parametrize("sparse_grad", [False, True])
+def test_a_kernel_s_own_update_stores_no_gradient_and_changes_only_kept_rows(sparse_grad):
+    model, x = wide(dense_head=False, sparse_grad=sparse_grad), torch.randn(1, 300)
+    before, weight = model[1][0].weight.detach().clone(), model[1][0].weight
+    with sg.step_in_backward(sgd()(model)):
+        with sg.record(model) as records:
+            model(x).sum().backward()
+        assert torch.equal((weight != before).any(1), records["1.0"][0].mask[0])
+        assert allocator_peak(lambda: model(x).sum().backward()) < weight.nbytes / 20
+
+
+def hooked(model, optimizer):
+    model[0][0].weight.register_hook(lambda grad: grad.clamp(-1e-4, 1e-4))
+    return model
+
+
+X = torch.randn(2, 300, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"make": sgd(momentum=0.9)},
+        {"make": sgd(weight_decay=0.1)},
+        {"make": sgd(maximize=True)},
+        {"prepare": hooked},
+        {"losses": [squares(X), squares(2 * X)]},
+        {"losses": [lambda m: m(m(X)).sum()]},
+        {"losses": [lambda m: m(X).sum() + m[0][0].weight.square().sum()]},
+        {"losses": [lambda m: m(m[0][0].weight.detach()[:200]).sum()]},
+        {"losses": [lambda m: sg.checkpoint(m, X).sum()]},
+        {"make": lambda m: optim.SGD(m[1:].parameters(), 0.1)},
+    ],
+)
+def test_a_kernel_updates_only_where_that_is_the_whole_update(case):
+    assert_exact(wide(), **{"losses": [squares(X)], "make": sgd()} | case)
+
+
+def test_a_kernel_does_not_update_a_weight_that_backward_was_not_asked_for():
+    model, x = wide(), X.clone().requires_grad_()
+    before = copy.deepcopy([*model.parameters()])
+    with sg.step_in_backward(sgd()(model)):
+        model(x).sum().backward(inputs=[x])
+        torch.autograd.grad(model(x).sum(), model[0][0].weight)
+    assert_close([*model.parameters()], before, rtol=0, atol=0)
+
+
 def test_sparse_gradients_and_grouped_block_sparse_layers():
     table, ids = nn.Embedding(9, 4, sparse=True), torch.randint(9, (7,))
     assert_exact(table, [squares(ids)], lambda model: optim.SparseAdam(model.parameters()))

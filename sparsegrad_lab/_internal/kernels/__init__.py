@@ -5,7 +5,7 @@ compiles a kernel and runs it on threads, and `simd`, which gives it vector inst
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cache
 from importlib import import_module
 from threading import Thread
@@ -54,17 +54,17 @@ def max_threads() -> int:
     return torch.get_num_threads() if OPENMP else 1
 
 
-def can_take(*tensors: Tensor | None) -> bool:
+def can_take(*tensors: Tensor | None, dtypes: Container[torch.dtype] = (torch.float32,)) -> bool:
     """Returns whether a kernel may work on these tensors now.
 
-    A kernel reads plain float32 memory. Neither autograd nor torch's compiler can see into it.
+    A kernel reads plain memory. Neither autograd nor torch's compiler can see into it.
     """
     if torch.is_grad_enabled():  # in backward, that means create_graph=True
         return False
     for t in tensors:
         if t is not None and not (
             type(t) in _PLAIN
-            and (t.is_cpu and t.dtype is torch.float32 and t.layout is torch.strided)
+            and (t.is_cpu and t.dtype in dtypes and t.layout is torch.strided)
             and 0 < t.numel() <= MOST_ENTRIES
         ):
             return False

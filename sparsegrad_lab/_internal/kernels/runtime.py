@@ -16,6 +16,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 import numba
 import numpy as np
+import torch
 from filelock import FileLock
 from llvmlite import binding, ir
 from numba import types
@@ -36,11 +37,13 @@ Floats = Annotated[np.ndarray, types.float32[::1]]
 Floats2D = Annotated[np.ndarray, types.float32[:, ::1]]
 Floats3D = Annotated[np.ndarray, types.float32[:, :, ::1]]
 Ints = Annotated[np.ndarray, types.int64[::1]]
+# NumPy has no bfloat16. That is the upper half of a float32, so an array holds it as a uint16.
+Values2D = Annotated[np.ndarray, types.float32[:, ::1], types.uint16[:, ::1]]  # one or the other
 
 # Decorators for the functions that a kernel calls.
 compiled = numba.njit(fastmath={"reassoc"})  # sums may be reordered, so that they vectorise
 inline = numba.njit(inline="always")
-# These two keep no reference counts, for which threads would compete. So they cannot allocate.
+# These two keep no reference counts, which take time in a short loop. So they cannot allocate.
 uncounted = numba.njit(_nrt=False)
 inner_loop = numba.njit(_nrt=False, forceinline=True)
 
@@ -60,33 +63,42 @@ def kernel(function: Callable[..., object]) -> Dispatcher:
     some Python, and it turns a Ctrl+C that arrives there into a SystemError.
     """
     parameters = inspect.signature(function).parameters.values()
-    signature = tuple(_numba_type(parameter.annotation) for parameter in parameters)
+    signatures = [*{tuple(_numba_type(p.annotation, i) for p in parameters): i for i in (0, -1)}]
     try:
         cached = numba.njit(nogil=True, cache=True)(function)
         with FileLock(Path(cached.stats.cache_path, "kernels.lock"), timeout=PATIENCE):
-            try:
-                cached.compile(signature)
-            except Exception:  # a damaged file
-                cached.recompile()  # empties the cache
-                cached.compile(signature)
+            for signature in signatures:
+                try:
+                    cached.compile(signature)
+                except Exception:  # a damaged file
+                    cached.recompile()  # empties the cache
+                    cached.compile(signature)
         cached.disable_compile()
         return cached
     except Exception:  # nowhere to cache, or no way to lock; a real error comes again
-        return numba.njit(signature, nogil=True)(function)
+        return numba.njit(signatures, nogil=True)(function)
 
 
-def _numba_type(annotation: Any) -> types.Type:
+def _numba_type(annotation: Any, choice: int) -> types.Type:
     """Returns Numba's type for one of the arrays above, a class of numbers, or a tuple of those."""
     if get_origin(annotation) is tuple:
-        return types.Tuple([_numba_type(item) for item in get_args(annotation)])
+        return types.Tuple([_numba_type(item, choice) for item in get_args(annotation)])
     if get_origin(annotation) is Annotated:
-        return get_args(annotation)[1]
+        return get_args(annotation)[1:][choice]
     return numba.typeof(annotation(0))
 
 
 def array(tensor: Tensor) -> np.ndarray:
     """Returns the tensor's values as a contiguous array, which shares its memory if it can."""
-    return tensor.contiguous().numpy(force=True)
+    values = tensor.contiguous()
+    return (values.view(torch.uint16) if values.dtype is torch.bfloat16 else values).numpy(
+        force=True
+    )
+
+
+def empty(*shape: int) -> Tensor:
+    """Returns memory for a kernel to fill. Torch allocates it, so that `measure` sees it."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
 def threads_for(steps: int) -> int:
@@ -106,6 +118,16 @@ def my_range(part: int, parts: int, count: int) -> range:
     return range(count * part // parts, count * (part + 1) // parts)
 
 
+def _borrowed(builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> ir.Value:
+    """Returns the value with no reference count in its arrays, as threads would compete for it."""
+    if isinstance(kind, types.Array):  # its first field points to the count
+        return builder.insert_value(value, value.type.elements[0](None), 0)
+    for i, item in enumerate(kind if isinstance(kind, types.BaseTuple) else ()):
+        part = _borrowed(builder, item, builder.extract_value(value, i))
+        value = builder.insert_value(value, part, i)
+    return value
+
+
 @intrinsic
 def spread(typing: object, parts: types.Type, function: types.Type, arguments: types.Type) -> tuple:
     """In a kernel, `spread(parts, function, arguments)` runs the parts on that many threads.
@@ -118,7 +140,7 @@ def spread(typing: object, parts: types.Type, function: types.Type, arguments: t
 
     def build(context: BaseContext, builder: ir.IRBuilder, _: object, values: list) -> ir.Value:
         # The threads share a job: the number of the next part, the parts, and the arguments.
-        threads, _, given = values
+        threads, given = values[0], _borrowed(builder, arguments, values[2])
         packed = cgutils.make_anonymous_struct(builder, [threads.type(0), threads, given])
         job = cgutils.alloca_once_value(builder, packed)
 

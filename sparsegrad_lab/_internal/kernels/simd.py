@@ -11,7 +11,7 @@ Offsets count items from the start of a contiguous array, and are not checked. S
 checks, on its way in, every size and index that it is going to make an offset of.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 
 from llvmlite import ir
@@ -23,8 +23,10 @@ from numba.core.cgutils import int8_t, int32_t
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model
 
-# The floats in the widest register. Numba keeps a separate cache for each set of these features.
-LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
+# What the processor can do. Numba keeps a separate cache for each set of these features.
+FEATURES = {*cpu_target.target_context.codegen().magic_tuple()[2].split(",")}
+LANES = 16 if "+avx512f" in FEATURES else 8  # the floats in the widest register
+BFLOAT16 = ir.IntType(16)
 Values = list[Value]  # what a kernel holds as a tuple
 
 
@@ -106,6 +108,13 @@ def _repeated(builder: IRBuilder, value: Value, lanes: int) -> Value:
     return builder.shuffle_vector(first, first, Constant(VectorType(int32_t, lanes), None))
 
 
+def _shuffled(builder: IRBuilder, first: Value, second: Value, picks: Sequence[int]) -> Value:
+    """Returns the picked lanes of two vectors, counting on from the first into the second."""
+    return builder.shuffle_vector(
+        first, second, Constant(VectorType(int32_t, len(picks)), [*picks])
+    )
+
+
 def _multiply_add(builder: IRBuilder, total: Value, scale: Value, vector: Value) -> Value:
     fused = ["contract"]  # allows one instruction for both, where there is one
     scales = _repeated(builder, scale, vector.type.count)
@@ -129,8 +138,30 @@ def zeros(builder: IRBuilder, lanes: Constant) -> Value:
 
 @instruction(lambda array, offset, lanes: Vector(lanes.literal_value))
 def load(builder: IRBuilder, array: Value, offset: Value, lanes: Constant) -> Value:
-    """Returns array[offset : offset + lanes]."""
-    return builder.load(_address(builder, array, offset, _floats(lanes.constant)), align=4)
+    """Returns array[offset : offset + lanes]. Of bfloat16 items, the even ones come first.
+
+    A bfloat16 is the upper half of a float. So a pair of them becomes two floats by a shift and a
+    mask, which is faster than keeping them in order. `in_order` sorts the lanes of a sum of those.
+    """
+    n = lanes.constant
+    if array.type.pointee != BFLOAT16:
+        return builder.load(_address(builder, array, offset, _floats(n)), align=4)
+    words = VectorType(int32_t, max(n // 2, 1))
+    kind = words if n > 1 else VectorType(BFLOAT16, 1)
+    pairs = builder.zext(builder.load(_address(builder, array, offset, kind), align=2), words)
+    even, odd = (
+        builder.shl(pairs, Constant(words, 16)),
+        builder.and_(pairs, Constant(words, -65536)),
+    )
+    return builder.bitcast(_shuffled(builder, even, odd, range(n)), _floats(n))
+
+
+@instruction(lambda vector, array: vector)
+def in_order(builder: IRBuilder, vector: Value, array: Value) -> Value:
+    """Returns the vector with its lanes in order, given the array that it was loaded from."""
+    n, is_split = vector.type.count, array.type.pointee == BFLOAT16
+    order = [i // 2 + i % 2 * n // 2 if is_split else i for i in range(n)]
+    return _shuffled(builder, vector, vector, order)
 
 
 @instruction(lambda total, scale, vector: total)
@@ -143,6 +174,14 @@ def add_scaled(builder: IRBuilder, total: Value, scale: Value, vector: Value) ->
 def store(builder: IRBuilder, array: Value, offset: Value, vector: Value) -> None:
     """Writes the vector to the array, from array[offset] on."""
     builder.store(vector, _address(builder, array, offset, vector.type), align=4)
+
+
+@instruction()
+def copy(builder: IRBuilder, target: Value, to: Value, source: Value, at: Value) -> None:
+    """Copies 16 items from source[at] on to target[to]."""
+    kind = VectorType(source.type.pointee, 16)
+    items = builder.load(_address(builder, source, at, kind), align=2)
+    builder.store(items, _address(builder, target, to, kind), align=2)
 
 
 @instruction()
@@ -235,11 +274,10 @@ def transposed(builder: IRBuilder, rows: Values) -> Values:
     """Returns the columns of a square. It swaps the off-diagonal quarters of each 2×2, 4×4, ..."""
     size = len(rows)
     for bit in (2**power for power in range(size.bit_length() - 1)):
-        picks = [size + j - bit if j & bit else j for j in range(size)]
-        upper = Constant(VectorType(int32_t, size), picks)
-        lower = Constant(VectorType(int32_t, size), [pick + bit for pick in picks])
+        upper = [size + j - bit if j & bit else j for j in range(size)]
+        lower = [pick + bit for pick in upper]
         rows = [
-            builder.shuffle_vector(rows[i & ~bit], rows[i | bit], lower if i & bit else upper)
+            _shuffled(builder, rows[i & ~bit], rows[i | bit], lower if i & bit else upper)
             for i in range(size)
         ]
     return rows

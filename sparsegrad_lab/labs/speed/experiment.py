@@ -6,6 +6,7 @@ from sparsegrad_lab.labs.speed.recipe import SpeedPoint, time_backward
 
 SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.6, 0.9)
 KINDS = ("linear", "convolution")
+PRECISIONS = ("float32", "bfloat16")
 SIDE = 16  # of a convolution's feature maps
 
 
@@ -19,8 +20,9 @@ class SpeedResult(SlowResult):
         else:
             layer, sample = f"Conv2d({channels}, {channels}, 3, padding=1)", [channels, SIDE, SIDE]
         shape = settings.batch_size, *sample
-        self.title = f"{layer} on {shape}, pick {settings.pick}"
-        self.job = job = call(time_backward, shape, settings.pick, Each("share", SHARES))
+        self.title = f"{layer} on {shape}, pick {settings.pick}, {settings.precision}"
+        share = Each("share", SHARES)
+        self.job = job = call(time_backward, shape, settings.pick, share, settings.precision)
         self.calls, self.points = [job], tuple(found.of(job))
 
     @property

@@ -3,7 +3,7 @@
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.results import Settings
 from sparsegrad_lab.labs._shared.running import RunningLab
-from sparsegrad_lab.labs.speed.experiment import KINDS, SpeedResult
+from sparsegrad_lab.labs.speed.experiment import KINDS, PRECISIONS, SpeedResult
 from sparsegrad_lab.labs.speed.view import SpeedView
 from sparsegrad_lab.sparse.policies import PICKS
 
@@ -18,6 +18,9 @@ class SpeedLab(RunningLab[SpeedResult]):
             "width": controls.ladder("width", 2048, widths, "Units, or 16 times the channels"),
             "batch_size": controls.ladder("batch", 128, batches, controls.BATCH),
             "pick": controls.menu("pick", "top", PICKS, controls.PICK),
+            "precision": controls.menu(
+                "precision", "float32", PRECISIONS, "Of dense and sparse alike"
+            ),
         }
         super().__init__(panel, SpeedView, settings)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import sparsegrad_lab as sg
 from sparsegrad_lab.labs._shared.recipe import seed
 from sparsegrad_lab.meters.timing import side_by_side
-from sparsegrad_lab.sparse.paths import force_path
+from sparsegrad_lab.sparse.paths import fastest_products, force_path
 
 
 def sparse_twin(plain: nn.Module, policy: sg.Policy) -> nn.Module:
@@ -28,10 +28,11 @@ def backward_of(layer: nn.Module, x: Tensor, g: Tensor) -> Callable[[], object]:
 
 class SpeedPoint(NamedTuple):
     share: float
-    speed: float  # as a multiple of the plain layer's
+    speed: float  # as a multiple of the fastest dense speed
     masked_speed: float  # with plain torch selection and dense products
     path: str
     dense_seconds: float
+    plain_seconds: float  # of torch's own layer
 
     def __str__(self) -> str:
         return (
@@ -40,18 +41,27 @@ class SpeedPoint(NamedTuple):
         )
 
 
-def time_backward(shape: tuple[int, ...], pick: str, share: float) -> SpeedPoint:
-    """Times a linear layer if `shape` is (samples, width), and else a convolution."""
+def time_backward(
+    shape: tuple[int, ...], pick: str, share: float, dtype: str = "float32"
+) -> SpeedPoint:
+    """Times a linear layer if `shape` is (samples, width), and else a convolution.
+
+    The dense time is that of the plain layer, or of oneDNN's products if they are faster.
+    """
     seed()
     width = shape[1]
     plain = nn.Linear(width, width) if len(shape) == 2 else nn.Conv2d(width, width, 3, padding=1)
-    x, g = torch.randn(shape, requires_grad=True), torch.randn(shape)
+    plain.to(precision := getattr(torch, dtype))
+    x, g = torch.randn(shape, dtype=precision).requires_grad_(), torch.randn(shape, dtype=precision)
     layer = sparse_twin(plain, sg.Fixed(share, pick=pick))
     dense, sparse = backward_of(plain, x, g), backward_of(layer, x, g)
     with sg.record(layer) as records:
         sparse()
     rounds = int(np.clip(0.12 / side_by_side({0: dense}, 1, min)[0], 3, 40))
     works = {"dense": dense, "sparse": sparse, "masked": force_path("masked")(sparse)}
+    if len(shape) == 2:
+        works["oneDNN"] = torch.no_grad()(lambda: (fastest_products(g, x, plain.weight), g.sum(0)))
     times = side_by_side(works, rounds, min)  # the best time: a laptop has other work to do
-    speeds = times["dense"] / times["sparse"], times["dense"] / times["masked"]
-    return SpeedPoint(share, *speeds, records[""][0].path, times["dense"])
+    best = min(times["dense"], times.get("oneDNN", np.inf))
+    speeds = best / times["sparse"], best / times["masked"]
+    return SpeedPoint(share, *speeds, records[""][0].path, best, times["dense"])

@@ -36,8 +36,9 @@ class SpeedView(View[SpeedResult]):
         if not points:
             panel.remark("Press Run", y=0.62)
             return
-        dense = f"Dense takes {1e3 * min(point.dense_seconds for point in points):.2f} ms at best"
-        panel.remark(dense, 1, 0.93, ha="right")
+        best, plain = 1e3 * np.min([(p.dense_seconds, p.plain_seconds) for p in points], 0)
+        slower = f",\nand torch's own layer {plain:.2f} ms" * bool(plain > 1.2 * best)
+        panel.remark(f"Dense takes {best:.2f} ms at best{slower}", 1, 0.9, ha="right")
         shares, speeds = [point.share for point in points], [point.speed for point in points]
         masked = np.clip([point.masked_speed for point in points], 1.05 * SLOWEST, None)
         panel.plot(shares, masked, **MASKING)

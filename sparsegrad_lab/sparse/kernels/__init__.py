@@ -1,4 +1,4 @@
-"""CPU kernels that skip the dropped entries, for float32. Importing this compiles or loads them.
+"""CPU kernels that skip the dropped entries, in float32 or bfloat16. Importing this compiles them.
 
 Read in this order: `select` ranks a gradient's entries, and `entries` lists the kept ones. `linear`
 and `conv` multiply those lists, and `costs` says when that is faster than a dense product. The

@@ -214,20 +214,6 @@ def _images(plan: Plan, chunk: int, samples: int) -> tuple[int, int]:
 
 
 @runtime.compiled
-def _regroup_chunks(
-    part: int, parts: int, plan: Plan, entries: Entries, corners: Ints, channels: int, out: Lists
-) -> None:
-    """Fills in `out`. Chunk c's list for a tile starts at start[c, tile * channels + channel]."""
-    (start, pixel, value), sizes = out, (plan.frame, plan.shift, channels)
-    for chunk in my_range(part, parts, len(start)):
-        first, last = _images(plan, chunk, len(entries[1]))
-        at = entries[0][first]
-        regroup(entries, range(first, last), corners, sizes, (start[chunk], pixel[at:], value[at:]))
-        for i in range(start.shape[1]):
-            start[chunk, i] += at
-
-
-@runtime.compiled
 def _sum_channels(lists: Lists, sums: Floats) -> None:
     """Sums each channel's entries, which gives the bias's gradient."""
     start, _, value = lists
@@ -258,7 +244,8 @@ def _gradients(
     splits_at = lists_at - (plan.splits - 1) * weight.size
     start = np.empty((ceil_div(len(x), plan.chunk), tiles * channels + 1), np.int64)
     lists = start, work[lists_at : lists_at + most].view(np.int32), work[lists_at + most :]
-    runtime.spread(threads, _regroup_chunks, (plan, entries, places.corners, channels, lists))
+    sizes = plan.chunk, plan.frame, plan.shift, channels
+    runtime.spread(threads, regroup, (entries, places.corners, sizes, lists))
 
     other_splits = work[splits_at:lists_at].reshape((plan.splits - 1, *weight.shape))
     tensors = x, weight, grad_x, grad_weight, other_splits
@@ -279,15 +266,15 @@ def conv_gradients(
     kept: Selection, x: Tensor, weight: Tensor, geometry: Geometry, needs: tuple[bool, ...]
 ) -> tuple[Tensor | None, ...]:
     """Returns the gradients of input, weight and bias, each if `needs` asks for it."""
-    images, filters = runtime.array(x), runtime.array(weight)
+    images, filters = runtime.array(x.float()), runtime.array(weight.float())
     fan_in = filters.size // len(filters)
     threads = runtime.threads_for(kept.count * fan_in)
     plan, places, floats = _lay_out(images.shape, filters.shape, kept.g.shape, geometry, threads)
     entries, work = list_entries(kept, spare=floats + 2 * kept.count)
 
-    grad_x = x.new_empty(*images.shape) if needs[0] else None
-    grad_weight = x.new_empty(*filters.shape) if needs[1] else None
-    grad_bias = x.new_empty(len(filters)) if needs[2] else None
+    grad_x = runtime.empty(*images.shape) if needs[0] else None
+    grad_weight = runtime.empty(*filters.shape) if needs[1] else None
+    grad_bias = runtime.empty(len(filters)) if needs[2] else None
     images, filters = (each.reshape(*each.shape[:2], -1) for each in (images, filters))
     out = (
         UNWANTED if grad_x is None else grad_x.numpy().reshape(images.shape),

@@ -14,9 +14,9 @@ from numba import types, uintp
 from numpy import ndarray
 
 from sparsegrad_lab._internal.kernels import runtime, simd
-from sparsegrad_lab._internal.kernels.runtime import Floats, Floats2D, Ints
+from sparsegrad_lab._internal.kernels.runtime import Floats, Ints
 from sparsegrad_lab.sparse.kernels import select
-from sparsegrad_lab.sparse.kernels.select import NO_SIGN, DrawArrays, bisect
+from sparsegrad_lab.sparse.kernels.select import NO_SIGN, DrawArrays, Gradient, bisect
 from sparsegrad_lab.sparse.selection import Sampled, Selection, Top
 
 Columns = Annotated[ndarray, types.int32[::1]]
@@ -60,7 +60,7 @@ def _guess_cut(bits: ndarray, K: int, subset: ndarray) -> int:
 def _list_rows(
     part: int,
     parts: int,
-    g: Floats2D,
+    g: Gradient,
     cut: float,
     draws: DrawArrays,
     entries: Entries,
@@ -70,14 +70,14 @@ def _list_rows(
 
     It flags candidates, collects them, and then keeps the K largest of those few.
     """
-    (start, stop, column, value), (samples, N) = entries, g.shape
+    (start, stop, column, value), (samples, N, _) = entries, g.shape
     found, values, flags = work[part, :N].view(np.int32), work[part, N : 2 * N], work[part, 2 * N :]
     found_bits, flags = values.view(np.int32), flags.view(np.uint8)
     for i in range(N, len(flags)):
         flags[i] = 0
     for row in runtime.my_range(part, parts, samples):
-        line, bits, K = g[row], g[row].view(np.int32), start[row + 1] - start[row]
-        count = 0
+        line, K = select.row_at(g, row), start[row + 1] - start[row]
+        bits, count = line.view(np.int32), 0
         if len(draws[0]):
             of_place, of_sample = draws[0][row % len(draws[0])], draws[1][row]
             for i in range(N):
@@ -108,7 +108,7 @@ def _list_rows(
 @runtime.kernel
 def _list(
     threads: int,
-    g: Floats2D,
+    g: Gradient,
     K: Ints,
     cut: np.float32,
     draws: DrawArrays,
@@ -129,19 +129,19 @@ def _list(
 def list_entries(kept: Selection, spare: int) -> tuple[Entries, Floats]:
     """Returns a list of kept entries for each sample, and `spare` floats of working memory.
 
-    It is all one allocation, since each takes time. Torch makes it, so that `measure` sees it.
+    It is all one allocation, since each takes time.
     """
     # In a row that is masked already, the K largest are all that is left.
     g = select.rows_of(kept.g if isinstance(kept, (Top, Sampled)) else kept.masked())
-    (samples, N), cut, draws = g.shape, 0.0, NO_DRAWS
+    (samples, N, _), cut, draws = g.shape, 0.0, NO_DRAWS
     if isinstance(kept, Sampled):
         cut, draws = kept.cut, select.arrays_of(kept.draws, samples, N)
-    if not 0 <= kept.count <= g.size:
-        raise ValueError(f"a selection must keep 0 to {g.size} entries, got {kept.count}")
-    threads = min(runtime.threads_for(g.size), samples)
+    if not 0 <= kept.count <= samples * N:
+        raise ValueError(f"a selection must keep 0 to {samples * N} entries, got {kept.count}")
+    threads = min(runtime.threads_for(samples * N), samples)
     per_thread = 2 * N + (N + 63) // 64 * 16  # a row's columns and values, and a byte for each flag
     middle, end = spare + kept.count, spare + 2 * kept.count
-    memory = kept.g.new_empty(end + threads * per_thread).numpy()
+    memory = runtime.empty(end + threads * per_thread).numpy()
     start, stop = np.zeros(samples + 1, np.int64), np.empty(samples, np.int64)
     entries = start, stop, memory[spare:middle].view(np.int32), memory[middle:end]
     _list(threads, g, kept.K, cut, draws, entries, memory[end:])
@@ -150,30 +150,35 @@ def list_entries(kept: Selection, spare: int) -> tuple[Entries, Floats]:
 
 @runtime.compiled
 def regroup(
-    entries: Entries, samples: range, corners: Ints, sizes: tuple[int, int, int], out: Lists
+    part: int, parts: int, entries: Entries, corners: Ints, sizes: tuple[int, ...], out: Lists
 ) -> None:
-    """Sorts these samples' entries into a list for each tile and channel, by a counting sort.
+    """Sorts each chunk of samples' entries into a list for each tile and channel, by counting.
 
     An entry's old column stands for a channel and a position. Its new column is a pixel: the
-    position's corner, plus `frame` for each earlier sample. A tile is a run of 2**shift pixels.
+    position's corner, plus `frame` for each earlier sample of the chunk. A tile is a run of
+    2**shift pixels. Chunk c's list starts at out[0][c, tile * channels + channel].
     `conv` explains these words. For a linear layer, a channel is a unit and a pixel is a sample.
     """
-    (start, stop, old_column, old_value), (frame, shift, channels) = entries, sizes
-    cursors, column, value = out
+    (start, stop, old_column, old_value), (chunk, frame, shift, channels) = entries, sizes
+    starts, column, value = out
     positions, inverse = len(corners), 1 / len(corners)  # multiplying is faster than dividing
-    for i in range(len(cursors)):
-        cursors[i] = 0
-    for counting in (True, False):
-        for sample in samples:
-            origin = (sample - samples.start) * frame
-            for j in range(uintp(start[sample]), uintp(stop[sample])):
-                channel = int((old_column[j] + 0.5) * inverse)
-                pixel = origin + corners[uintp(old_column[j] - channel * positions)]
-                own = uintp((pixel >> shift) * channels + channel + 1)
-                if not counting:
-                    column[uintp(cursors[own])], value[uintp(cursors[own])] = pixel, old_value[j]
-                cursors[own] += 1
-        if counting:  # cursor i + 1 now goes to the start of list i, and ends at that of list i + 1
-            place = 0
-            for i in range(1, len(cursors)):
-                place, cursors[i] = place + cursors[i], place
+    for c in runtime.my_range(part, parts, len(starts)):
+        cursors, samples = starts[c], range(c * chunk, min((c + 1) * chunk, len(stop)))
+        cursors.fill(0)
+        for counting in (True, False):
+            for sample in samples:
+                origin = (sample - samples.start) * frame
+                for j in range(uintp(start[sample]), uintp(stop[sample])):
+                    channel, pixel = old_column[j], origin
+                    if positions > 1:
+                        channel = int((old_column[j] + 0.5) * inverse)
+                        pixel += corners[uintp(old_column[j] - channel * positions)]
+                    own = uintp((pixel >> shift) * channels + channel + 1)
+                    at = uintp(cursors[own])
+                    if not counting:
+                        column[at], value[at] = pixel, old_value[j]
+                    cursors[own] += 1
+            if counting:  # cursor i + 1 goes to the start of list i, and ends at that of list i + 1
+                place = start[samples.start]
+                for i in range(len(cursors)):
+                    place, cursors[i] = place + cursors[i], place

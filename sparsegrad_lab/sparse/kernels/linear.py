@@ -10,110 +10,118 @@ a power of two apart would evict each other from the cache.
 """
 
 import numpy as np
+import torch
 from numba import uintp
 from numpy import ndarray
 from torch import Tensor
 
 from sparsegrad_lab._internal.kernels import check_shapes, runtime, simd
-from sparsegrad_lab._internal.kernels.runtime import Floats, Floats2D, Ints, ceil_div
+from sparsegrad_lab._internal.kernels.runtime import Floats, Floats2D, Ints, Values2D, ceil_div
 from sparsegrad_lab.meters.flops import add_flops
 from sparsegrad_lab.sparse.kernels.entries import Entries, Lists, list_entries, regroup
 from sparsegrad_lab.sparse.selection import Selection
 
 WIDE = 8 * simd.LANES  # floats that are summed at a time, in half of AVX2's registers
+HALF = WIDE // 2
 TALL = 512  # rows in a block, at most
-BUFFER_FLOATS = TALL * WIDE  # a part of the L2 cache that a block can count on
+BUFFER_ITEMS = TALL * (WIDE + HALF)  # a part of the L2 cache that a block can count on
 STREAMED_FLOATS = 2**20  # a gradient this large would not stay in the caches anyway
 WRITE, ADD, STREAM = range(3)  # what becomes of a sum
 UNWANTED, ALL_UNITS = np.empty((0, 0), np.float32), np.empty(0, np.int64)
 
-Row = tuple[ndarray, int]  # an array, and where the row starts in it
-Rows = tuple[ndarray, int, int]  # the same for row 0, and the distance from row to row
+Row = tuple[ndarray, int, float]  # an array, where the row starts in it, and a factor for ADD
+Rows = tuple[ndarray, int, int]  # an array, where row 0 starts, and the distance from row to row
 Terms = tuple[ndarray, ndarray, int, int]  # index[j] and value[j], for first <= j < last
 
 
 @runtime.inline
 def sum_block(out: Row, dense: Rows, terms: Terms, how: int, left: int, lanes: int) -> None:
     """Sums value[j] times row index[j] into `out`, for `lanes` columns from column `left` on."""
-    (target, at), (rows, origin, pitch), (index, value, first, last) = out, dense, terms
-    total = simd.load(target, at + left, lanes) if how == ADD else simd.zeros(lanes)
+    (target, at, factor), (rows, origin, pitch), (index, value, first, last) = out, dense, terms
+    total = simd.zeros(lanes)
     for j in range(uintp(first), uintp(last)):  # the total stays in registers
         row = simd.load(rows, origin + left + index[j] * pitch, lanes)
         total = simd.add_scaled(total, value[j], row)
+    total = simd.in_order(total, rows)
+    if how == ADD:
+        total = simd.add_scaled(simd.load(target, at + left, lanes), factor, total)
     if how == STREAM and lanes >= 16:
         simd.stream(target, at + left, total)
     else:
         simd.store(target, at + left, total)
 
 
-@runtime.inner_loop
-def _sum_rows(out: Row, dense: Rows, terms: Terms, how: int, width: int) -> None:
-    """Does `sum_block` for `width` columns, with the longest vectors that fit."""
-    done = 0
-    while width - done >= WIDE:
-        sum_block(out, dense, terms, how, done, WIDE)
-        done += WIDE
-    while width - done >= 32:
-        sum_block(out, dense, terms, how, done, 32)
-        done += 32
-    while width - done >= 8:
-        sum_block(out, dense, terms, how, done, 8)
-        done += 8
-    for column in range(done, width):
-        sum_block(out, dense, terms, how, column, 1)
+@runtime.uncounted
+def _sum_rows(out: Row, dense: Rows, lists: Lists, how: int, width: int) -> None:
+    """Does `sum_block` for `width` columns of each list, with the longest vectors that fit."""
+    (target, left, factor), (bounds, column, value) = out, lists
+    for row in range(len(bounds)):
+        to = target, row * target.shape[1] + left, factor
+        terms, done = (column, value, bounds[row, 0], bounds[row, 1]), 0
+        if how == ADD and terms[2] == terms[3]:
+            continue
+        for i in range(0, min(width, 256) * (how != STREAM and factor == 1), 16):
+            simd.prefetch(target, to[1] + 2 * target.shape[1] + i)
+        while width - done >= WIDE:
+            sum_block(to, dense, terms, how, done, WIDE)
+            done += WIDE
+        if width - done >= HALF:
+            sum_block(to, dense, terms, how, done, HALF)
+            done += HALF
+        while width - done >= 8:
+            sum_block(to, dense, terms, how, done, 8)
+            done += 8
+        for rest in range(done, width):
+            sum_block(to, dense, terms, how, rest, 1)
 
 
 @runtime.compiled
 def _multiply_strips(
-    part: int, parts: int, lists: Lists, dense: Floats2D, out: Floats2D, buffer: Floats, how: int
+    part: int, parts: int, lists: Lists, dense: Values2D, out: Floats2D, work: Floats, rate: float
 ) -> None:
-    """Computes this thread's strips of the columns of `out`, a block of `dense` at a time.
+    """Computes this thread's strips of lists @ dense, a block of `dense` at a time.
 
-    The entries of row r that fall in block b run from bounds[b, r] to bounds[b + 1, r].
+    It writes them to `out`. With a `rate`, it subtracts that multiple of them instead. The entries
+    of row r in block b run from bounds[b, r, 0] to bounds[b, r, 1]. They count from its top.
     """
     (bounds, column, value), (height, width) = lists, dense.shape
-    blocks, strip = len(bounds) - 1, ceil_div(width, parts * WIDE) * WIDE
-    tall = ceil_div(height, blocks)
-    is_copied = len(buffer) > 0 and bounds[-1, -1] - bounds[0, 0] > 2 * height
-    if is_copied:
-        strip = min(strip, TALL // tall * WIDE)
+    tall, strip = ceil_div(height, len(bounds)), ceil_div(width, parts * HALF) * HALF
+    is_aligned = out.ctypes.data % 64 == 0 and width % 16 == 0
+    is_streamed = is_aligned and len(bounds) == 1 and out.size >= STREAMED_FLOATS
+    is_copied = len(work) > 0 and len(value) > 2 * height
+    if is_copied and strip * tall > BUFFER_ITEMS:
+        strip = BUFFER_ITEMS // tall // WIDE * WIDE
     for left in range(part * strip, width, parts * strip):
         size = min(strip, width - left)
-        for block in range(blocks):
-            source, origin, pitch, top = dense.reshape(-1), left, width, block * tall
+        for block in range(len(bounds)):
+            source, origin, pitch = dense.reshape(-1), block * tall * width + left, width
             if is_copied and size >= 16:
-                source, pitch = buffer, ceil_div(size, 16) * 16  # so that every row is aligned
-                origin = part * BUFFER_FLOATS - top * pitch
-                for row in range(top, min(top + tall, height)):
+                source, pitch = work.view(dense.dtype), ceil_div(size, 16) * 16  # aligned rows
+                for row in range(min(tall, height - block * tall)):
                     for step in range(0, size, 16):
                         i = min(step, size - 16)  # the last step may overlap the one before
-                        at = row * width + left + i
+                        at = origin + row * width + i
                         simd.prefetch(dense, at + 8 * width)  # the hardware cannot foresee this
-                        simd.store(buffer, origin + row * pitch + i, simd.load(dense, at, 16))
-            for row in range(len(out)):
-                for i in range(0, min(size, 256) * (how != STREAM), 16):
-                    simd.prefetch(out, (row + 2) * width + left + i)
-                terms = column, value, bounds[block, row], bounds[block + 1, row]
-                to = out, row * width + left
-                _sum_rows(to, (source, origin, pitch), terms, ADD if block else how, size)
+                        simd.copy(source, part * BUFFER_ITEMS + row * pitch + i, dense, at)
+                origin = part * BUFFER_ITEMS
+            how = ADD if block or rate else STREAM if is_streamed else WRITE
+            to, of_block = (out, left, -rate or 1.0), (bounds[block], column, value)
+            _sum_rows(to, (source, origin, pitch), of_block, how, size)
     simd.end_streams()
 
 
 @runtime.compiled
-def _product(threads: int, lists: Entries, dense: Floats2D, out: Floats2D, buffer: Floats) -> None:
-    """Computes out = lists @ dense. It first finds where each list passes into the next block."""
-    (start, stop, column, value), blocks = lists, ceil_div(len(dense), TALL)
-    bounds, tall = np.empty((blocks + 1, len(out)), np.int64), ceil_div(len(dense), blocks)
-    for row in range(len(out)):
-        j = bounds[0, row] = start[row]
-        for block in range(1, blocks):
-            while j < stop[row] and column[j] < block * tall:
+def _cut_lists(part: int, parts: int, entries: Entries, units: int, bounds: ndarray) -> None:
+    """Cuts each sample's list into blocks of units, and counts each unit from its block's top."""
+    (start, stop, column, _), tall = entries, ceil_div(units, len(bounds))
+    for row in runtime.my_range(part, parts, len(stop)):
+        j = start[row] if len(bounds) > 1 else stop[row]
+        for block in range(len(bounds)):
+            bounds[block, row, 0] = j if block else start[row]
+            while j < stop[row] and column[j] < (block + 1) * tall:
+                column[j] -= block * tall
                 j += 1
-            bounds[block, row] = j
-        bounds[blocks, row] = stop[row]
-    is_aligned = out.ctypes.data % 64 == 0 and out.shape[1] % 16 == 0
-    how = STREAM if is_aligned and blocks == 1 and out.size >= STREAMED_FLOATS else WRITE
-    runtime.spread(threads, _multiply_strips, ((bounds, column, value), dense, out, buffer, how))
+            bounds[block, row, 1] = j
 
 
 @runtime.kernel
@@ -122,25 +130,35 @@ def _gradients(
     entries: Entries,
     units: int,
     rows: Ints,  # the units that `grad_weight` has a row for; empty if it has one for each
-    x: Floats2D,
-    weight: Floats2D,
-    grad_x: Floats2D,  # each gradient is empty if it is not wanted
-    grad_weight: Floats2D,
+    factors: tuple[Values2D, Values2D],  # x and the weight
+    gradients: tuple[Floats2D, Floats2D],  # of those two; each is empty if it is not wanted
     work: Floats,  # the threads' buffers, and then room for the regrouped entries
+    rate: np.float32,
 ) -> int:
     """Fills in the gradients, and returns the number of multiply-adds."""
-    start, stop, _, value = entries
-    buffer, rest = work[: len(work) - 2 * len(value)], work[len(work) - 2 * len(value) :]
-    if grad_x.size:
-        _product(threads, entries, weight, grad_x, buffer)
+    (start, stop, column, value), (x, weight), (grad_x, grad_weight) = entries, factors, gradients
+    buffers, rest = work[: len(work) - 2 * len(value)], work[len(work) - 2 * len(value) :]
+    first = np.empty((ceil_div(len(x), TALL), units + 1), np.int64)
+    by_unit = first, rest[: len(value)].view(np.int32), rest[len(value) :]
     if grad_weight.size:
-        first, one_position = np.empty(units + 1, np.int64), np.zeros(1, np.int64)
-        samples, values = rest[: len(value)].view(np.int32), rest[len(value) :]
-        one_tile = 1, 62, units
-        regroup(entries, range(len(x)), one_position, one_tile, (first, samples, values))
-        for i in range(len(rows)):  # the other units' lists are empty
-            first[i + 1] = first[rows[i] + 1]
-        _product(threads, (first, first[1:], samples, values), x, grad_weight, buffer)
+        sizes = ceil_div(len(x), len(first)), 1, 62, units  # a chunk is a block, and has one tile
+        busy = min(threads, len(first))
+        runtime.spread(busy, regroup, (entries, np.zeros(1, np.int64), sizes, by_unit))
+    if grad_x.size:
+        bounds = np.empty((ceil_div(units, TALL), len(stop), 2), np.int64)
+        runtime.spread(threads if len(bounds) > 1 else 1, _cut_lists, (entries, units, bounds))
+        product = (bounds, column, value), weight, grad_x, buffers, np.float32(0)
+        runtime.spread(threads, _multiply_strips, product)
+    if grad_weight.size:
+        bounds = np.empty((len(first), len(grad_weight), 2), np.int64)
+        for block, row in np.ndindex(bounds.shape[:2]):
+            unit = rows[row] if len(rows) else row
+            bounds[block, row, 0], bounds[block, row, 1] = (
+                first[block, unit],
+                first[block, unit + 1],
+            )
+        product = (bounds, by_unit[1], by_unit[2]), x, grad_weight, buffers, rate
+        runtime.spread(threads, _multiply_strips, product)
     count = 0
     for sample in range(len(stop)):
         count += stop[sample] - start[sample]
@@ -148,31 +166,37 @@ def _gradients(
 
 
 def linear_gradients(
-    kept: Selection, x: Tensor | None, weight: Tensor | None, rows: ndarray | None = None
+    kept: Selection,
+    x: Tensor | None,
+    weight: Tensor | None,
+    rows: ndarray | None = None,
+    update: tuple[Tensor, float] | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Returns masked @ weight and masked.T @ x, each if its factor is given.
+    """Returns masked @ weight and masked.T @ x in float32, each if its factor is given.
 
     `rows` are the units that any sample kept, in order. The second result then has those alone.
+    With `update` = (parameter, rate), it is the parameter, less that multiple of the product.
     """
-    samples, units = kept.g.shape
-    inputs = UNWANTED if x is None else runtime.array(x)
-    weights = UNWANTED if weight is None else runtime.array(weight)
-    width, grad_x, grad_weight = max(inputs.shape[-1], weights.shape[-1]), None, None
+    (samples, units), (grad_weight, rate) = kept.g.shape, update or (None, 0.0)
+    unwanted = UNWANTED if kept.g.dtype is torch.float32 else UNWANTED.view(np.uint16)
+    inputs = unwanted if x is None else runtime.array(x)
+    weights = unwanted if weight is None else runtime.array(weight)
+    width, grad_x = max(inputs.shape[-1], weights.shape[-1]), None
     reused_rows = 0  # a copy pays only if it is large, and its rows are used more than twice
     if x is not None:
-        check_shapes(input=(inputs.shape, (samples, width)))
-        grad_weight = x.new_empty(units if rows is None else len(rows), width)
+        shape = units if rows is None else len(rows), width
+        grad_weight = runtime.empty(*shape) if grad_weight is None else grad_weight
+        check_shapes(input=(inputs.shape, (samples, width)), weight=(grad_weight.shape, shape))
         reused_rows = samples * (kept.count > 2 * samples)
     if weight is not None:
         check_shapes(weight=(weights.shape, (units, width)))
-        grad_x = weight.new_empty(samples, width)
+        grad_x = runtime.empty(samples, width)
         reused_rows = max(reused_rows, units * (kept.count > 2 * units))
     threads = runtime.threads_for((kept.count + units) * width // 8)
-    buffers = threads * BUFFER_FLOATS if reused_rows * width > BUFFER_FLOATS else 0
+    buffers = threads * BUFFER_ITEMS * inputs.itemsize // 4 * (reused_rows * width > TALL * WIDE)
     entries, work = list_entries(kept, spare=buffers + 2 * kept.count)
     rows = ALL_UNITS if rows is None else rows
-    out_x = UNWANTED if grad_x is None else grad_x.numpy()
-    out_weight = UNWANTED if grad_weight is None else grad_weight.numpy()
-    count = _gradients(threads, entries, units, rows, inputs, weights, out_x, out_weight, work)
-    add_flops(2 * count)
+    out = tuple(UNWANTED if t is None else t.numpy(force=True) for t in (grad_x, grad_weight))
+    inputs = inputs.copy() if rate and np.may_share_memory(inputs, out[1]) else inputs
+    add_flops(2 * _gradients(threads, entries, units, rows, (inputs, weights), out, work, rate))
     return grad_x, grad_weight

@@ -22,31 +22,43 @@ from sparsegrad_lab.sparse.policies import Fixed, Policy, TinyProp
 from sparsegrad_lab.sparse.selection import Backend, Draws
 
 NO_SIGN = np.int32(0x7FFFFFFF)  # all bits of a float but its sign
-Bits2D = Annotated[ndarray, types.int32[:, ::1]]  # floats that are read as integers
+Gradient = Annotated[ndarray, types.uint16[:, :, ::1]]  # (samples, N, an entry's 16-bit words)
 Mask = Annotated[ndarray, types.boolean[:, ::1]]
 Doubles = Annotated[ndarray, types.float64[::1]]
 DrawArrays = tuple[Floats2D, Floats]  # the two tensors of `Draws`
 
 
-def rows_of(g: Tensor) -> Floats2D:
-    """Returns the gradient as an array with one row for each sample."""
+def rows_of(g: Tensor) -> Gradient:
+    """Returns the gradient in a form that is the same for float32 and for bfloat16."""
     values = runtime.array(g)
-    return values if values.ndim == 2 else values.reshape(len(values), -1)
+    return values.reshape(len(values), -1, 1).view(np.uint16)
 
 
 @runtime.compiled
-def _sum_rows(part: int, parts: int, g: Floats2D, Y: Floats, sums: ndarray) -> None:
+def row_at(g: Gradient, row: int) -> Floats:
+    """Returns one sample's gradient as float32. So a bfloat16 gradient is never copied whole."""
+    words = g[row].reshape(-1)
+    if g.shape[2] == 2:
+        return words.view(np.float32)
+    wide = np.empty(len(words), np.uint32)
+    for i in range(len(words)):
+        wide[i] = np.uint32(words[i]) << np.uint32(16)
+    return wide.view(np.float32)
+
+
+@runtime.compiled
+def _sum_rows(part: int, parts: int, g: Gradient, Y: Floats, sums: ndarray) -> None:
     for row in my_range(part, parts, len(g)):
-        total = 0.0
+        total, line = 0.0, row_at(g, row)
         for i in range(g.shape[1]):
-            total += abs(g[row, i])
+            total += abs(line[i])
         Y[row] = total
         for i in range(sums.shape[1]):
-            sums[part, i] += g[row, i]
+            sums[part, i] += line[i]
 
 
 @runtime.kernel
-def _sums(threads: int, g: Floats2D, Y: Floats, totals: Floats) -> None:
+def _sums(threads: int, g: Gradient, Y: Floats, totals: Floats) -> None:
     sums = np.zeros((threads, len(totals)))
     spread(threads, _sum_rows, (g, Y, sums))
     for part in range(1, threads):
@@ -59,7 +71,7 @@ def _sums(threads: int, g: Floats2D, Y: Floats, totals: Floats) -> None:
 def errors_and_sum(g: Tensor, wants_sum: bool) -> tuple[ndarray, Tensor | None]:
     """Returns each sample's sum of magnitudes Y and, if asked, the sum of g over the samples."""
     rows = rows_of(g)
-    Y, sums = np.empty(len(rows), np.float32), g.new_empty(rows.shape[1]) if wants_sum else None
+    Y, sums = np.empty(len(rows), np.float32), runtime.empty(rows.shape[1]) if wants_sum else None
     _sums(runtime.threads_for(rows.size), rows, Y, Y[:0] if sums is None else sums.numpy())
     return Y, sums
 
@@ -113,15 +125,17 @@ def count_reaching(bits: ndarray, cut: int) -> int:
 @runtime.compiled
 def bisect(bits: ndarray, K: int, most: int) -> tuple[int, int]:
     """Returns a cut that K to `most` entries reach, and how many do. Ties may make that more."""
-    nonzero, largest = np.int32(0), np.int32(0)
+    nonzero, largest, used = np.int32(0), np.int32(0), np.int32(2**30)
     for i in range(len(bits)):
         nonzero = np.int32(nonzero + reaches(bits[i], 1))
         largest = max(largest, np.int32(bits[i] & NO_SIGN))
+        used = np.int32(used | bits[i])
     if nonzero < K:
         return 0, len(bits)
-    low, high, found, step = 1, int(largest) + 1, int(nonzero), 2**24
-    while found > most and high - low > 1:
-        middle = max((low + high) // 2, high - step)  # the cut is seldom far below the largest
+    unit = int(used) & -int(used)  # the lowest bit in use; a bfloat16 has sixteen zeros below it
+    low, high, found, step = unit, int(largest) + unit, int(nonzero), 2**24
+    while found > most and high - low > unit:
+        middle = max((low + high) // 2, high - step) & -unit  # seldom far below the largest
         reaching = count_reaching(bits, middle)
         if reaching >= K:
             low, found = middle, reaching
@@ -131,9 +145,9 @@ def bisect(bits: ndarray, K: int, most: int) -> tuple[int, int]:
 
 
 @runtime.compiled
-def _mark_rows(part: int, parts: int, g: Bits2D, K: Ints, mask: Mask) -> None:
+def _mark_rows(part: int, parts: int, g: Gradient, K: Ints, mask: Mask) -> None:
     for row in my_range(part, parts, len(g)):
-        bits, marks = g[row], mask[row]
+        bits, marks = row_at(g, row).view(np.int32), mask[row]
         cut, count = bisect(bits, K[row], K[row])
         for i in range(len(bits)):
             marks[i] = reaches(bits[i], cut)
@@ -146,32 +160,32 @@ def _mark_rows(part: int, parts: int, g: Bits2D, K: Ints, mask: Mask) -> None:
 
 
 @runtime.kernel
-def _top_mask(threads: int, g: Bits2D, K: Ints, mask: Mask) -> None:
+def _top_mask(threads: int, g: Gradient, K: Ints, mask: Mask) -> None:
     spread(threads, _mark_rows, (g, K, mask))
 
 
 def top_mask(scores: Tensor, K: ndarray) -> Tensor:
     """Returns a mask of the K[i] largest magnitudes of each sample i."""
-    bits = rows_of(scores).view(np.int32)
+    bits = rows_of(scores)
     check_shapes(K=(K.shape, bits.shape[:1]))
     mask = scores.new_empty(scores.shape, dtype=torch.bool)
-    _top_mask(runtime.threads_for(bits.size), bits, K, mask.numpy().reshape(bits.shape))
+    _top_mask(runtime.threads_for(bits.size), bits, K, mask.numpy().reshape(len(K), -1))
     return mask
 
 
 @runtime.compiled
-def _split_rows(part: int, parts: int, g: Floats2D, cut: float, sums: ndarray) -> None:
+def _split_rows(part: int, parts: int, g: Gradient, cut: float, sums: ndarray) -> None:
     for row in my_range(part, parts, len(g)):
-        count, rest = np.int32(0), np.float64(0)
+        count, rest, line = np.int32(0), np.float64(0), row_at(g, row)
         for i in range(g.shape[1]):
-            over = abs(g[row, i]) > cut
+            over = abs(line[i]) > cut
             count = np.int32(count + over)
-            rest += np.float32(0) if over else abs(g[row, i])
+            rest += np.float32(0) if over else abs(line[i])
         sums[0, row], sums[1, row] = count, rest
 
 
 @runtime.kernel
-def _split_at(threads: int, g: Floats2D, cut: np.float32) -> tuple[int, float]:
+def _split_at(threads: int, g: Gradient, cut: np.float32) -> tuple[int, float]:
     sums = np.empty((2, len(g)))
     spread(threads, _split_rows, (g, cut, sums))
     count, rest = 0.0, 0.0
@@ -202,16 +216,17 @@ def is_drawn(value: float, cut: float, of_sample: float, of_place: float) -> np.
 
 
 @runtime.compiled
-def _count_rows(part: int, parts: int, g: Floats2D, cut: float, draws: DrawArrays, K: Ints) -> None:
+def _count_rows(part: int, parts: int, g: Gradient, cut: float, draws: DrawArrays, K: Ints) -> None:
     for row in my_range(part, parts, len(g)):
-        count, of_place, of_sample = np.int32(0), draws[0][row % len(draws[0])], draws[1][row]
+        count, line = np.int32(0), row_at(g, row)
+        of_place, of_sample = draws[0][row % len(draws[0])], draws[1][row]
         for i in range(g.shape[1]):
-            count = np.int32(count + is_drawn(g[row, i], cut, of_sample, of_place[i]))
+            count = np.int32(count + is_drawn(line[i], cut, of_sample, of_place[i]))
         K[row] = count
 
 
 @runtime.kernel
-def _count_drawn(threads: int, g: Floats2D, cut: np.float32, draws: DrawArrays, K: Ints) -> None:
+def _count_drawn(threads: int, g: Gradient, cut: np.float32, draws: DrawArrays, K: Ints) -> None:
     spread(threads, _count_rows, (g, cut, draws, K))
 
 
@@ -219,7 +234,7 @@ def count_drawn(g: Tensor, cut: float, draws: Draws) -> ndarray:
     """Returns how many entries of each sample are drawn."""
     rows = rows_of(g)
     K = np.empty(len(rows), np.int64)
-    _count_drawn(runtime.threads_for(rows.size), rows, cut, arrays_of(draws, *rows.shape), K)
+    _count_drawn(runtime.threads_for(rows.size), rows, cut, arrays_of(draws, *rows.shape[:2]), K)
     return K
 
 
