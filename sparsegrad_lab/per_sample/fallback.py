@@ -26,31 +26,35 @@ from sparsegrad_lab.per_sample.refusals import refuse_hooks
 LEAST_VMAP_BYTES = 2**18  # vmap may always use this much, however little a loop would need
 
 
-def by_fallback(objective: Objective, spare_bytes: int) -> Iterator[tuple[str, range, GradSamples]]:
-    """Yields the route, a few samples and their gradients, until the batch is done.
+def by_fallback(
+    objective: Objective, spare_bytes: int
+) -> Iterator[tuple[str, range, GradSamples, Tensor]]:
+    """Yields the route, a few samples, their gradients and their losses, until the batch is done.
 
     The first sample shows how much memory each one needs. Then vmap takes as many at a time as fit
     in `spare_bytes`. If those are very few, a loop is quicker.
     """
     objective, B, done = objective.with_shared_inputs(), objective.batch_size, 1
-    grads, activation_bytes = next(by_loop(objective, [0]))
-    yield "loop", range(1), grads
+    grads, losses, activation_bytes = next(by_loop(objective, [0]))
+    yield "loop", range(1), grads, losses
     sample_bytes = activation_bytes + sum(p.nbytes for p in objective.parameters.values())
     chunk = max(spare_bytes, LEAST_VMAP_BYTES) // sample_bytes
     while chunk > 3 and done < B:
         samples = range(done, min(done + chunk, B))
         try:
-            grads = _by_vmap(objective, samples)
+            grads, losses = _by_vmap(objective, samples)
         except Exception:  # if the model itself is at fault, the loop will say so
             break
-        yield "vmap", samples, grads
+        yield "vmap", samples, grads, losses
         done = samples.stop
-    for b, (grads, _) in enumerate(by_loop(objective, range(done, B)), done):
-        yield "loop", range(b, b + 1), grads
+    for b, (grads, losses, _) in enumerate(by_loop(objective, range(done, B)), done):
+        yield "loop", range(b, b + 1), grads, losses
 
 
-def by_loop(objective: Objective, samples: Iterable[int]) -> Iterator[tuple[GradSamples, int]]:
-    """Yields each sample's gradients, and about how many bytes its activations took."""
+def by_loop(
+    objective: Objective, samples: Iterable[int]
+) -> Iterator[tuple[GradSamples, Tensor, int]]:
+    """Yields each sample's gradients and loss, and about how many bytes its activations took."""
     model, parameters = objective.model, objective.parameters.values()
     before = state.snapshot_of(model)
     for b in samples:
@@ -62,7 +66,7 @@ def by_loop(objective: Objective, samples: Iterable[int]) -> Iterator[tuple[Grad
         yield found
 
 
-def _differentiate_one(objective: Objective, b: int) -> tuple[GradSamples, int]:
+def _differentiate_one(objective: Objective, b: int) -> tuple[GradSamples, Tensor, int]:
     first_node = private.next_node_number()
     try:
         loss = objective.take(b, 1).losses().sum()
@@ -76,7 +80,8 @@ def _differentiate_one(objective: Objective, b: int) -> tuple[GradSamples, int]:
         objective.explain_failure(error)
         raise
     pairs = zip(objective.parameters, found, strict=True)
-    return {name: Dense(g.to_dense()[None]) for name, g in pairs if g is not None}, activation_bytes
+    grads: GradSamples = {name: Dense(g.to_dense()[None]) for name, g in pairs if g is not None}
+    return grads, loss.detach()[None], activation_bytes
 
 
 def has_reentrant_checkpoint(nodes: set[Node]) -> bool:
@@ -97,8 +102,8 @@ def differentiate(
         return [leaf.grad for leaf in leaves]
 
 
-def _by_vmap(objective: Objective, samples: range) -> GradSamples:
-    """Returns the gradients of these samples. It raises an error where vmap cannot be used."""
+def _by_vmap(objective: Objective, samples: range) -> tuple[GradSamples, Tensor]:
+    """Returns these samples' gradients and losses. It raises where vmap cannot be used."""
     parameters = {name: p.detach() for name, p in objective.parameters.items()}
     # These are the tensors that hold samples, in the order in which `map_samples` visits them.
     inputs = filter(objective.has_samples, batches.tensors(objective.inputs))
@@ -128,7 +133,7 @@ def _by_vmap(objective: Objective, samples: range) -> GradSamples:
             gradients, losses = vmapped([x[samples.start : samples.stop] for x in tensors])
     if {*leaves_among(nodes_under([losses.grad_fn]))} & {*objective.parameters.values()}:
         raise NotImplementedError("the model reaches a parameter from outside its modules")
-    return {name: Dense(g.detach()) for name, g in gradients.items()}
+    return {name: Dense(g.detach()) for name, g in gradients.items()}, losses.detach()
 
 
 class _VmapGuard(private.FunctionMode):

@@ -33,12 +33,13 @@ from sparsegrad_lab.per_sample.objective import Objective
 from sparsegrad_lab.per_sample.refusals import Unsupported
 from sparsegrad_lab.per_sample.session import Session
 
+Found = tuple[GradSamples, Tensor, list[str]]
 NONE, MEAN, SUM = range(3)  # the `reduction` of torch's primitive losses
 _refused: state.WeakIdDict[bool] = state.WeakIdDict()  # the models whose last call was refused
 
 
-def by_rules(objective: Objective, *, guard_numbers: bool = False) -> tuple[GradSamples, list[str]]:
-    """Returns the per-sample gradients, and the names of the ops that the batch went through.
+def by_rules(objective: Objective, *, guard_numbers: bool = False) -> Found:
+    """Returns the per-sample gradients and losses, and the names of the ops that ran.
 
     It raises `Unsupported` if the rules do not hold. With `guard_numbers` it also refuses Python
     numbers that are taken from the batch, as by `item()`, which is too slow to do in every call.
@@ -53,7 +54,7 @@ def by_rules(objective: Objective, *, guard_numbers: bool = False) -> tuple[Grad
         if B > 1:
             with suppress(InputOverwritten):
                 return _run(objective, guard_numbers, read_only=batches.tensors(objective.inputs))
-        return _run(objective.take(0, B), guard_numbers) if B else ({}, [])
+        return _run(objective.take(0, B), guard_numbers) if B else ({}, torch.zeros(0), [])
     except RuntimeError as error:
         if (reason := _reason_for_refusal(error)) is None:
             raise
@@ -89,7 +90,7 @@ def _run(
     guard_numbers: bool,
     read_only: Iterable[Tensor] = (),
     backward: bool = True,
-) -> tuple[GradSamples, list[str]]:
+) -> Found:
     """Runs the forward and the backward pass, and returns what `by_rules` does."""
     uses, ops = defaultdict[Tensor, list[GradSample]](list), list[str]()
 
@@ -112,7 +113,7 @@ def _run(
             if backward:
                 _backward(session, losses, nodes, private.hooks_registered() != hooks_before)
     used = [(name, p) for name, p in objective.parameters.items() if p in uses]
-    return {name: combine(uses.pop(p)) for name, p in used}, ops
+    return {name: combine(uses.pop(p)) for name, p in used}, losses.detach().reshape(-1), ops
 
 
 def _forward(objective: Objective, session: Session) -> Tensor:

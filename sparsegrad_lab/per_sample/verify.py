@@ -45,22 +45,22 @@ class Verdict(NamedTuple):
 _verdicts: WeakIdDict[dict[tuple[object, ...], Verdict]] = WeakIdDict()  # by model, and `_usage`
 
 
-def by_checked_rules(objective: Objective) -> GradSamples:
-    """Returns what `by_rules` finds, having compared it with a loop unless that was done before.
+def by_checked_rules(objective: Objective) -> tuple[GradSamples, Tensor]:
+    """Returns the rules' gradients and losses, compared with a loop unless that was done before.
 
     It raises `Unsupported` if the rules do not hold, or if they differ from the loop.
     """
     if objective.batch_size < 2:
-        return by_rules(objective)[0]
+        return by_rules(objective)[:2]
     verdicts, usage = _verdicts.get(objective.model) or {}, _usage(objective)
     checked, difference = verdicts.get(usage, Verdict())
     if difference:
         raise Unsupported(difference)
     if checked:
         state = random_state()
-        grads, ops = by_rules(objective)
+        grads, losses, ops = by_rules(objective)
         if _triples(ops) <= checked:
-            return grads
+            return grads, losses
         del grads  # the comparison needs their memory
         set_random_state(state)
 
@@ -71,10 +71,10 @@ def by_checked_rules(objective: Objective) -> GradSamples:
     if difference:
         _verdicts[objective.model] = verdicts | {usage: Verdict(difference=difference)}
         raise Unsupported(difference)
-    grads, ops = by_rules(objective)
+    grads, losses, ops = by_rules(objective)
     if any(sketch.any() for sketch in sketches.values()):  # gradients of zero prove nothing
         _verdicts[objective.model] = verdicts | {usage: Verdict(checked | _triples(ops))}
-    return grads
+    return grads, losses
 
 
 def compare_with_loop(objective: Objective) -> None:
@@ -148,7 +148,7 @@ def _sketch_rules(objective: Objective, *, guard_numbers: bool) -> tuple[Objecti
             if isinstance(error, Unsupported):
                 raise
     with private_rng(), _ConstantNoise():
-        grads, _ = by_rules(objective, guard_numbers=guard_numbers)
+        grads, *_ = by_rules(objective, guard_numbers=guard_numbers)
     return objective, _sketch(objective, grads, _compared_samples(objective))
 
 
@@ -156,7 +156,7 @@ def _sketch_loop(objective: Objective, seed: int = 0) -> Sketches:
     """Returns the sketches of what a loop over the compared samples finds."""
     with private_rng(seed), _ConstantNoise():
         loop = by_loop(objective, _compared_samples(objective))
-        each = [_sketch(objective, grads, [0]) for grads, _ in loop]
+        each = [_sketch(objective, grads, [0]) for grads, *_ in loop]
     return {name: torch.cat([one[name] for one in each]) for name in objective.parameters}
 
 

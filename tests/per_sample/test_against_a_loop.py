@@ -40,9 +40,11 @@ def check(model, x, route, batch_dim=0):
         return outputs.movedim(batch_dim, 0).sin().unsqueeze(-1).flatten(1).sum(1) * targets
 
     expected = {name: [] for name, p in model.named_parameters() if p.requires_grad}
+    losses = []
     for i in range(size):
         twin = copy.deepcopy(model)
-        loss_fn(twin(x.narrow(batch_dim, i, 1).clone()), targets[i : i + 1]).sum().backward()
+        losses.append(loss_fn(twin(x.narrow(batch_dim, i, 1).clone()), targets[i : i + 1]).sum())
+        losses[-1].backward()
         for name, grads in expected.items():
             parameter = twin.get_parameter(name)
             grads.append(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
@@ -56,7 +58,9 @@ def check(model, x, route, batch_dim=0):
     assert ours.route == route, ours.reason
     assert_close(dict(ours), expected)
     assert_close(sg.per_sample_norms(*arguments, batch_dim=batch_dim), norms)
-    assert_close(dict(sg.clipped_grads(*arguments, limit, batch_dim=batch_dim)), clipped)
+    sums = sg.clipped_grads(*arguments, limit, batch_dim=batch_dim)
+    assert_close((dict(sums), sums.losses, sums.norms), (clipped, torch.stack(losses), norms))
+    assert not sums.losses.requires_grad
     assert_close(model.state_dict(), state)
     assert all(type(p) is nn.Parameter and p.grad is None for p in model.parameters())
 
