@@ -64,6 +64,9 @@ class Blocks:
         self, x: Tensor, weight: Tensor, gate: Gate, bias: Tensor | None, flipped: bool = False
     ) -> Tensor:
         """Returns Y. If `flipped`, it takes g in place of x and returns dX."""
+        if can_take(x, dtypes=[torch.bfloat16]):  # two casts take less time than torch's products
+            bias = None if bias is None else bias.float()
+            return self.multiply(x.float(), weight, gate, bias, flipped).to(x.dtype)
         table, b = self.by_column if flipped else self.by_row, weight.shape[1]
         weight, gate = _cast(weight, x), None if gate is None else _cast(gate, x)
         if _use_kernel(x, weight, gate, bias):
@@ -80,6 +83,8 @@ class Blocks:
         """Adds gᵀx to U in place, in the blocks whose gate is not 0, and returns U. None is 0."""
         U = weight.new_zeros(weight.shape) if U is None else U
         gate = None if gate is None else _cast(gate, U)
+        if can_take(g, x, dtypes=[torch.bfloat16]):
+            g, x = _cast(g, U), _cast(x, U)
         if _use_kernel(x, U, gate, g):
             kernels.add_weight_gradient(self.by_row, U, g, x, gate)
             return U
