@@ -167,6 +167,12 @@ def evaluate(
         return _test(LossAverage(model, loss_fn), batches_of("data", data, model, batch_size))
 
 
+def first_batch(model: nn.Module, data: Dataset[Nested] | Batches, batch_size: int = 32) -> Nested:
+    """Returns the inputs and the targets of one batch, as `fit` would give them to the model."""
+    batch = next(iter(batches_of("data", data, model, batch_size)))
+    return prepared(batch, model, device_of(model))
+
+
 def _test(average: LossAverage, data: Batches) -> Score:
     """Returns the score in evaluation mode, and leaves the modes and the random state alone."""
     with train_mode(average.model, training=False), private_rng():

@@ -1,16 +1,19 @@
 """The pieces that several recipes use. A script includes those that it needs."""
 
 import copy
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.batches import count, each_tensor, forward, loss_of, split, take
+from sparsegrad_lab.batches import LossFn, count, each_tensor, forward, loss_of, split, take
+from sparsegrad_lab.training import first_batch
 
 Batch = Any  # a pair (inputs, targets), or one of the two, in any form that sg.fit takes
 Data = Any  # a data set or a loader of such batches
@@ -67,6 +70,12 @@ def batch_from(data: Data, samples: int) -> Batch:
     return split(next(iter(data)))
 
 
+def example_of(model: nn.Module, data: Data, samples: int = 32) -> Batch:
+    """Returns a copy of one batch of a (train, test) pair's training data."""
+    with rewound(*data):
+        return first(first_batch(model, data[0], samples))
+
+
 def with_shapes(model: nn.Module, batch: Batch) -> nn.Module:
     """Returns a copy whose lazy layers have seen an input, and so have their parameters."""
     seed()
@@ -74,3 +83,64 @@ def with_shapes(model: nn.Module, batch: Batch) -> nn.Module:
     with torch.no_grad():
         forward(model, first(batch[0], 2))
     return model
+
+
+def with_frozen_body(model: nn.Module, batch: Batch, trained: float) -> nn.Module:
+    """Returns a copy in which only this share of the layers learns: those that run last."""
+    model, called = copy.deepcopy(model), dict[nn.Module, None]()
+    probe = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    for module in probe.modules():
+        if any(parameter.requires_grad for parameter in module.parameters(recurse=False)):
+            module.register_forward_pre_hook(lambda module, _: called.setdefault(module))
+    with torch.no_grad():
+        forward(probe, first(batch[0]))
+    order = list(called)
+    layers = [i for i, m in enumerate(order) if any(p.dim() > 1 for p in m.parameters(False))]
+    last = {p for m in order[layers[-math.ceil(trained * len(layers))] :] for p in m.parameters()}
+    for parameter in {*model.parameters()} - last:
+        parameter.requires_grad_(False)
+    return model
+
+
+def trial_step(model: nn.Module, batch: Batch, loss_fn: LossFn | None) -> None:
+    """Runs forward and backward on one batch, and changes no weight."""
+    batches: Data = [first(batch)]
+    loader = DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
+    sg.fit(model, loader, epochs=1, lr=0, loss_fn=loss_fn, progress=False)
+
+
+@contextmanager
+def rewound(*loaders: Data) -> Iterator[None]:
+    """Puts back any random generator of these loaders, so that each run gets the same batches."""
+    with ExitStack() as stack:
+        for owner in (*loaders, *(getattr(loader, "sampler", None) for loader in loaders)):
+            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+                stack.callback(generator.set_state, generator.get_state())
+        yield
+
+
+class Tested(NamedTuple):
+    """How well a model does on the test data, and the loss that it had before training."""
+
+    accuracy: float  # NaN unless each sample has a class for its label
+    loss: float
+    first_loss: float
+
+    @property
+    def measure(self) -> str:
+        return "test loss removed" if math.isnan(self.accuracy) else "test accuracy"
+
+    @property
+    def score(self) -> float:
+        """Returns the accuracy or, if there is none, the share of the loss that is gone."""
+        removed = (self.first_loss - self.loss) / (abs(self.first_loss) or 1)
+        removed = max(removed, -1.0) if math.isfinite(removed) else -1.0  # a run may diverge
+        return removed if math.isnan(self.accuracy) else self.accuracy
+
+    @property
+    def complaint(self) -> str:
+        """Returns a message if the loss has hardly fallen, which makes any comparison empty."""
+        if self.loss < self.first_loss - 0.02 * abs(self.first_loss) or math.isnan(self.first_loss):
+            return ""
+        losses = f"its test loss went from {self.first_loss:.3g} to {self.loss:.3g}"
+        return f"Dense training learned nothing: {losses}. Try another lr, or more epochs."

@@ -39,6 +39,7 @@ OWN_COLOURS = (
     MUTED,
     _colour("#8B5A2B", "#C99A6B"),
 )
+FROZEN, HALVED = _colour("#AA4499", "#D070C0"), _colour("#999999", "#8A8A8A")  # two plain rivals
 
 KIND_COLOURS = {
     "parameters": "#777777",

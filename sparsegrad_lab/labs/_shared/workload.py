@@ -5,28 +5,35 @@ recipe. Of the user's model and batch it holds a checked copy, which recipes cop
 """
 
 import copy
+import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from ipywidgets import Widget
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
 import sparsegrad_lab as sg
 from sparsegrad_lab import batches
 from sparsegrad_lab._internal import checks
-from sparsegrad_lab._internal.state import private_rng
 from sparsegrad_lab._internal.torch_private import version
 from sparsegrad_lab.batches import DefaultLoss, LossFn, count, forward, split, tensors
-from sparsegrad_lab.labs._shared import recipe
+from sparsegrad_lab.labs._shared import controls, recipe
 from sparsegrad_lab.labs._shared.calls import Cache, Call, Each, Kind, Source, Yours, call
-from sparsegrad_lab.labs._shared.limits import PROBE, SLIDERS, Limits
+from sparsegrad_lab.labs._shared.limits import BUTTON, PROBE, SLIDERS, Limits
 from sparsegrad_lab.labs._shared.recipe import Batch, Data
 from sparsegrad_lab.meters.tracing import UNMETERED
+from sparsegrad_lab.sparse.advice import gentle_zeta
+from sparsegrad_lab.sparse.convert import convertible
 
 YOURS = "your model"
+DEEP = 22  # sparse layers, from which a zeta of 0.9 leaves the first less than a tenth
+RATES = 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1
 CLASSIFIERS = {
     "MLP": call(recipe.built_in, sg.models.mlp),
     "1-D CNN": call(recipe.built_in, sg.models.cnn1d),
@@ -43,7 +50,9 @@ def fashion(samples: int, **keywords: bool) -> Call[Batch]:
 def for_each_seed(model: Source[nn.Module], seeds: int) -> tuple[Source[nn.Module], Each]:
     """Returns the model and the loop over the seeds. A built-in model gets new weights in each."""
     number = Each("number", tuple(range(seeds)))
-    return model.having(number=number).named("") if isinstance(model, Call) else model, number
+    if isinstance(model, Call) and model.function is recipe.built_in:
+        model = model.having(number=number).named("")
+    return model, number
 
 
 class Models:
@@ -73,29 +82,65 @@ class Models:
         """Returns something of the user's as an argument for calls. Scripts refer to it by name."""
         return Yours(name, value, self._cache)
 
-    def labelled(self, data: Data) -> Source[Data]:
-        """Returns the user's (train, test) pair once it is checked, or for None Fashion-MNIST."""
-        if data is None:
-            return FASHION
-        wanted = "data must be a pair of data sets (train, test)"
-        why = "the lab compares accuracies"
-        if not (isinstance(data, tuple | list) and len(data) == 2):
-            raise TypeError(f"{wanted}, got {data!r:.80}")
-        if isinstance(train := data[0], DataLoader):
-            raise TypeError(f"{wanted}, got a DataLoader; pass its .dataset")
-        if not (hasattr(train, "__len__") and len(train)):
-            raise ValueError(f"{wanted}, the first with a length of at least 1, got {train!r:.80}")
-        with private_rng(0):
-            inputs, targets = split(next(iter(DataLoader(train))))
-        labels = batches.labels_of(inputs, targets)
-        if targets is None and not (isinstance(labels, Tensor) and labels.dim() == 1):
-            raise ValueError(
-                "data must give (inputs, targets), or mappings with one of `labels` a sample, "
-                f"since {why}, got {inputs!r:.80}"
-            )
-        if labels.is_floating_point():
-            raise ValueError(f"data must have integer labels, since {why}, got {labels.dtype}")
-        return self.yours("data", data)
+    def _shape_lazy_layers(self, batch: Source[Batch]) -> None:
+        if self.name == YOURS and any(map(is_lazy, self.models[YOURS].run().parameters())):
+            shaped = call(recipe.with_shapes, self.models[YOURS], batch)
+            self.models[YOURS] = shaped.named("shaped").kept()
+
+
+class TrainingWorkload(Models):
+    """Models with a (train, test) pair and a loss, for the labs that train for whole epochs.
+
+    `zeta` suits the model's depth. `keywords` has the loss for a recipe, if the user gave one.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | str,
+        data: Data,
+        loss_fn: LossFn | None,
+        built_in: Mapping[str, Call[nn.Module]] = CLASSIFIERS,
+    ) -> None:
+        super().__init__(model, built_in, BUTTON)
+        checks.optional_function("loss_fn", loss_fn)
+        self.keywords = {} if loss_fn is None else {"loss_fn": self.yours("loss_fn", loss_fn)}
+        self.data: Source[Data] = FASHION if data is None else self.yours("data", _pair(data))
+        if self.name == YOURS or data is not None:
+            given = self.models[self.name]
+            batch = call(recipe.example_of, given, self.data).named("example").kept()
+            self._shape_lazy_layers(batch)
+            try:
+                trial = copy.deepcopy(self.models[self.name].run())
+                call(recipe.trial_step, trial, batch, loss_fn).run()
+            except Exception as error:
+                error.add_note("The lab could not train the model on a batch of `data`")
+                raise
+        network = self.models[self.name].run()
+        self.zeta = gentle_zeta(depth) if (depth := len(convertible(network))) >= DEEP else 0.9
+        # A larger model needs a smaller rate. This rule gives about what is usual in fine-tuning.
+        weights = sum(parameter.numel() for parameter in network.parameters())
+        self._rate = min(RATES, key=lambda rate: abs(math.log(rate * max(weights, 1e6) / 3e3)))
+
+    def rates(self, settings: dict[str, object]) -> Widget:
+        """Returns the slider for the learning rate."""
+        rate = settings.get("lr")
+        settings["lr"] = rate = (
+            self._rate if rate is None else checks.fraction("lr", rate, allow_zero=False)
+        )
+        return controls.ladder("lr", rate, sorted({rate, *RATES}), "The learning rate at the start")
+
+
+def _pair(data: Data) -> Data:
+    """Returns the user's (train, test) pair, once it is checked."""
+    wanted = "data must be a pair (train, test) of data sets, loaders or lists"
+    if not (isinstance(data, tuple | list) and len(data) == 2):
+        raise TypeError(f"{wanted}, got {data!r:.80}")
+    with suppress(TypeError):  # a loader has a `__len__` even if its stream has none
+        if len(data[0]) and not isinstance(data[1], Iterator):
+            return data
+    raise ValueError(
+        f"{wanted}, the first with a length of at least 1, and no iterator, got {data!r:.80}"
+    )
 
 
 class Workload(Models):
@@ -134,9 +179,7 @@ class Workload(Models):
         self._given_loss = loss_fn if scripts_know_it else self.yours("loss_fn", loss_fn)
         self.loss_fn = self.checked(self.name).default_loss or self._given_loss
         given.value = recipe.first(batch)  # only now is it known to be small enough to copy
-        if isinstance(model, nn.Module) and any(map(nn.parameter.is_lazy, model.parameters())):
-            shaped = call(recipe.with_shapes, self.models[YOURS], self.batch)
-            self.models[YOURS] = shaped.named("shaped").kept()
+        self._shape_lazy_layers(self.batch)
 
     @property
     def is_built_in(self) -> bool:

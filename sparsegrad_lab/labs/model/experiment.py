@@ -90,12 +90,16 @@ class SurveyResult(SlowResult):
             yield name, *(row.cost or [""] * len(Cost._fields)), row.note
 
     def __str__(self) -> str:
-        # It gives no figures: even a convolution's scratch memory differs between processors.
         lines = [self.title]
         for name, row in self.rows.items():
             state = "not measured yet" if row.recipe else row.note
-            if row.cost:
-                state = "the same gradients" if row.cost.exact else "other gradients"
+            if cost := row.cost:
+                mib = (cost.peak_bytes + cost.optimizer_bytes) / 2**20
+                state = (
+                    f"{'the same' if cost.exact else 'other'} gradients; measured {mib:,.1f} MiB "
+                    f"({cost.memory:.2f}×), {1e3 * cost.seconds:,.1f} ms ({cost.time:.2f}×), "
+                    f"{cost.flops:.0%} of the FLOPs, cosine {cost.cosine:.3f}"
+                )
             lines.append(f"  {name:18}{state}")
         return "\n".join(lines)
 
@@ -185,7 +189,7 @@ def _note(ours: Measurement, cost: Cost, plain: Measurement) -> str:
         return f"{about} Saves {1 - ratio:.0%} of the {applied.saves}."
     if applied.saves == "memory":
         return f"{about} Does not pay: {reasons.for_memory(ours.report)}."
-    forward_too = applied.changed.function is recipe.with_blocks  # the others change only backward
+    forward_too = applied.changed.function is recipe.with_blocks or applied.how is not None
     why = reasons.for_time(plain.step, applied.layers, forward_too, (plain.best, ours.best))
     return f"{about} Does not pay: {why}."
 

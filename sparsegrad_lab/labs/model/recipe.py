@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import sparsegrad_lab as sg
@@ -20,6 +21,12 @@ from sparsegrad_lab.labs._shared.recipe import OPTIMIZERS, Batch, first, seed
 
 def backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: LossFn) -> None:
     loss_fn(forward(model, inputs), targets).backward()
+
+
+def bfloat16_backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: LossFn) -> None:
+    with torch.autocast(next(model.parameters()).device.type, torch.bfloat16):
+        loss = loss_fn(forward(model, inputs), targets)
+    loss.backward()
 
 
 def micro_backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: LossFn) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 import sparsegrad_lab as sg
 from sparsegrad_lab.blocksparse.grouping import can_group
 from sparsegrad_lab.labs._shared.calls import Call, call, value_of
-from sparsegrad_lab.labs._shared.recipe import models_own_loss, resized
+from sparsegrad_lab.labs._shared.recipe import models_own_loss, resized, with_frozen_body
 from sparsegrad_lab.labs._shared.results import Settings
 from sparsegrad_lab.labs._shared.workload import Workload
 from sparsegrad_lab.labs.model import recipe
@@ -110,8 +110,22 @@ class Techniques:
         policy = sg.Fixed(share, pick=pick)
         change = call(recipe.with_sparse_gradients, self.model, self.batch, policy)
         about = f"{pick.capitalize()} {share:.0%} in {_count(layers, 'layer')}"
-        names = (name for name, module in self.anatomy.modules.items() if module in layers)
-        return self._recipe(about, change, "time", *names)
+        return self._recipe(about, change, "time", *self._names(layers))
+
+    def _names(self, layers: Sequence[nn.Module]) -> list[str]:
+        return [name for name, module in self.anatomy.modules.items() if module in layers]
+
+    def frozen_body(self) -> Recipe:
+        if not (layers := convertible(self.anatomy.model)):
+            raise DoesNotApply("there is no plain Linear, Conv1d or Conv2d layer before the head")
+        change = call(with_frozen_body, self.model, self.batch, 0.33)
+        about = "Only the last third of the layers learns"
+        return self._recipe(about, change, "time", *self._names(layers))
+
+    def bfloat16(self) -> Recipe:
+        layers = [m for m in self.anatomy.modules.values() if [*m.parameters(recurse=False)]]
+        about, how = "Dense products under autocast", recipe.bfloat16_backward
+        return self._recipe(about, self.unchanged, "time", *self._names(layers), how=how)
 
     def block_sparse(self) -> Recipe:
         names = tuple(
@@ -158,6 +172,8 @@ TECHNIQUES: dict[str, Callable[[Techniques], Recipe]] = {
     "micro-batches": Techniques.micro_batches,
     "GridMLP": Techniques.grid_mlp,
     "sparsify": Techniques.sparsify,
+    "frozen body": Techniques.frozen_body,
+    "bfloat16": Techniques.bfloat16,
     "BlockSparseLinear": Techniques.block_sparse,
     "group_param_grads": Techniques.group_param_grads,
     "clipped_grads": Techniques.clipped_grads,

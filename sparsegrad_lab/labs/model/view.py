@@ -11,8 +11,9 @@ from sparsegrad_lab.labs._shared.regions import Region
 from sparsegrad_lab.labs._shared.view import View
 from sparsegrad_lab.labs.model.experiment import Cost, SurveyResult
 from sparsegrad_lab.labs.model.reasons import WORTH_IT
+from sparsegrad_lab.labs.model.techniques import TECHNIQUES
 
-ROWS, TOP, BAR = 10, 52, 15  # the last two are in pixels
+ROWS, TOP, BAR = len(TECHNIQUES), 52, 15  # the last two are in pixels
 # A column has a title, a left edge, the length of a bar of 1, and the largest value that it draws.
 WIDE_COLUMNS = (
     ("Peak memory", 172, 110, 1.3),

@@ -1,79 +1,70 @@
-"""Several policies over several seeds. A seed gives them the same weights and batches."""
+"""Several ways to train, over several seeds. A seed gives them the same weights and batches."""
 
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
-from torch import nn
 
-from sparsegrad_lab.labs._shared.calls import Cache, Each, Source, call
-from sparsegrad_lab.labs._shared.recipe import Data
+from sparsegrad_lab.labs._shared.calls import Cache, Call, Each, call
 from sparsegrad_lab.labs._shared.results import Progress, Settings, SlowResult, Table
-from sparsegrad_lab.labs._shared.workload import for_each_seed
-from sparsegrad_lab.labs.race.recipe import READINGS, Run, train_once
+from sparsegrad_lab.labs._shared.workload import TrainingWorkload, for_each_seed
+from sparsegrad_lab.labs.race.recipe import READINGS, Run, Way, train_once
 from sparsegrad_lab.sparse.policies import PICKS, Fixed, TinyProp
 
-ZETA = 0.9
+RIVALS = "dense", "frozen body", "bfloat16"  # the labels of the runs that are not sparse
 
 
-class Entrant(NamedTuple):
-    """Everything that decides a run, but for its seed."""
-
-    model: str
-    policy: object  # None for dense, and a `Source` if a script cannot write it out
-    dense_head: bool
-    outlier: bool
-    epochs: int
-    seconds: int  # in place of the epochs, unless it is 0
-    is_yours: bool
-
-    @property
-    def length(self) -> str:
-        return f"{self.seconds} seconds each" if self.seconds else f"epochs {self.epochs}"
-
-
-def entrants(settings: Settings, own: Mapping[str, object]) -> dict[str, Entrant]:
-    """Returns the entrants by label: dense, then the ticked policies, and then the user's own."""
-    policies: dict[str, object] = {"dense": None}
+def entrants(settings: Settings, own: Mapping[str, object]) -> dict[str, Call[Way]]:
+    """Returns the ways to train by label: dense, then the ticked ones, and then the user's own."""
+    policies: dict[str, object] = {}
     for pick in PICKS:
         if getattr(settings, pick):
             policies[f"{pick} {settings.share:.0%}"] = Fixed(settings.share, pick=pick)
     if settings.tinyprop:
-        decay = f", decay {settings.decay}" if settings.decay < 1 else ""
-        label = f"TinyProp {settings.share:.0%}–{settings.S_max:.0%}{decay}"
-        policies[label] = TinyProp(settings.share, settings.S_max, ZETA, decay=settings.decay)
-    course = settings.outlier, 1 if settings.seconds else settings.epochs, settings.seconds
-    return {
-        name: Entrant(
-            settings.model, policy, settings.dense_head or not policy, *course, name in own
-        )
-        for name, policy in {**policies, **own}.items()
+        label = f"TinyProp {settings.share:.0%}–{settings.S_max:.0%}"
+        label += f", zeta {settings.zeta}" * (settings.zeta != 0.9)
+        label += f", decay {settings.decay}" * (settings.decay < 1)
+        rule = TinyProp(settings.share, settings.S_max, settings.zeta, decay=settings.decay)
+        policies[label] = rule
+    ways = {"dense": call(Way)}
+    if settings.frozen:
+        ways["frozen body"] = call(Way, trained=settings.trained)
+    if settings.bfloat16:
+        ways["bfloat16"] = call(Way, bfloat16=True)
+    return ways | {
+        name: call(Way, p, settings.dense_head) for name, p in (policies | {**own}).items()
     }
 
 
 class RaceResult(SlowResult):
-    """The `runs` of each entrant, one for each seed, as far as they have got."""
+    """The `runs` of each entrant, one for each seed, as far as they have got.
+
+    `own` has the labels of the user's policies.
+    """
 
     def __init__(
-        self,
-        model: Source[nn.Module],
-        data: Source[Data],
-        entrants: dict[str, Entrant],
-        seeds: int,
-        found: Cache,
+        self, work: TrainingWorkload, settings: Settings, own: Mapping[str, object], found: Cache
     ) -> None:
-        self.entrants, self.seeds, dense = entrants, seeds, entrants["dense"]
-        model, number = for_each_seed(model, seeds)
-        ways = {
-            label: each.policy and call(dict, policy=each.policy, dense_head=each.dense_head)
-            for label, each in entrants.items()
+        self.settings, self.own, self.seeds = settings, [*own], settings.seeds
+        self.length = (
+            f"{settings.seconds} seconds each" if settings.seconds else f"epochs {settings.epochs}"
+        )
+        self.entrants = ways = entrants(settings, own)
+        model, number = for_each_seed(work.models[settings.model], settings.seeds)
+        job = call(train_once, model, work.data, number=number, way=Each("way", (*ways.values(),)))
+        same = {
+            name: getattr(settings, name)
+            for name in ("outlier", "seconds", "batch_size", "lr", "optimizer")
         }
-        job = call(train_once, model, data, number=number, sparse=Each("sparse", (*ways.values(),)))
-        job = job.having(epochs=dense.epochs, outlier=dense.outlier)
-        self.job = job = job.having(seconds=dense.seconds) if dense.seconds else job
-        self.runs = {label: found.of(job.having(sparse=way)) for label, way in ways.items()}
-        self.calls = [job]
+        self.job = job.having(
+            epochs=1 if settings.seconds else settings.epochs, **same, **work.keywords
+        )
+        self.runs = {label: found.of(self.job.having(way=way)) for label, way in ways.items()}
+        self.calls = [self.job]
+        self.measured = next(
+            (runs[0].tests[0].measure for runs in self.runs.values() if runs), "test accuracy"
+        )
+        self.complaint = next((run.tests[-1].complaint for run in self.finished("dense")), "")
 
     def measure(self, found: Cache, progress: Progress) -> None:
         """Trains the runs that are not finished, and stores each of them at every reading."""
@@ -97,7 +88,7 @@ class RaceResult(SlowResult):
     def work(self, label: str) -> float:
         """Returns the backward FLOPs, head included, as a share of dense."""
         ours, dense = (np.mean([r.flops[-1] for r in self.finished(k)]) for k in (label, "dense"))
-        return float(ours / dense)
+        return float(ours / dense) if dense else 1.0
 
     def steps(self, label: str) -> float:
         return float(np.mean([run.steps[-1] for run in self.finished(label)]))
@@ -107,16 +98,28 @@ class RaceResult(SlowResult):
         return self.finished(label) or self.runs[label][:1]
 
     def table(self) -> Table:
-        readings = "test accuracy", "backward FLOPs", "seconds", "steps"
+        readings = self.measured, "backward FLOPs", "seconds", "steps", "test loss"
         yield "policy", "seed", "share of training", *readings
         for label, runs in self.runs.items():
             for seed, run in enumerate(runs):
-                columns = run.accuracy, run.flops, run.seconds, run.steps
+                losses = [test.loss for test in run.tests]
+                columns = run.accuracy, run.flops, run.seconds, run.steps, losses
                 for i, reading in enumerate(zip(*columns, strict=True)):
                     yield label, seed, i / READINGS, *reading
 
     def __str__(self) -> str:
-        # It gives no accuracies, since training differs a little between processors.
-        dense, done = self.entrants["dense"], sum(len(self.finished(label)) for label in self.runs)
-        title = f"{dense.model}, {dense.length}: {'; '.join(self.entrants)}"
-        return f"{title}\n  {done} of {self.seeds * len(self.entrants)} runs done"
+        done = sum(len(self.finished(label)) for label in self.runs)
+        lines = [
+            f"{self.settings.model}, {self.length}, lr {self.settings.lr:g}: {'; '.join(self.runs)}"
+        ]
+        lines.append(f"{done} of {self.seeds * len(self.runs)} runs done")
+        for label in filter(self.finished, self.runs if self.finished("dense") else ()):
+            loss, seconds = np.mean(
+                [(r.tests[-1].loss, r.seconds[-1]) for r in self.finished(label)], 0
+            )
+            lines.append(
+                f"{label}: {self.measured} {self.accuracy(label):.1%}, loss {loss:.3g}, "
+                f"{self.work(label):.1%} of the work, "
+                f"{self.steps(label):,.0f} steps in {seconds:.2f} seconds"
+            )
+        return "\n  ".join(filter(None, [*lines, self.complaint]))

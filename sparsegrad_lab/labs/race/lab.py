@@ -3,23 +3,26 @@
 import copy
 from collections.abc import Mapping
 
+from ipywidgets import Widget
 from torch import nn
+from torch.utils.data import DataLoader
 
 from sparsegrad_lab._internal import checks
+from sparsegrad_lab.batches import LossFn
 from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.calls import call
-from sparsegrad_lab.labs._shared.recipe import Data, built_in
+from sparsegrad_lab.labs._shared.recipe import OPTIMIZERS, Data, built_in
 from sparsegrad_lab.labs._shared.results import Settings
 from sparsegrad_lab.labs._shared.running import RunningLab
 from sparsegrad_lab.labs._shared.style import OWN_COLOURS
-from sparsegrad_lab.labs._shared.workload import CLASSIFIERS, Models
-from sparsegrad_lab.labs.race.experiment import RaceResult, entrants
+from sparsegrad_lab.labs._shared.workload import CLASSIFIERS, Models, TrainingWorkload
+from sparsegrad_lab.labs.race.experiment import RIVALS, RaceResult
 from sparsegrad_lab.labs.race.recipe import wide_cnn
 from sparsegrad_lab.labs.race.view import RaceView
 from sparsegrad_lab.sparse.policies import PICKS, Fixed, Policy, TinyProp, check_policy
 
 MODELS = CLASSIFIERS | {"wide CNN": call(built_in, wide_cnn)}
-RIVALS = {
+ABOUT = {
     "top": "Race the largest entries of each sample",
     "random": "Race entries picked at random",
     "sampled": "Race entries drawn by their size, and rescaled",
@@ -31,8 +34,8 @@ def _own(policies: Mapping[str, Policy], models: Models) -> dict[str, object]:
     """Returns the user's policies as arguments for calls, once they are checked."""
     if not isinstance(policies, Mapping) or not all(isinstance(name, str) for name in policies):
         raise TypeError(f"policies must be like {{'mine': policy}}, got {policies!r:.80}")
-    if "dense" in policies:
-        raise ValueError("policies must not use the name 'dense', which the baseline has")
+    if taken := [name for name in RIVALS if name in policies]:
+        raise ValueError(f"policies must not use the name {taken[0]!r}, which a baseline has")
     checks.at_most("policies", len(policies), len(OWN_COLOURS), "race them in two labs")
     own: dict[str, object] = {}
     for name, policy in policies.items():
@@ -45,39 +48,71 @@ def _own(policies: Mapping[str, Policy], models: Models) -> dict[str, object]:
 
 
 class RaceLab(RunningLab[RaceResult]):
-    """Trains a classifier densely and under the ticked policies, over several seeds.
+    """Trains a model densely and in each of the ticked ways, over several seeds.
 
-    The four picks keep a fixed `share`, which is also TinyProp's S_min. `policies` adds your own,
+    The four picks keep a fixed `share`, which is also TinyProp's `S_min`. `policies` adds your own,
     by name. `model` is the name of a built-in model or your own, and `data` is a (train, test)
-    pair of data sets. With `seconds` above 0, every run gets that much time in place of `epochs`.
+    pair of data sets or loaders. With `seconds` above 0, every run gets that much time in place of
+    `epochs`. Without `lr`, a larger model gets a smaller learning rate.
     """
 
     def __init__(
         self,
         model: nn.Module | str = "MLP",
         data: Data = None,
+        loss_fn: LossFn | None = None,
         *,
         policies: Mapping[str, Policy] | None = None,
         **settings: object,
     ) -> None:
-        self._models = models = Models(model, MODELS)
-        self._data = models.labelled(data)
-        self._own = _own({} if policies is None else policies, models)
-        shares, decays = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5], [0.9, 0.99, 1.0]
+        self._work = work = TrainingWorkload(model, data, loss_fn, MODELS)
+        self._own = _own({} if policies is None else policies, work)
+        if "S_min" in settings:
+            settings["share"] = settings.pop("S_min")
+        shares = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 0.8]
+        shares += [
+            checks.fraction(n, settings[n], allow_zero=False)
+            for n in ("share", "S_max")
+            if n in settings
+        ]
         ticked = () if policies else ("top", "sampled")
+        size = checks.integer("batch_size", settings.get("batch_size", 32), 1)
+
+        def ladder(name: str, start: float, stops: list[float], about: str) -> Widget:
+            """Returns a slider that also stops at the value that was given, whichever it is."""
+            given = checks.fraction(name, settings.get(name, start), allow_zero=False)
+            return controls.ladder(name, start, sorted({start, given, *stops}), about)
+
         panel = {
-            "model": controls.menu("model", models.name, models.models, "The network"),
+            "model": controls.menu("model", work.name, work.models, "The network"),
             "epochs": controls.count("epochs", 1, 1, 3, "Passes over the training data"),
             "seconds": controls.count("seconds", 0, 0, 30, "Each run's time; 0 counts epochs"),
-            "seeds": controls.count("seeds", 3, 1, 3, "Runs of each policy, from other weights"),
-            "share": controls.ladder("share", 0.05, shares, "The share kept, and TinyProp's S_min"),
-            "S_max": controls.ladder("S_max", 0.8, [*shares, 0.8], "TinyProp's largest share"),
-            "decay": controls.ladder("decay", 1.0, decays, "Multiplies TinyProp's Y_max each step"),
+            "seeds": controls.count("seeds", 3, 1, 3, "Runs of each policy, with other batches"),
+            "batch_size": controls.ladder(
+                "batch", size, sorted({1, 8, 32, 128, size}), controls.BATCH
+            ),
+            "optimizer": controls.menu("optimizer", "Adam", OPTIMIZERS, "The rule of the update"),
+            "lr": work.rates(settings),
+            "share": ladder("share", 0.05, shares, "The share kept, and TinyProp's S_min"),
+            "S_max": ladder("S_max", 0.8, shares, "TinyProp's largest share"),
+            "zeta": ladder(
+                "zeta", work.zeta, [0.5, 0.7, 0.9, 1.0], "TinyProp's factor for each later layer"
+            ),
+            "decay": ladder("decay", 1.0, [0.9, 0.99], "Multiplies TinyProp's Y_max each step"),
+            "trained": ladder(
+                "trained",
+                0.33,
+                [0.1, 0.5, 0.66],
+                "The share of the layers that a frozen body leaves to learn",
+            ),
             "outlier": controls.tick("outlier", False, "Make one batch's gradient 32 times larger"),
-            **{pick: controls.tick(pick, pick in ticked, RIVALS[pick]) for pick in PICKS},
+            **{pick: controls.tick(pick, pick in ticked, ABOUT[pick]) for pick in PICKS},
             "tinyprop": controls.tick("TinyProp", True, "Race a share that follows the error"),
+            "frozen": controls.tick("frozen body", False, "Race training only the last layers"),
+            "bfloat16": controls.tick("bfloat16", False, "Race dense products under autocast"),
             "dense_head": controls.tick("dense head", True, controls.DENSE_HEAD),
         }
+        panel["batch_size"].disabled = data is not None and isinstance(data[0], DataLoader)
         super().__init__(panel, RaceView, settings)
 
     def _carry(self, moved: str) -> None:
@@ -86,5 +121,4 @@ class RaceLab(RunningLab[RaceResult]):
             self.controls["epochs"].disabled = bool(self.controls["seconds"].value)
 
     def _run(self, settings: Settings) -> RaceResult:
-        model, field = self._models.models[settings.model], entrants(settings, self._own)
-        return RaceResult(model, self._data, field, settings.seeds, self._found)
+        return RaceResult(self._work, settings, self._own, self._found)

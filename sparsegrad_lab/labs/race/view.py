@@ -14,6 +14,8 @@ from sparsegrad_lab.labs.race.recipe import OUTLIER_AT, READINGS
 
 COLOURS = {
     "dense": style.DENSE,
+    "frozen": style.FROZEN,
+    "bfloat16": style.HALVED,
     "TinyProp": style.STORED,
     "top": style.KEPT,
     "random": style.WRONG,
@@ -47,7 +49,7 @@ def _updated(result: RaceResult, label: str) -> np.ndarray:
 
 def _axis_end(result: RaceResult, field: str) -> float:
     """Returns a round end for the axis of "flops" or "seconds", from where the runs are heading."""
-    if field == "seconds" and (seconds := result.entrants["dense"].seconds):
+    if field == "seconds" and (seconds := result.settings.seconds):
         return 1.06 * seconds
     runs = [run for runs in result.runs.values() for run in runs]
     ends = [getattr(run, field)[-1] * READINGS / (len(run.accuracy) - 1) for run in runs]
@@ -59,7 +61,15 @@ def _axis_end(result: RaceResult, field: str) -> float:
 def _floor(result: RaceResult) -> float:
     """Returns the bottom of the axes of accuracy."""
     finals = [run.accuracy[-1] for label in result.runs for run in result.finished(label)]
-    return min(0.5, math.floor(10 * min(finals, default=1) - 0.5) / 10)
+    lowest = min(finals, default=1)
+    return max(min(0.5, math.floor(10 * lowest - 0.5) / 10), min(lowest - 0.02, 0) * (lowest < 0))
+
+
+def _top(result: RaceResult) -> float:
+    """Returns the top of those axes. More than all of a loss can go, if it falls below 0."""
+    return math.ceil(
+        max([1, *(run.accuracy.max() for runs in result.runs.values() for run in runs)])
+    )
 
 
 def _ceiling(result: RaceResult) -> float:
@@ -70,11 +80,10 @@ def _ceiling(result: RaceResult) -> float:
 
 def _title(result: RaceResult) -> str:
     """Returns the title. It counts the seeds that were run, which the slider may be ahead of."""
-    dense, last = result.entrants["dense"], list(result.entrants.values())[-1]
-    head = "dense head" if last.dense_head else "sparse head"
+    head = "dense head" if result.settings.dense_head else "sparse head"
     done = max(len(result.finished(label)) for label in result.runs)
     seeds = f"seeds {done}" if done == result.seeds else f"{done} of {result.seeds} seeds run"
-    return f"{dense.model}, {head}, {dense.length}, {seeds}"
+    return f"{result.settings.model}, {head}, {result.length}, {seeds}"
 
 
 def _score(result: RaceResult, label: str) -> str:
@@ -84,7 +93,7 @@ def _score(result: RaceResult, label: str) -> str:
         return "part of a run" if result.runs[label] else "not run yet"
     fewer = done < max(len(result.finished(other)) for other in result.runs)
     seeds = f" ({done} seed{'s' * (done > 1)})" * fewer
-    if result.entrants[label].seconds:
+    if result.settings.seconds:
         return f"{result.accuracy(label):.1%} in {result.steps(label):,.0f} steps{seeds}"
     return f"{result.accuracy(label):.1%} for {result.work(label):.0%} of the work{seeds}"
 
@@ -96,7 +105,14 @@ class RaceView(View[RaceResult]):
 
     def layout(self, result: RaceResult) -> Hashable:
         ends = _axis_end(result, "flops"), _axis_end(result, "seconds")
-        return ends, _floor(result), _ceiling(result), self._extra(result)
+        return (
+            ends,
+            _floor(result),
+            _ceiling(result),
+            self._extra(result),
+            result.measured,
+            _top(result),
+        )
 
     def _extra(self, result: RaceResult) -> int:
         """Returns the pixels that the legend takes from the panels if it has over six entries."""
@@ -117,7 +133,7 @@ class RaceView(View[RaceResult]):
         self.time = chart((520, 112, 355, 165), (340, 165, 195, 150), "For the time", 0)
         self.time.set(xlim=(0, _axis_end(result, "seconds")), xlabel="seconds of whole steps")
         for panel in (self.work, self.time):
-            panel.set(ylim=(max(_floor(result), 0), 1), ylabel="test accuracy")
+            panel.set(ylim=(_floor(result), _top(result)), ylabel=result.measured)
             if panel.get_xlim()[1] < 0.1:  # such ticks have long labels
                 panel.locator_params("x", nbins=2 if self.narrow else 4)
         self.share = chart((75, 375, 355, 135), (68, 415, 190, 125), "Share kept in each layer", 1)
@@ -132,9 +148,9 @@ class RaceView(View[RaceResult]):
         across, down = (1, 0.135) if self.narrow else (2, 0.23)
         self.head.text(0, down / 2, _title(result), weight="bold", va="center")
         own_colours, layers = iter(style.OWN_COLOURS), list[str]()
-        for index, (label, entrant) in enumerate(result.entrants.items()):
-            colour = next(own_colours) if entrant.is_yours else COLOURS[label.split()[0]]
-            name = style.shorten(" ".join(label.split()), 22) if entrant.is_yours else label
+        for index, label in enumerate(result.entrants):
+            colour = next(own_colours) if label in result.own else COLOURS[label.split()[0]]
+            name = style.shorten(" ".join(label.split()), 22) if label in result.own else label
             x, y = index % across * 0.48, (1.7 + index // across) * down
             self.head.plot([x, x + 0.02], [y, y], color=colour, linewidth=4)
             self.head.text(x + 0.03, y, f"{name}: {_score(result, label)}", va="center", size=9)
@@ -143,12 +159,15 @@ class RaceView(View[RaceResult]):
                 layers = list(_kept(result, label)) or layers
         names = [style.shorten(name, 6 if self.narrow else 11) for name in layers]
         self.share.caption("  ".join(map(" ".join, zip(DASHES.values(), names, strict=False))))
-        if result.entrants["dense"].outlier:
+        if result.settings.outlier:
             self.share.axvline(OUTLIER_AT, **style.THIN)
             self.share.text(OUTLIER_AT, 0.6, " the outlier")
         if not _started(result):
             for panel in (self.work, self.time, self.share, self.units):
                 panel.remark("Press Run", y=0.35)
+
+    def notes(self, result: RaceResult) -> str:
+        return result.complaint and style.code_note(result.complaint)
 
     def _draw_runs(self, result: RaceResult, label: str, colour: str) -> None:
         seeds = np.array([run.accuracy for run in result.drawn(label)])
@@ -171,7 +190,7 @@ class RaceView(View[RaceResult]):
                     dots.append((flops / 1e9, seconds, accuracy))
                     texts.append(
                         f"{label}, after {i / READINGS:.0%} of training\n"
-                        f"test accuracy {accuracy:.1%}\n"
+                        f"{result.measured} {accuracy:.1%}\n"
                         f"{flops / 1e9:.2f} GFLOP of backward work, {seconds:.2f} seconds"
                     )
         if dots:

@@ -36,10 +36,6 @@ class Point(NamedTuple):
     def is_fixed(self) -> bool:
         return self.S_min == self.S_max and self.zeta == 1
 
-    @property
-    def policy(self) -> Fixed | TinyProp:
-        return Fixed(self.S_min) if self.is_fixed else TinyProp(*self)
-
     def __str__(self) -> str:
         numbers = ", ".join(f"{value:g}" for value in self)
         return f"Fixed({self.S_min:g})" if self.is_fixed else f"TinyProp({numbers})"
@@ -51,6 +47,13 @@ class Grid:
 
     shares: tuple[float, ...] = SHARES
     zetas: tuple[float, ...] = ZETAS  # with 1 among them
+    pick: str = "top"
+    decay: float = 1.0
+
+    def policy(self, point: Point) -> Fixed | TinyProp:
+        if point.is_fixed:
+            return Fixed(point.S_min, pick=self.pick)
+        return TinyProp(*point, pick=self.pick, decay=self.decay)
 
     def values(self, setting: str) -> tuple[float, ...]:
         return self.zetas if setting == "zeta" else self.shares
@@ -64,16 +67,21 @@ class Grid:
 
     @property
     def policies(self) -> tuple[Fixed | TinyProp | None, ...]:
-        return None, *(point.policy for point in self.points)
+        return None, *map(self.policy, self.points)
 
 
 def job(
-    model: Source[nn.Module], data: Source[Data], grid: Grid, epochs: int, seeds: int
+    model: Source[nn.Module],
+    data: Source[Data],
+    grid: Grid,
+    epochs: int,
+    seeds: int,
+    **options: object,
 ) -> Call[PolicyRun]:
     """Returns the call whose turns are the runs of a sweep."""
     model, number = for_each_seed(model, seeds)
     policy = Each("policy", grid.policies)
-    return call(try_policy, model, data, number=number, policy=policy, epochs=epochs)
+    return call(try_policy, model, data, number=number, policy=policy, epochs=epochs, **options)
 
 
 class Score(NamedTuple):
@@ -106,12 +114,17 @@ class SweepResult(SlowResult):
         else:
             self.trials = {policy: found.of(job.having(policy=policy)) for policy in grid.policies}
 
-        self.dense = self._score(None)
-        scores = [(point, score) for point in grid.points if (score := self._score(point.policy))]
+        self.dense, self.policy = self._score(None), grid.policy(self.chosen)
+        self.measured = next((run.test.measure for run in self.trials[None]), "test accuracy")
+        self.complaint = next((run.test.complaint for run in self.trials[None]), "")
+        scores = [
+            (point, score) for point in grid.points if (score := self._score(grid.policy(point)))
+        ]
         self.scores = dict(sorted(scores, key=lambda item: item[1].work))
         self.front: list[Point] = []
         for point, score in sorted(scores, key=lambda item: (item[1].work, -item[1].accuracy)):
-            if not self.front or score.accuracy > self.scores[self.front[-1]].accuracy:
+            is_better = not self.front or score.accuracy > self.scores[self.front[-1]].accuracy
+            if is_better and not self.complaint:
                 self.front.append(point)
 
     def _score(self, policy: Fixed | TinyProp | None) -> Score | None:
@@ -137,7 +150,8 @@ class SweepResult(SlowResult):
         if point not in self.scores:
             return "not run yet"
         score, gain = self.scores[point], self.gain(point)
-        text = f"{score.accuracy:.1%} accurate for {score.work:.1%} of the work"
+        what = "accurate" if self.measured == "test accuracy" else "of the loss removed"
+        text = f"{score.accuracy:.1%} {what} for {score.work:.1%} of the work"
         if gain is not None:
             text += f"\n{100 * gain:+z.1f} points against the fixed shares' line"
         if score.seeds > 1:
@@ -151,14 +165,20 @@ class SweepResult(SlowResult):
         return f"{whose}: {self.model}, epochs {self.epochs}, seeds {self.seeds}"
 
     def table(self) -> Table:
-        yield "sweep", "policy", *Point._fields, "seed", "test accuracy", "work", "on the front"
+        yield "sweep", "policy", *Point._fields, "seed", self.measured, "work", "on the front"
         whose = "stored" if self.is_stored else "yours"
         for point in (None, *self.grid.points):
-            for seed, run in enumerate(self.trials[point.policy if point else None]):
+            for seed, run in enumerate(self.trials[self.grid.policy(point) if point else None]):
                 settings = (str(point), *point) if point else ("dense", "", "", "")
                 yield whose, *settings, seed, run.accuracy, run.work, point in self.front
 
     def __str__(self) -> str:
-        # Training differs a little between processors, so only stored figures are given.
         figures = f": {self.describe(self.chosen)}" if self.is_stored else ""
-        return f"{self.title}\n{self.chosen}{figures}".replace("\n", "\n  ")
+        lines = [self.title, *f"{self.chosen}{figures}".splitlines(), self.complaint]
+        for point in (None, *self.grid.points):
+            if score := self.scores.get(point) if point else self.dense:
+                figures = f"{self.measured} {score.accuracy:.1%}, {score.work:.1%} of the work"
+                lines.append(
+                    f"{point or 'dense'}: {figures}" + ", on the front" * (point in self.front)
+                )
+        return "\n  ".join(filter(None, lines))

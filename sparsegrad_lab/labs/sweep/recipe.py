@@ -6,11 +6,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import sparsegrad_lab as sg
-from sparsegrad_lab.batches import split
-from sparsegrad_lab.labs._shared.recipe import Batch, Data, first, seed
+from sparsegrad_lab.batches import LossFn
+from sparsegrad_lab.labs._shared.recipe import (
+    Batch,
+    Data,
+    Tested,
+    example_of,
+    first,
+    rewound,
+    seed,
+    trial_step,
+)
 
 BATCH_SIZE, MOST_LAYERS, MOST_ENTRIES = 32, 3, 128
 
@@ -28,12 +37,18 @@ class PolicyRun(NamedTuple):
     """One policy's training run with one seed. With no policy, the run is dense."""
 
     policy: sg.Policy | None
-    accuracy: float
+    test: Tested
     work: float  # the sparse layers' kept products over dense ones, in the whole run
     masks: tuple[Masks, ...]
 
+    @property
+    def accuracy(self) -> float:
+        """Returns the score, which is the accuracy if the data has one."""
+        return self.test.score
+
     def __str__(self) -> str:
-        return f"{self.policy or 'dense'}: accuracy {self.accuracy:.1%}, work {self.work:.1%}"
+        name = self.policy or "dense"
+        return f"{name}: {self.test.measure} {self.accuracy:.1%}, work {self.work:.1%}"
 
 
 def evenly(count: int, most: int) -> np.ndarray:
@@ -41,10 +56,10 @@ def evenly(count: int, most: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
-def last_masks(model: nn.Module, batch: Batch) -> tuple[Masks, ...]:
+def last_masks(model: nn.Module, batch: Batch, loss_fn: LossFn | None) -> tuple[Masks, ...]:
     """Returns the masks of a few layers, from a step that changes no weight."""
     with sg.record(model) as records:
-        sg.fit(model, [batch], epochs=1, lr=0, progress=False)
+        trial_step(model, batch, loss_fn)
     names, found = [name for name, uses in records.items() if uses], []
     for index in evenly(len(names), MOST_LAYERS):
         use = records[names[index]][0]
@@ -56,17 +71,35 @@ def last_masks(model: nn.Module, batch: Batch) -> tuple[Masks, ...]:
 
 
 def try_policy(
-    model: nn.Module, data: Data, number: int, policy: sg.Policy | None, epochs: int
+    model: nn.Module,
+    data: Data,
+    number: int,
+    policy: sg.Policy | None,
+    epochs: int,
+    lr: float = 3e-3,
+    loss_fn: LossFn | None = None,
 ) -> PolicyRun:
-    """Trains with `fit`'s defaults and a dense head. The same number gives the same batches."""
+    """Trains with `fit` and a dense head. The same number gives the same batches."""
     seed(number)
     model, (samples, test) = sg.densify(copy.deepcopy(model)).train(), data
-    # A short last batch is dropped, as it was in the runs of the stored sweep.
-    size = min(BATCH_SIZE, len(samples))
-    orders = [torch.randperm(len(samples))[: len(samples) // size * size] for _ in range(epochs)]
-    loader = DataLoader(samples, batch_sampler=torch.cat(orders).view(-1, size).tolist())
-    batch = next(iter(loader))
+    if isinstance(samples, TensorDataset):
+        # A short last batch is dropped, as it was in the runs of the stored sweep.
+        size = min(BATCH_SIZE, len(samples))
+        orders = [
+            torch.randperm(len(samples))[: len(samples) // size * size] for _ in range(epochs)
+        ]
+        samples, epochs = (
+            DataLoader(samples, batch_sampler=torch.cat(orders).view(-1, size).tolist()),
+            1,
+        )
+    batch = example_of(model, (samples, test), BATCH_SIZE)
     if policy:
-        sg.sparsify(model, policy, example=first(split(batch)[0]))
-    history = sg.fit(model, loader, test, epochs=1, seed=number, progress=False)
-    return PolicyRun(policy, history.test[0].accuracy, history.work[0], last_masks(model, batch))
+        sg.sparsify(model, policy, example=first(batch[0]))
+    with rewound(*data):
+        before = sg.evaluate(model, test, loss_fn=loss_fn)
+        history = sg.fit(
+            model, samples, epochs=epochs, lr=lr, loss_fn=loss_fn, seed=number, progress=False
+        )
+        loss, accuracy = sg.evaluate(model, test, loss_fn=loss_fn)
+    tested, work = Tested(accuracy, loss, before.loss), float(np.mean(history.work))
+    return PolicyRun(policy, tested, work, last_masks(model, batch, loss_fn))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparsegrad_lab.data import bundled
+from sparsegrad_lab.labs._shared.recipe import Tested
 from sparsegrad_lab.labs.sweep.recipe import Masks, PolicyRun
 from sparsegrad_lab.sparse.policies import Policy
 
@@ -43,7 +44,7 @@ def read(model: str, policies: Sequence[Policy | None]) -> Trials:
         i = names.tolist().index(repr(policy))
         masks = tuple(map(Masks, layers.tolist(), N.tolist(), shares[i - 1], marks[i - 1]))
         trials[policy] = [
-            PolicyRun(policy, accuracy, work, masks if i else ())
+            PolicyRun(policy, Tested(accuracy, np.nan, np.nan), work, masks if i else ())
             for accuracy, work in scores[i].tolist()
         ]
     return trials

@@ -55,7 +55,7 @@ def _cells(result: SweepResult) -> Iterator[tuple[int, int, Point | None]]:
 
 def _masks(result: SweepResult) -> tuple[Masks, ...]:
     """Returns each layer's masks from the chosen point's first run, if there is one."""
-    return next((trial.masks for trial in result.trials[result.chosen.policy]), ())
+    return next((trial.masks for trial in result.trials[result.policy]), ())
 
 
 def _places(result: SweepResult, points: list[Point]) -> tuple[list[float], list[float]]:
@@ -70,7 +70,14 @@ class SweepView(View[SweepResult]):
     hint = "Point at a dot or a cell for its figures. Click it for its masks and its policy."
 
     def layout(self, result: SweepResult) -> Hashable:
-        return _limits(result), _least_work(result), result.grid, result.third, len(_masks(result))
+        return (
+            _limits(result),
+            _least_work(result),
+            result.grid,
+            result.third,
+            len(_masks(result)),
+            result.measured,
+        )
 
     def background(self, result: SweepResult) -> None:
         self.head = self.blank((15, 6, 870, 24), (10, 6, 540, 24))
@@ -78,7 +85,7 @@ class SweepView(View[SweepResult]):
         plot = self.plot = self.panel((72, 72, 420, 290), (68, 92, 475, 220))
         plot.set(xlim=(least, 1.1), xlabel="backward work of the sparse layers, against dense")
         plot.log_axis("x", {tick: f"{100 * tick:g}%" for tick in WORK_TICKS if tick > least})
-        plot.set(ylim=(low, high), ylabel="test accuracy")
+        plot.set(ylim=(low, high), ylabel=result.measured)
         step = 0.05 if high - low > 0.13 else 0.02 if high - low > 0.07 else 0.01
         plot.yaxis.set_major_locator(MultipleLocator(step))
         plot.in_percent("y")
@@ -143,7 +150,9 @@ class SweepView(View[SweepResult]):
 
     def _draw_map(self, result: SweepResult) -> None:
         level = getattr(result.chosen, result.third)
-        self.map.caption(f"Accuracy (%) at {result.third} = {level:g}", weight="bold")
+        self.map.caption(
+            f"{result.measured[5:].capitalize()} (%) at {result.third} = {level:g}", weight="bold"
+        )
         colours = style.shades(style.PALE, style.KEPT_SHADES[0])
         scale = Normalize(*_limits(result), clip=True)
         for column, row, point in _cells(result):
@@ -160,7 +169,9 @@ class SweepView(View[SweepResult]):
 
     def notes(self, result: SweepResult) -> str:
         figures = "".join(f"\n# {line}" for line in result.describe(result.chosen).splitlines())
-        return style.code_note(f"policy = sg.{result.chosen}{figures}")
+        is_usual = (result.grid.pick, result.grid.decay) == ("top", 1)
+        code = f"policy = sg.{result.chosen if is_usual else result.policy}{figures}"
+        return style.code_note(result.complaint or code)
 
     def regions(self, result: SweepResult) -> Iterator[Region]:
         def describe(point: Point | None) -> str:
