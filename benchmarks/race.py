@@ -6,8 +6,9 @@ that are held out. Its best pair is then run with other seeds, and scored on the
 
 import itertools
 import statistics
+import warnings
 
-from common import describe_machine, table
+from common import HAS_BFLOAT16, describe_machine, on_onednn, table
 from torch.utils.data import TensorDataset
 
 import sparsegrad_lab as sg
@@ -22,33 +23,34 @@ RACES = {
     "2-D CNN": (sg.models.cnn2d, 2),
     "Wide CNN": (recipe.wide_cnn, 10),
 }
-POLICIES = {
-    "dense": None,
-    "TinyProp(0.02, 0.2, 0.9)": sg.TinyProp(0.02, 0.2, 0.9),
-    "5%, top": sg.Fixed(0.05),
-    "5%, sampled": sg.Fixed(0.05, pick="sampled"),
+WAYS = {
+    "dense": recipe.Way(),
+    "dense, oneDNN": recipe.Way(),
+    "dense, bfloat16": recipe.Way(bfloat16=HAS_BFLOAT16),
+    "TinyProp(0.02, 0.2, 0.9)": recipe.Way(sg.TinyProp(0.02, 0.2, 0.9)),
+    "5%, top": recipe.Way(sg.Fixed(0.05)),
+    "5%, sampled": recipe.Way(sg.Fixed(0.05, pick="sampled")),
 }
 
 
-def run(make, seconds, policy, data, setting, number):
-    sparse = policy and {"policy": policy}
-    return recipe.train_once(
-        built_in(make, number), data, sparse, 1, False, number, seconds, *setting
-    )
+def run(make, seconds, side, data, setting, number):
+    model = on_onednn(built_in(make, number)) if "oneDNN" in side else built_in(make, number)
+    return recipe.train_once(model, data, WAYS[side], 1, False, number, seconds, *setting)
 
 
 def race(name, make, seconds):
+    sides = [side for side in WAYS if name == "MLP" or "oneDNN" not in side]  # a CNN uses it anyway
     tried = {
-        (side, setting): run(make, seconds, policy, TUNING, setting, 0).accuracy[-1]
+        (side, setting): run(make, seconds, side, TUNING, setting, 0).accuracy[-1]
         for setting in SETTINGS
-        for side, policy in POLICIES.items()
+        for side in sides
     }
-    best = {side: max(SETTINGS, key=lambda setting: tried[side, setting]) for side in POLICIES}
+    best = {side: max(SETTINGS, key=lambda setting: tried[side, setting]) for side in sides}
     finals = [
-        [run(make, seconds, POLICIES[side], (TRAIN, TEST), best[side], number) for side in POLICIES]
+        [run(make, seconds, side, (TRAIN, TEST), best[side], number) for side in sides]
         for number in (1, 2, 3)
     ]
-    for side, runs in zip(POLICIES, zip(*finals, strict=True), strict=True):
+    for side, runs in zip(sides, zip(*finals, strict=True), strict=True):
         scores = [100 * each.accuracy[-1] for each in runs]
         steps = statistics.mean(int(each.steps[-1]) for each in runs)
         accuracy = f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}"
@@ -57,6 +59,7 @@ def race(name, make, seconds):
 
 if __name__ == "__main__":
     describe_machine()
+    warnings.filterwarnings("ignore", "sparsify left")
     recipe.READINGS = 1  # only the end counts here
     rows = (row for name, given in RACES.items() for row in race(name, *given))
     table(["Race", "Policy", "Best batch", "Best rate", "Steps", "Accuracy"], rows)

@@ -20,6 +20,7 @@ from IPython.display import Markdown
 
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab.exercises import (
+    adapting,
     blocks,
     challenge,
     fit,
@@ -38,7 +39,7 @@ from sparsegrad_lab.exercises.verdict import Function, Task, Verdict
 __all__ = ["NAMES", "Exercise", "check", "hint", "solution"]
 
 _TOPICS = [memory, sparse, grid, recompute, schedules, per_sample, blocks, challenge]
-_TOPICS += language, sweep, fit
+_TOPICS += language, sweep, fit, adapting
 _TASKS = {t.name: t for topic in _TOPICS for t in vars(topic).values() if isinstance(t, Task)}
 NAMES = tuple(_TASKS)
 

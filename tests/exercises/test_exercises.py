@@ -18,6 +18,7 @@ import sparsegrad_lab as sg
 from sparsegrad_lab.checkpointing.schedule import Chain, Machine, Stage
 from sparsegrad_lab.exercises import NAMES, check, hint, solution
 from sparsegrad_lab.handouts.course import HIDDEN_SEEDS
+from sparsegrad_lab.labs._shared.recipe import with_frozen_body
 from sparsegrad_lab.meters.flops import count_flops
 from sparsegrad_lab.reference.tiled_loss import TiledLoss
 from sparsegrad_lab.sparse.paths import force_path
@@ -57,7 +58,7 @@ def as_in_the_lesson(name, edit=None):
 def test_each_lesson_has_two_or_three_or_else_the_challenge():
     found = [*map(exercises_in, LESSONS)]
     assert found.pop(8) == ["challenge"]
-    assert [len(names) in (2, 3) for names in found] == [True] * 11
+    assert [len(names) in (2, 3) for names in found] == [True] * 12
 
 
 @each_exercise
@@ -312,6 +313,18 @@ SLIPS = [
     ("sgd_in_backward", " if p.requires_grad", "", "takes no hook"),
     ("sgd_in_backward", "torch.no_grad()", "torch.enable_grad()", "under torch.no_grad()"),
     ("sgd_in_backward", "for p in trained]", "for p in trained][0]", "list of the hooks' handles"),
+    ("freeze_body", "requires_grad_(False)", "requires_grad = False", "final underscore"),
+    ("freeze_body", "in layers[", "in model[", "ReLUs were counted"),
+    ("freeze_body", "[:-trained]", "[-trained:]", "should learn"),
+    ("freeze_body", "layer.requires", "layer.weight.requires", "biases still learn"),
+    ("mean_share", "cummax(dim=0).values", "max()", "largest so far"),
+    ("mean_share", "(S_max - S_min)", "S_max", "exactly S_max"),
+    ("mean_share", "S_min + ", "", "still gets S_min"),
+    ("mean_share", "mean()", "sum()", "Divide by the number"),
+    ("update_rows", "return grad_x", "return g[kept] @ W[kept]", "old weights"),
+    ("update_rows", "-=", "+=", "climbs"),
+    ("update_rows", "W[kept] -=", "rows = W[kept] -", "is a copy"),
+    ("update_rows", ".abs()", "", "Rank by g.abs()"),
     ("challenge", '0.2, pick="sampled"', "0.05", "accuracy is too low"),
     ("challenge", "3.5 *", "5 *", "a smaller budget"),
     ("challenge", "return sg", "return model\n    sg", "return its result"),
@@ -393,6 +406,26 @@ class RealThing:
 
         hooks = {p: partial(step, torch.optim.SGD([p], lr)) for p in model.parameters()}
         return [p.register_post_accumulate_grad_hook(hooks[p]) for p in hooks if p.requires_grad]
+
+    def freeze_body(model, trained):
+        share = (trained - 0.5) / len(model[::2])
+        twin = with_frozen_body(model, (torch.ones(1, 3), None), share)
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            ours.requires_grad_(theirs.requires_grad)
+        return model
+
+    def mean_share(Y, S_min, S_max):
+        layer = sg.SparseGradLinear(1, 1, policy=sg.TinyProp(S_min, S_max, 1))
+        with sg.record(layer) as records:
+            for error in Y:
+                layer(torch.ones(1, 1)).backward(error.view(1, 1))
+        return torch.cat([use.ratio for use in records[""]]).mean()
+
+    def update_rows(layer, x, g, K, lr):
+        sg.sparsify(layer, sg.Fixed(K / len(g)), dense_head=False)
+        with sg.step_in_backward(torch.optim.SGD(layer.parameters(), lr)):
+            layer(x.requires_grad_()).backward(g)
+        return x.grad
 
     def keep_largest(g, K):
         rows = []

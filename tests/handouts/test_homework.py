@@ -196,7 +196,7 @@ def test_the_model_answers_pass_every_other_assignment_and_no_lab_is_run(course)
     """The cells that marking would run, in its order, but without a kernel for each assignment."""
     marking = import_module("sparsegrad_lab.handouts.marking")  # which needs nbgrader
     paths = [path for path in course.glob("source/[0-9]*/*.ipynb") if path.stem != CHALLENGE]
-    assert len(paths) == 11
+    assert len(paths) == 12
     for path in paths:
         source = nbformat.read(path, 4).cells
         released = nbformat.read(course / "release" / path.stem / path.name, 4).cells

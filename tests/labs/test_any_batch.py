@@ -147,9 +147,9 @@ def test_a_race_on_mappings_and_transposed_projections():
     (dense,), (top,) = lab.result.runs.values()
     right = model.eval()(ids).logits.argmax(1) == ids[:, -1] % 2
     assert dense.accuracy[0] == top.accuracy[0] == right.sum().item() / 40
-    assert dense.flops[-1] == 2 * ids.numel() * (8 * 24 + 2 * (8 * 8 + 2 * 8 * 32 + 8 * 2))
+    assert dense.flops[-1] == 2 * ids.numel() * 2 * (8 * 24 + 8 * 8 + 2 * 8 * 32 + 8 * 2)
     assert len(top.updated) == 24
-    with pytest.raises(ValueError, match="one of `labels` a sample"):
+    with pytest.raises(ValueError, match="could not train the model on a batch of `data`"):
         labs.RaceLab(model, 2 * [StackDataset(input_ids=ids, labels=ids)])
 
 

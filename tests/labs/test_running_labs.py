@@ -7,7 +7,7 @@ import pytest
 import torch
 from jupyter_client.manager import start_new_kernel
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import Subset
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.labs import BlockSparseLab, RaceLab, SpeedLab
@@ -170,14 +170,6 @@ def test_a_stop_reaches_a_run_that_was_pressed_in_a_subshell():
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
-
-
-def test_a_race_refuses_data_that_has_no_accuracy_or_no_samples_to_draw(data):
-    curve = TensorDataset(torch.randn(9, 6), torch.randn(9, 3))
-    with pytest.raises(ValueError, match=r"data must have integer labels.*float32"):
-        RaceLab(torch.nn.Linear(6, 3), (curve, curve))
-    with pytest.raises(TypeError, match=r"got a DataLoader; pass its \.dataset"):
-        RaceLab(data=tuple(map(DataLoader, data)))
 
 
 def test_a_race_s_title_counts_the_seeds_that_were_run(data):

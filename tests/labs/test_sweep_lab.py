@@ -90,6 +90,13 @@ def test_a_stopped_sweep_shows_what_it_has_and_goes_on(yours, monkeypatch):
     assert "7 of 14 runs" in lab.summary
 
 
+def test_another_rate_is_not_the_stored_sweep_s():
+    lab = SweepLab(lr=0.01)
+    assert not lab.result.is_stored
+    lab.set(stored=True)
+    assert lab.controls["lr"].value == 0.003
+
+
 def test_running_turns_from_the_stored_sweep_to_yours_and_both_stay(monkeypatch):
     lab, before = SweepLab(), SweepLab().png
     monkeypatch.setattr(SweepResult, "measure", lambda *_: None)

@@ -106,7 +106,8 @@ def trial_step(model: nn.Module, batch: Batch, loss_fn: LossFn | None) -> None:
     """Runs forward and backward on one batch, and changes no weight."""
     batches: Data = [first(batch)]
     loader = DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
-    sg.fit(model, loader, epochs=1, lr=0, loss_fn=loss_fn, progress=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    sg.fit(model, loader, epochs=1, optimizer=optimizer, loss_fn=loss_fn, progress=False)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any, Self, TypeVar
+from warnings import catch_warnings, filterwarnings
 
 import ipywidgets as widgets
 import torch
@@ -81,7 +82,8 @@ class RunningLab(Lab[Shown]):
             try:
                 self.button.disabled, self._progress.value = True, 0
                 self._status.value = "Running. The toolbar's ■ stops it."
-                with self._reporting(), private_rng(0), torch.enable_grad():
+                with self._reporting(), private_rng(0), torch.enable_grad(), catch_warnings():
+                    filterwarnings("ignore", "sparsify left")  # it would come once for each run
                     self._run(settings).measure(self._found, progress)
                 self._progress.value = 1
             except KeyboardInterrupt:

@@ -1,7 +1,6 @@
 """Every technique on one model, each measured beside the plain step."""
 
 import copy
-import warnings
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -113,9 +112,7 @@ class Measurement:
     def __init__(
         self, applied: Recipe, original: nn.Module, meter: Call[Report] | None = None
     ) -> None:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "sparsify left")  # the note counts the others
-            model = applied.changed.run()
+        model = applied.changed.run()
         self.recipe, self.step = applied, applied.step.run(model=model)
         with private_rng(0):  # the same dropout for all
             self.best = seconds(self.step)
