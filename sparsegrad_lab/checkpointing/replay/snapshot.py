@@ -40,12 +40,6 @@ from sparsegrad_lab._internal.state import (
     scratch_buffers,
     set_random_state,
 )
-from sparsegrad_lab._internal.torch_private import (
-    TransparentMode,
-    tensors_in,
-    version,
-    without_function_modes,
-)
 from sparsegrad_lab.checkpointing.replay.contexts import Contexts
 
 
@@ -54,7 +48,7 @@ def require_unchanged(tensor: Tensor, seen: int) -> Tensor:
 
     Autograd makes this check itself, but not for what passes through saved-tensor hooks.
     """
-    if version(tensor) == seen:
+    if private.version(tensor) == seen:
         return tensor
     raise RuntimeError(
         f"A tensor of shape {tuple(tensor.shape)} needed for gradient computation has been "
@@ -93,7 +87,7 @@ class External(StandIn):
 
     def __init__(self, tensor: Tensor) -> None:
         self.original = weakref.ref(tensor)  # calling it gives the tensor, or None if it is gone
-        self.version = version(tensor)
+        self.version = private.version(tensor)
         self.requires_grad, self.is_leaf = tensor.requires_grad, _is_leaf(tensor)
 
     def hold(self, tensor: Tensor) -> None:
@@ -109,7 +103,7 @@ class External(StandIn):
         if self.was_read:
             return self.held if with_graph and self.tangent is None else self.held.detach()
         # It only came along in some object. `.data` has a version of its own, so it may change.
-        with without_function_modes():
+        with private.without_function_modes():
             return self.held.data
 
     def for_replay(self, values: Tensor) -> Tensor:
@@ -148,7 +142,7 @@ class Snapshot:
         kwargs, watcher = kwargs or {}, Watcher(self)
         self.objects.on_tensor = self._hold_activation
         try:
-            with without_function_modes():
+            with private.without_function_modes():
                 self.call = self.objects.record_arguments((args, kwargs), self._hold_argument)
                 for each in (function, *private.parametrization_cache()):
                     self.objects.record_callable(each)
@@ -200,7 +194,7 @@ class Snapshot:
     def missed_a_write(self) -> bool:
         """Returns whether an argument was changed by something that the watcher could not see."""
         return any(
-            version(each.held) != each.version
+            private.version(each.held) != each.version
             for each in self.arguments
             if each.held is not None and each.was_read and not each.was_overwritten
         )
@@ -251,14 +245,11 @@ class Snapshot:
         """
         with self.contexts.restored(), ExitStack() as stack:
             copies: dict[int, Tensor] = {}
-            for external, values in self._values_for_replay(arguments).items():
+            for external, values in self._prepare_tensors(arguments, stack).items():
                 stack.callback(setattr, external, "tensor", None)
                 external.tensor = external.for_replay(values)
                 if external.was_overwritten and (original := external.original()) is not None:
                     copies[id(original)] = external.tensor
-            for leaf in self._frozen_or_thawed_since():
-                stack.callback(leaf.requires_grad_, leaf.requires_grad)
-                leaf.requires_grad_(not leaf.requires_grad)
             stack.enter_context(self.objects.restored())
             stack.callback(set_random_state, random_state(*self.random))
             set_random_state(self.random)
@@ -274,36 +265,28 @@ class Snapshot:
                 stack.enter_context(_module_hooks())
             yield args, kwargs, copies
 
-    def _values_for_replay(self, arguments: Sequence[Tensor]) -> dict[External, Tensor]:
+    def _prepare_tensors(self, args: Sequence[Tensor], stack: ExitStack) -> dict[External, Tensor]:
         """Returns the first values of each tensor that a replay is given a stand-in for.
 
-        Raises if any other tensor that the forward pass read has been changed since.
+        Raises if any other tensor that the forward pass read has been changed since. A weight that
+        has only been frozen or thawed gets its old `requires_grad` back, until `stack` ends.
         """
-        values = dict(zip(self.arguments, arguments, strict=False))
+        values = dict(zip(self.arguments, args, strict=False))
         for each in self.activations:
             values[each] = each.values(with_graph=True)
             if each.held is not None and each.was_read and not each.was_overwritten:
                 require_unchanged(each.held, each.version)
-        with without_function_modes():
+        with private.without_function_modes():
             for each in self.external.values():
                 if not each.is_held and (tensor := each.original()) is not None:
                     if each.old_values is not None:
                         values[each] = each.old_values
                     else:
                         require_unchanged(tensor, each.version)
+                        if tensor.requires_grad != each.requires_grad and tensor.is_leaf:
+                            stack.callback(tensor.requires_grad_, tensor.requires_grad)
+                            tensor.requires_grad_(each.requires_grad)
         return values
-
-    def _frozen_or_thawed_since(self) -> list[Tensor]:
-        """Returns the weights whose `requires_grad` is no longer what the forward pass saw."""
-        with without_function_modes():
-            return [
-                tensor
-                for each in self.external.values()
-                if not (each.is_held or each.was_overwritten)
-                and (tensor := each.original()) is not None
-                and tensor.requires_grad != each.requires_grad
-                and tensor.is_leaf
-            ]
 
 
 def _takes_the_fused_path(module: nn.Module) -> bool:
@@ -320,7 +303,7 @@ def _takes_the_fused_path(module: nn.Module) -> bool:
 def _module_hooks(watcher: "Watcher | None" = None) -> Iterator[None]:
     """Tells the watcher of each module that this thread calls, and keeps the fused path open."""
     thread = threading.get_ident()
-    taken_off: list[tuple[nn.Module, TransparentMode]] = []
+    taken_off: list[tuple[nn.Module, private.TransparentMode]] = []
 
     def before(module: nn.Module, inputs: Args) -> None:
         if threading.get_ident() != thread:
@@ -328,7 +311,7 @@ def _module_hooks(watcher: "Watcher | None" = None) -> Iterator[None]:
         if watcher is not None:
             watcher.enter_module(module, inputs)
         for mode in private.function_modes()[::-1] if _takes_the_fused_path(module) else ():
-            if not isinstance(mode, TransparentMode):
+            if not isinstance(mode, private.TransparentMode):
                 break
             taken_off.append((module, mode))
             mode.__exit__(None, None, None)
@@ -349,7 +332,7 @@ def _module_hooks(watcher: "Watcher | None" = None) -> Iterator[None]:
             taken_off.pop()[1].__enter__()
 
 
-class Watcher(TransparentMode):
+class Watcher(private.TransparentMode):
     """Sees each call of a module or of a torch function in a forward pass, and fills a snapshot."""
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -368,7 +351,7 @@ class Watcher(TransparentMode):
         if self.is_paused:
             return func(*args, **kwargs)
         snapshot, given = self.snapshot, (*args, *kwargs.values())
-        name, operands = getattr(func, "__name__", "a function"), tensors_in(given)
+        name, operands = getattr(func, "__name__", "a function"), private.tensors_in(given)
         is_attribute = name in ("__get__", "__set__")
         snapshot.called.add(f".{func.__self__.__name__}" if is_attribute else name)
 
@@ -388,7 +371,7 @@ class Watcher(TransparentMode):
             self.op, self.operands = None, []
 
         # A call that neither makes nor changes a tensor has only asked for a shape, or the like.
-        if (results := tensors_in([result])) or targets:
+        if (results := private.tensors_in([result])) or targets:
             self._note_reads(read_by_call(name, operands))
             for tensor in results:
                 if not self._was_made_here(tensor) and snapshot.find(tensor) is None:
@@ -404,13 +387,13 @@ class Watcher(TransparentMode):
     def _note_reads(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             if not self._was_made_here(tensor):
-                with without_function_modes():
+                with private.without_function_modes():
                     if not nn.parameter.is_lazy(tensor):
                         self.snapshot.add(tensor).was_read = True
 
     def _note_writes(self, targets: list[Tensor]) -> None:
         self._note_reads(targets)
-        with without_function_modes():
+        with private.without_function_modes():
             for target in targets:
                 self.snapshot.copy_before_writing(target)
 
@@ -432,13 +415,13 @@ class Watcher(TransparentMode):
         if self.is_paused:
             return
         self.modules.append(module)
-        with without_function_modes():
+        with private.without_function_modes():
             self.snapshot.objects.record_module(module)
         if _takes_the_fused_path(module):  # its calls will not be seen, and it only reads
-            self._note_reads([*tensors_in(inputs), *module.parameters()])
+            self._note_reads([*private.tensors_in(inputs), *module.parameters()])
         elif isinstance(module, torch.jit.ScriptModule):  # nor will these, and it may write
             self.snapshot.scripted.append(module)
-            self._note_writes(tensors_in(inputs))
+            self._note_writes(private.tensors_in(inputs))
         elif isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
             self._record_after_initialization(module)
 
@@ -457,7 +440,7 @@ class Watcher(TransparentMode):
 
         def initialize_and_record(*args: object, **kwargs: object) -> None:
             vars(module).pop("initialize_parameters", None)
-            with without_function_modes(), private.without_dispatch_modes():
+            with private.without_function_modes(), private.without_dispatch_modes():
                 initialize(*args, **kwargs)
                 state = random_state()
                 with replaced(*private.lazy_hook(module, lambda: set_random_state(state))):
@@ -466,7 +449,7 @@ class Watcher(TransparentMode):
         module.initialize_parameters = initialize_and_record
 
 
-class _UseCopies(TransparentMode):
+class _UseCopies(private.TransparentMode):
     """Hands every torch function a copy in place of each tensor that a replay would write to."""
 
     def __init__(self, copies: dict[int, Tensor]) -> None:
