@@ -10,13 +10,12 @@ the CPU's products, attention and LSTM kernels. Any other is from `torch.utils.f
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from sparsegrad_lab._internal.ops import facts
-from sparsegrad_lab._internal.torch_private import DispatchMode, FunctionMode
+from sparsegrad_lab._internal.torch_private import DispatchMode, FunctionMode, dispatch_modes
 
 _IN_TORCH_S_TABLE = re.compile("conv|attention|mm")
 
@@ -50,18 +49,11 @@ class _Unfused(FunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-_active_counter: ContextVar[FlopCounter | None] = ContextVar("active_counter", default=None)
-
-
 @contextmanager
 def counting_flops() -> Iterator[FlopCounter]:
     """Yields a counter whose `flops` go up with the work that is done inside the context."""
-    token = _active_counter.set(counter := FlopCounter())
-    try:
-        with _Unfused(), counter:
-            yield counter
-    finally:
-        _active_counter.reset(token)
+    with _Unfused(), FlopCounter() as counter:
+        yield counter
 
 
 def count_flops(step: Callable[[], object]) -> int:
@@ -73,5 +65,6 @@ def count_flops(step: Callable[[], object]) -> int:
 
 def add_flops(flops: int) -> None:
     """Counts the work of a kernel that runs outside torch, where no dispatch mode can see it."""
-    if (counter := _active_counter.get()) is not None:
-        counter.flops += flops
+    for mode in dispatch_modes():
+        if isinstance(mode, FlopCounter):
+            mode.flops += flops

@@ -18,7 +18,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -88,10 +88,17 @@ def trace(step: Callable[[], object], *, describe: bool = False) -> tuple[list[E
 
 @contextmanager
 def ready_to_profile() -> Iterator[None]:
-    """Inside, the profiler is free and quiet, and the same work takes the same memory."""
+    """Inside, the profiler is free and quiet, and the same work takes the same memory.
+
+    The garbage collector is paused, since it runs at no fixed moment and would give one step
+    several peaks. It would also double the time that it takes to read the events.
+    """
     if private.profiler_is_running():
         raise RuntimeError("measure uses torch's profiler, so call it outside any other profiler")
-    with _PROFILER_LOCK, _garbage_collector_paused(), _profiler_log_hidden():
+    with _PROFILER_LOCK, ExitStack() as stack, _profiler_log_hidden():
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
         _warm_up_gpus()
         yield
 
@@ -240,21 +247,6 @@ def _warm_up_gpus() -> None:
         with torch.enable_grad():
             x = torch.ones(8, 8, device=device, requires_grad=True)
             torch.autograd.grad(torch.addmm(x[0], x, x).sum(), x)
-
-
-@contextmanager
-def _garbage_collector_paused() -> Iterator[None]:
-    """Pauses the collector, which runs at no fixed moment and would give one step several peaks.
-
-    It would also double the time that it takes to read the events.
-    """
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager
