@@ -34,9 +34,7 @@ ALONG = "along"  # it mixes along the dimensions in its `dim` argument
 FIRST = "first"  # it works on each slice along the first dimension of its inputs
 CONVOLUTION = "convolution"  # the same, but of its first argument only
 LAST = "last"  # it mixes the last dimension of its first argument
-MATRICES = "matrices"  # it works on each matrix in its last two dimensions
-TRAILING = "trailing"  # it mixes the last dimensions, and its second argument has one entry each
-PADDING = "padding"  # the same, with two entries each
+TRAILING = "trailing"  # it mixes the last dimensions of each argument, as many as `trailing` says
 MASKED = "masked"  # elementwise, if it puts one number where a mask of the same shape says
 LOOKUP = "lookup"  # the result has the dimensions of its second argument, and one more
 TILED = "tiled"  # elementwise along each dimension that keeps its size
@@ -53,6 +51,7 @@ class Facts(NamedTuple):
     cheap: str = ""  # the group of cheap ops that it belongs to, if any
     mixing: str = ""  # one of the constants above
     subscripts: str = ""  # of a product's arguments and result, as in einsum
+    trailing: Callable[[Args], int] | None = None  # how many dimensions, from its arguments
     flops: Callable[[Args, Tensor], int] | None = None  # from its arguments and its result
     copies: bool = False  # the result has its input's values
     shape_only: bool = False  # its first argument lends its shape or type, and may hold anything
@@ -106,7 +105,7 @@ TABLE = {
     "clamp clamp_min clamp_max maximum minimum": Facts(cheap="limits", mixing=ELEMENTWISE),
     "clone _to_copy": Facts(cheap="copies", mixing=ELEMENTWISE, copies=True),
     "cat stack flip roll": Facts(cheap="copies", mixing=ALONG),
-    "constant_pad_nd": Facts(cheap="copies", mixing=PADDING),
+    "constant_pad_nd": Facts(cheap="copies", mixing=TRAILING, trailing=lambda a: len(a[1]) // 2),
     "_unsafe_view": Facts(mixing=VIEW),
     "new_*": Facts(mixing=VIEW, shape_only=True),
     "*_like": Facts(mixing=ELEMENTWISE, shape_only=True),
@@ -117,7 +116,7 @@ TABLE = {
     "sum mean prod amax amin max min argmax argmin any all var std var_mean logsumexp "
     "linalg_vector_norm _softmax _safe_softmax _log_softmax cumsum cumprod sort topk gather "
     "scatter": Facts(mixing=ALONG),
-    "tril triu": Facts(mixing=MATRICES),
+    "tril triu": Facts(mixing=TRAILING, trailing=lambda _: 2),
     "index index_select": Facts(mixing=INDEX),
     "mm": _product(0, "ik,kj,ij"),
     "bmm": _product(0, "bik,bkj,bij"),
@@ -146,7 +145,7 @@ TABLE = {
     "mkldnn_rnn_layer_backward": Facts(flops=lambda a, _: 2 * _lstm(*a[:3])),
     "*pool* *upsample* *_pad[123]d* *nll_loss* *scaled_dot_product* *native_group_norm* "
     "*im2col* _native_multi_head_attention _transformer_encoder_layer_fwd": Facts(mixing=FIRST),
-    "native_layer_norm _fused_rms_norm": Facts(mixing=TRAILING),
+    "native_layer_norm _fused_rms_norm": Facts(mixing=TRAILING, trailing=lambda a: len(a[1])),
     "index_put": Facts(mixing=MASKED),
     "embedding": Facts(mixing=LOOKUP),
     "*batch_norm": Facts(mixing=BATCH_NORM),

@@ -302,8 +302,6 @@ def _output_dim(
             return _dim_after_indexing(args[0], args[1], x, dim)
         case ops.INDEX if args[2].dim():  # index_select
             return _dim_after_indexing(args[0], [None] * (args[1] % out.dim()) + [args[2]], x, dim)
-        case ops.MATRICES if dim < x.dim() - 2:
-            return dim
         case ops.FIRST if dim == 0:
             return 0
         case ops.CONVOLUTION if dim == 0 and x is args[0]:
@@ -312,9 +310,8 @@ def _output_dim(
             return dim if dim == 1 or args[5] is False else None
         case ops.LAST if x is args[0] and dim < x.dim() - 1:
             return dim
-        case ops.TRAILING | ops.PADDING if x is args[0]:
-            mixed = len(args[1]) // (2 if about.mixing == ops.PADDING else 1)
-            return dim if dim < x.dim() - mixed else None
+        case ops.TRAILING if about.trailing and dim < x.dim() - about.trailing(args):
+            return dim
     return None
 
 

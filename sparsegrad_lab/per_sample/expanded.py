@@ -327,19 +327,17 @@ def _rewrite(call: Call) -> Callable[[], Tensor] | None:
             return lambda: F.linear(x.mT, w).mT
         case "getitem", (ExpandedWeight() as w, Tensor(dtype=torch.int64) as ids) if w.dim() == 2:
             return lambda: F.embedding(ids.where(ids >= 0, ids + len(w)), w)
-        case "einsum", (str(equation), x, ExpandedWeight() as w):
-            return _einsum_as_linear(equation, x, w, weight_first=False)
-        case "einsum", (str(equation), ExpandedWeight() as w, x):
-            return _einsum_as_linear(equation, x, w, weight_first=True)
+        case "einsum", (str(equation), a, b):  # one is a weight, and the other has the samples
+            return _einsum_as_linear(equation, a, b)
     return None
 
 
-def _einsum_as_linear(
-    equation: str, x: Tensor, w: Tensor, *, weight_first: bool
-) -> Callable[[], Tensor] | None:
+def _einsum_as_linear(equation: str, x: Tensor, w: Tensor) -> Callable[[], Tensor] | None:
     """Rewrites an einsum as a linear layer, if each letter of the weight is summed or is new."""
     operands, arrow, result = equation.replace(" ", "").partition("->")
-    of_x, of_w = operands.split(",")[:: -1 if weight_first else 1]
+    of_x, of_w = operands.split(",")
+    if isinstance(x, ExpandedWeight):  # the weight came first
+        x, w, of_x, of_w = w, x, of_w, of_x
     summed = "".join(c for c in of_w if c in of_x)
     new = "".join(c for c in of_w if c not in of_x)
     kept = "".join(c for c in of_x if c not in summed)
