@@ -170,9 +170,8 @@ def digest(tensor: Tensor, first: Digest | None = None, *, reads: bool = True) -
     if first is not None and first.shape == shape and first.order not in (order, ()):
         order, is_ready = first.order, False
     if is_ready and dtype == torch.float32 and tensor.is_cpu:  # the usual case needs no copy
-        sums = _sums(
-            np.frombuffer(_MEMORY.from_address(address), np.float32, shape.numel()), per_sum
-        )
+        memory = np.frombuffer(_MEMORY.from_address(address), np.float32, shape.numel())
+        sums = _sums(memory, per_sum)
         if sums is not None:
             return Digest(shape, dtype, sums, None, order, per_sum)
     # On a GPU the copies and the sums take the device's memory, so a budget has to count them.
@@ -181,9 +180,8 @@ def digest(tensor: Tensor, first: Digest | None = None, *, reads: bool = True) -
         x = tensor.detach().permute(order)
         x = torch.view_as_real(x.resolve_conj()) if dtype.is_complex else x
         each = [_sums_of_a_copy(piece, per_sum) for piece in _pieces(x, per_sum)]
-        return Digest(
-            shape, dtype, np.hstack(each) if x.is_cpu else torch.cat(each), None, order, per_sum
-        )
+        joined = np.hstack(each) if x.is_cpu else torch.cat(each)
+        return Digest(shape, dtype, joined, None, order, per_sum)
 
 
 @lru_cache(1024)
@@ -251,15 +249,12 @@ def _sums_of_a_copy(x: Tensor, per_sum: int) -> Any:
     if x.is_cpu and (sums := _sums(values.numpy(), per_sum, limit)) is not None:
         return sums
     if x.is_floating_point():  # infinities and huge numbers, as in a mask, count by their logarithm
-        huge = torch.hardshrink(
-            values.nan_to_num_(1e33, 1e36, -1e36), HUGE / MAX_PER_SUM, out=empty()
-        )
+        values.nan_to_num_(1e33, 1e36, -1e36)
+        huge = torch.hardshrink(values, HUGE / MAX_PER_SUM, out=empty())
         values.sub_(huge).add_(huge.asinh_(), alpha=0.01)
-    return (
-        _sums(values.numpy(), per_sum, math.inf)
-        if x.is_cpu
-        else (values.view(-1, per_sum) @ weights).ravel()
-    )
+    if x.is_cpu:
+        return _sums(values.numpy(), per_sum, math.inf)
+    return (values.view(-1, per_sum) @ weights).ravel()
 
 
 def _differences(first: list[Digest], again: list[Digest]) -> Iterator[int]:
