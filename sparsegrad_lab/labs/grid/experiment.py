@@ -18,7 +18,7 @@ class GridResult(recipe.Errors, Result):
 
     def __init__(self, settings: Settings) -> None:
         tile = settings.in_segment, settings.out_segment
-        errors = call(recipe.check_gradients, settings.variant, *tile).kept()
+        errors = call(recipe.Errors, settings.variant, *tile).kept()
         linear, mlp = call(recipe.linear_memory).kept(), call(recipe.mlp_memory).kept()
         linears = linear, linear.having(tile=tile)
         mlps = (
@@ -27,7 +27,7 @@ class GridResult(recipe.Errors, Result):
             mlp.having(label="GridMLP", segment=settings.hidden_segment),
         )
         figures = call(recipe.describe, errors, *linears, *mlps)
-        super().__init__(**vars(errors.run()))
+        vars(self).update(vars(errors.run()))  # the remembered errors, without another run
         self.settings, self.calls, self.figures = settings, [figures], figures.run()
         self.linear_bars = tuple(bar.run() for bar in linears)
         self.mlp_bars = tuple(bar.run() for bar in mlps)

@@ -1,7 +1,6 @@
 """The segment grid run three ways, two of them wrong, and what tiling does to memory."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -34,19 +33,50 @@ def buggy_forward(grid: sg.GridLinear, x: Tensor, use_reentrant: bool) -> Tensor
     return torch.cat(outputs, dim=-1)
 
 
-@dataclass(eq=False)
-class Errors:
-    """Errors relative to plain autograd's values. NaN means that there was no gradient."""
+def error(ours: Tensor | None, exact: Tensor) -> float:
+    return np.nan if ours is None else float((ours - exact).norm() / exact.norm())
 
-    variant: str
-    in_lengths: tuple[int, ...]
-    out_lengths: tuple[int, ...]
-    output_error: float
-    tile_errors: np.ndarray  # (input segments, output segments)
-    input_errors: np.ndarray  # (input segments,)
-    raised: bool  # the replay met a tile of another shape
-    gradients: tuple[np.ndarray | None, ...]  # of each tile, in the order of tile_errors.flat
-    true_gradients: tuple[np.ndarray, ...]
+
+class Errors:
+    """Runs a variant, which is "closure bug", "silent bug" or "fix", beside plain autograd.
+
+    The errors are relative, and NaN means that there was no gradient. `tile_errors` has a row for
+    each input segment and a column for each output segment. `gradients` and `true_gradients` list
+    the tiles in the same order. `raised` says that the replay met a tile of another shape.
+    """
+
+    def __init__(self, variant: str, in_segment: int, out_segment: int) -> None:
+        seed()
+        plain = nn.Linear(INPUTS, OUTPUTS, dtype=torch.float64)
+        x = torch.randn(16, INPUTS, dtype=torch.float64, requires_grad=True)
+        g = torch.randn(16, OUTPUTS, dtype=torch.float64)
+        expected = plain(x)
+        x_grad, weight_grad = torch.autograd.grad(expected, [x, plain.weight], g)
+
+        grid = sg.GridLinear.from_linear(plain, in_segment, out_segment)
+        output = grid(x) if variant == "fix" else buggy_forward(grid, x, variant == "closure bug")
+        self.variant, self.raised = variant, False
+        try:
+            output.backward(g)
+        except RuntimeError:
+            if variant == "fix":
+                raise
+            self.raised = True
+            grid.zero_grad()
+
+        self.in_lengths, self.out_lengths = tuple(grid.in_lengths), tuple(grid.out_lengths)
+        strips = weight_grad.split(grid.in_lengths, 1)
+        tiles = [tile for strip in strips for tile in strip.split(grid.out_lengths)]
+        grads = [weight.grad for weight in grid.weight_parameters]
+        self.gradients = tuple(None if grad is None else grad.numpy() for grad in grads)
+        self.true_gradients = tuple(tile.numpy() for tile in tiles)
+        self.output_error = error(output.detach(), expected.detach())
+        self.tile_errors = np.reshape(list(map(error, grads, tiles)), (len(strips), -1))
+        input_errors = [
+            error(None if x.grad is None else x.grad[:, columns], x_grad[:, columns])
+            for columns in torch.arange(INPUTS).split(grid.in_lengths)
+        ]
+        self.input_errors = np.array(input_errors)
 
     @property
     def verdict(self) -> str:
@@ -57,50 +87,6 @@ class Errors:
         wrong = tiles.size - right - missing
         inputs = "right" if (self.input_errors < 1e-9).all() else "wrong"
         return f"tiles: {right} right, {wrong} wrong, {missing} with no gradient; dx {inputs}"
-
-
-def error(ours: Tensor | None, exact: Tensor) -> float:
-    return np.nan if ours is None else float((ours - exact).norm() / exact.norm())
-
-
-def check_gradients(variant: str, in_segment: int, out_segment: int) -> Errors:
-    """Returns the errors of a variant, which is "closure bug", "silent bug" or "fix"."""
-    seed()
-    plain = nn.Linear(INPUTS, OUTPUTS, dtype=torch.float64)
-    x = torch.randn(16, INPUTS, dtype=torch.float64, requires_grad=True)
-    g = torch.randn(16, OUTPUTS, dtype=torch.float64)
-    expected = plain(x)
-    x_grad, weight_grad = torch.autograd.grad(expected, [x, plain.weight], g)
-
-    grid = sg.GridLinear.from_linear(plain, in_segment, out_segment)
-    output = grid(x) if variant == "fix" else buggy_forward(grid, x, variant == "closure bug")
-    raised = False
-    try:
-        output.backward(g)
-    except RuntimeError:
-        if variant == "fix":
-            raise
-        raised = True
-        grid.zero_grad()
-
-    strips = weight_grad.split(grid.in_lengths, 1)
-    tiles = [tile for strip in strips for tile in strip.split(grid.out_lengths)]
-    tile_errors = [error(p.grad, t) for p, t in zip(grid.weight_parameters, tiles, strict=True)]
-    input_errors = [
-        error(None if x.grad is None else x.grad[:, columns], x_grad[:, columns])
-        for columns in torch.arange(INPUTS).split(grid.in_lengths)
-    ]
-    return Errors(
-        variant,
-        tuple(grid.in_lengths),
-        tuple(grid.out_lengths),
-        error(output.detach(), expected.detach()),
-        np.reshape(tile_errors, (len(grid.in_lengths), -1)),
-        np.array(input_errors),
-        raised,
-        tuple(None if p.grad is None else p.grad.numpy() for p in grid.weight_parameters),
-        tuple(tile.numpy() for tile in tiles),
-    )
 
 
 class MemoryBar(NamedTuple):

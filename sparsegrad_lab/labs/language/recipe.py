@@ -2,7 +2,7 @@
 
 from collections import Counter
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,36 +25,36 @@ def tiled(model: Any, ids: Tensor) -> Tensor:
     return TiledLoss.apply(model.hidden(ids).flatten(0, 1), model.head.weight, targets, 128)
 
 
-class Cost(NamedTuple):
-    peak_bytes: int
-    parts: dict[str, int]  # of the peak
-    flops: int
-    timeline: list[int]  # the bytes in use after each allocation and release
-    plan: Any = None
+class Cost:
+    """Measures a forward and a backward pass.
+
+    `parts` are those of the peak, and `timeline` has the bytes in use after each allocation and
+    release. `plan` is None unless `fit_budget` made the model.
+    """
+
+    def __init__(
+        self, model: Any, ids: Tensor, tiles: bool = False, micro_batches: int = 1
+    ) -> None:
+        def step() -> None:
+            model.zero_grad()
+            for part in ids.chunk(micro_batches):
+                loss = tiled(model, part) if tiles else model(part, labels=part)["loss"]
+                (loss / micro_batches).backward()
+
+        report, self.parts = sg.measure(step, repeats=1), Counter[str]()
+        for tensor in report.live():
+            if tensor.op:  # the others were there before the step
+                is_logits = (tensor.shape or (0,))[-1] == model.head.out_features
+                is_gradient = tensor.kind == "gradients" or tensor.shape == model.head.weight.shape
+                kind = "gradients" if is_gradient else "activations"
+                self.parts["logits" if is_logits else kind] += tensor.bytes
+        floor = sum(event.bytes for event in report.timeline if event.phase == "before")
+        self.timeline = [e.live_bytes - floor for e in report.timeline if e.phase != "before"]
+        self.peak_bytes, self.flops = report.peak_bytes, report.flops
+        self.plan: Any = getattr(model, "plan", None)
 
     def __str__(self) -> str:
         return f"peak {self.peak_bytes / 2**20:.0f} MiB, {self.flops / 1e9:.1f} GFLOP"
-
-
-def cost_of(model: Any, ids: Tensor, tiles: bool = False, micro_batches: int = 1) -> Cost:
-    """Returns the cost of a forward and a backward pass."""
-
-    def step() -> None:
-        model.zero_grad()
-        for part in ids.chunk(micro_batches):
-            loss = tiled(model, part) if tiles else model(part, labels=part)["loss"]
-            (loss / micro_batches).backward()
-
-    report, parts = sg.measure(step, repeats=1), Counter[str]()
-    for tensor in report.live():
-        if tensor.op:  # the others were there before the step
-            is_logits = (tensor.shape or (0,))[-1] == model.head.out_features
-            is_a_gradient = tensor.kind == "gradients" or tensor.shape == model.head.weight.shape
-            kind = "gradients" if is_a_gradient else "activations"
-            parts["logits" if is_logits else kind] += tensor.bytes
-    floor = sum(event.bytes for event in report.timeline if event.phase == "before")
-    timeline = [event.live_bytes - floor for event in report.timeline if event.phase != "before"]
-    return Cost(report.peak_bytes, dict(parts), report.flops, timeline)
 
 
 def by_hand(
@@ -70,7 +70,7 @@ def by_hand(
         block.forward = partial(sg.checkpoint, block.forward)
     for module in (model.words, model.places, *model.blocks[:frozen]) if frozen else ():
         module.requires_grad_(False)
-    return cost_of(model, ids, tiles, micro_batches)
+    return Cost(model, ids, tiles, micro_batches)
 
 
 def within(vocabulary: int, budget_bytes: int, planner: Any = sg.fit_budget) -> Cost:
@@ -81,4 +81,4 @@ def within(vocabulary: int, budget_bytes: int, planner: Any = sg.fit_budget) -> 
         fitted = fit(budget_bytes)
     except ValueError as error:
         fitted = fit(vars(error)["smallest"])  # as near as can be
-    return cost_of(fitted, ids)._replace(plan=fitted.plan)
+    return Cost(fitted, ids)

@@ -70,7 +70,7 @@ def _rank(work: Workload) -> Call[recipe.Ranked]:
             f"sample, or compute their own loss, got {len(layers)} such layers and targets of "
             f"shape {shapes}"
         )
-    ranking = call(recipe.rank, model, batch)
+    ranking = call(recipe.Ranked, model, batch)
     return ranking.having(own_loss=True) if loss_fn is models_own_loss else ranking
 
 

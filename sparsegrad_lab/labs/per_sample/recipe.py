@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,33 +22,30 @@ def losses(output: object, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits, labels, reduction="none")
 
 
-class Ranked(NamedTuple):
-    """A model in evaluation mode, and its samples from the largest gradient to the smallest."""
-
-    model: nn.Module
-    inputs: Batch
-    labels: Tensor | None  # None if the model computes its own loss
-    norms: Tensor
-    order: Tensor  # where each sample was in the batch
-    planted: Tensor  # True where the label was made wrong
-    total: Tensor  # the plain sum of the gradients
-
-
 def clipped_sum(model: nn.Module, inputs: Batch, labels: Tensor | None, max_norm: float) -> Tensor:
     """Returns the sum of the samples' clipped gradients, as one vector."""
     sums = sg.clipped_grads(model, None if labels is None else losses, inputs, labels, max_norm)
     return torch.cat([gradient.flatten() for gradient in sums.values()])
 
 
-def rank(model: nn.Module, batch: Batch, planted: int = 0, own_loss: bool = False) -> Ranked:
-    """Returns the samples by the norm of their gradient. The first `planted` have wrong labels."""
-    seed()
-    model = copy.deepcopy(model).eval()  # in training, batch norm would tie the samples together
-    loss_fn, batch = (None, (batch[0], None)) if own_loss else (losses, batch)
-    norms, order = sg.per_sample_norms(model, loss_fn, *batch).sort(descending=True, stable=True)
-    inputs, labels = first(take(batch, order))
-    total = clipped_sum(model, inputs, labels, math.inf)
-    return Ranked(model, inputs, labels, norms, order, order < planted, total)
+class Ranked:
+    """A model in evaluation mode, and its samples from the largest gradient to the smallest.
+
+    `order` says where each sample was in the batch, whose first `planted` labels are wrong.
+    `labels` is None if the model computes its own loss. `total` is the plain sum of the gradients.
+    """
+
+    def __init__(
+        self, model: nn.Module, batch: Batch, planted: int = 0, own_loss: bool = False
+    ) -> None:
+        seed()
+        self.model = copy.deepcopy(model).eval()  # in training, batch norm ties samples together
+        loss_fn, batch = (None, (batch[0], None)) if own_loss else (losses, batch)
+        norms = sg.per_sample_norms(self.model, loss_fn, *batch)
+        self.norms, self.order = norms.sort(descending=True, stable=True)
+        self.inputs, self.labels = first(take(batch, self.order))
+        self.planted = self.order < planted
+        self.total = clipped_sum(self.model, self.inputs, self.labels, math.inf)
 
 
 def with_wrong_labels(planted: int) -> Ranked:
@@ -58,7 +55,7 @@ def with_wrong_labels(planted: int) -> Ranked:
     model, images = sg.models.mlp([48]).double(), images.double()
     labels[:planted] = (labels[:planted] + torch.randint(1, 10, (planted,))) % 10
     sg.fit(model, TensorDataset(images, labels), epochs=8, seed=0, progress=False)
-    return rank(model, (images, labels), planted)
+    return Ranked(model, (images, labels), planted)
 
 
 def clip(ranked: Ranked, share: float) -> tuple[float, float]:

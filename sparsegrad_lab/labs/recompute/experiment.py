@@ -77,7 +77,7 @@ def _frames(traced: recipe.Traced, ops: int) -> tuple[Frame, ...]:
 
 
 def _traced(function: str, strategy: str) -> Call[recipe.Traced]:
-    return call(recipe.run_traced, FUNCTIONS[function], strategy).kept(128)
+    return call(recipe.Traced, FUNCTIONS[function], strategy).kept(128)
 
 
 def usual_ops(function: str) -> tuple[Node, ...]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -36,22 +36,21 @@ def three_parents(x: Tensor, A: Tensor, B: Tensor, C: Tensor) -> Tensor:
     return (x @ A + x @ B + x @ C).relu() @ A
 
 
-class Traced(NamedTuple):
-    trace: Any  # after backward
-    nodes: tuple[Any, ...]  # as forward left them, parameters apart
-    turn: int  # how many of the trace's events were forward's
+class Traced:
+    """Runs forward and backward. `overrides` holds pairs of a node's id and its class.
 
+    `nodes` are as forward left them, without the parameters. The first `turn` events of the
+    `trace` are those of forward.
+    """
 
-def run_traced(function: Callable[..., Tensor], strategy: str, overrides: Any = ()) -> Traced:
-    """Runs forward and backward. `overrides` holds pairs of a node's id and its class."""
-    weights = [nn.Parameter(torch.randn(SIZE, SIZE) / SIZE**0.5) for _ in "ABC"]
-    x = torch.randn(SIZE, SIZE)
-    with sg.recompute(strategy, overrides=dict(overrides)) as trace:
-        y = function(x, *weights)
-    nodes = tuple(copy.copy(node) for node in trace.nodes if node.op != "parameter")
-    traced = Traced(trace, nodes, len(trace.events))
-    y.sum().backward()
-    return traced
+    def __init__(self, function: Callable[..., Tensor], strategy: str, overrides: Any = ()) -> None:
+        weights = [nn.Parameter(torch.randn(SIZE, SIZE) / SIZE**0.5) for _ in "ABC"]
+        x = torch.randn(SIZE, SIZE)
+        with sg.recompute(strategy, overrides=dict(overrides)) as trace:
+            y = function(x, *weights)
+        self.nodes = tuple(copy.copy(node) for node in trace.nodes if node.op != "parameter")
+        self.trace, self.turn = trace, len(trace.events)
+        y.sum().backward()
 
 
 def held(traced: Traced) -> list[float]:
