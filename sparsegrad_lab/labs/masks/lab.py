@@ -15,7 +15,7 @@ from sparsegrad_lab.labs._shared.shell import Lab
 from sparsegrad_lab.labs._shared.workload import Workload, fashion
 from sparsegrad_lab.labs.masks import recipe
 from sparsegrad_lab.labs.masks.experiment import BATCH_SIZE, Training
-from sparsegrad_lab.labs.masks.result import MaskResult, MaskSettings, name_of
+from sparsegrad_lab.labs.masks.result import MaskResult, name_of
 from sparsegrad_lab.labs.masks.view import MaskView
 from sparsegrad_lab.sparse.advice import STARVING_FACTOR, gentle_zeta
 from sparsegrad_lab.sparse.policies import PICKS, Pick, check_policy
@@ -94,6 +94,4 @@ class MaskLab(Lab[MaskResult]):
         if type(own) is sg.TinyProp:
             numbers = settings.S_min, settings.S_max, settings.zeta
             policy = call(sg.TinyProp, *numbers, pick=pick, decay=own.decay)
-        shown = settings.layer, settings.step, settings.sample, settings.dense_head
-        training = Training(self._workload, settings.model)
-        return MaskResult(training, policy, MaskSettings(policy.run(), *shown))
+        return MaskResult(Training(self._workload, settings.model), policy, settings)

@@ -1,13 +1,11 @@
 """What one backward pass kept, layer by layer, as arrays, as text and as a table."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from torch import Tensor
 
 from sparsegrad_lab.batches import count, tensors
 from sparsegrad_lab.labs._shared.calls import Call, call
-from sparsegrad_lab.labs._shared.results import Result, Table
+from sparsegrad_lab.labs._shared.results import Result, Settings, Table
 from sparsegrad_lab.labs.masks import recipe
 from sparsegrad_lab.labs.masks.experiment import Pass, Training, strides
 from sparsegrad_lab.sparse.paths import force_path
@@ -18,24 +16,6 @@ MOST_LINES = 12  # of the summary
 
 def name_of(pick: Pick) -> str:
     return pick if isinstance(pick, str) else getattr(pick, "__name__", type(pick).__name__)
-
-
-@dataclass(frozen=True)
-class MaskSettings:
-    policy: Policy
-    layer: str
-    step: int
-    sample: int
-    dense_head: bool
-
-    @property
-    def line(self) -> TinyProp | None:
-        """Returns the policy if the three sliders set it, and else None."""
-        return self.policy if type(self.policy) is TinyProp else None
-
-    @property
-    def pick(self) -> str:
-        return name_of(self.policy.pick)
 
 
 class LayerResult:
@@ -78,15 +58,18 @@ class MaskResult(Result):
 
     `signed` is that gradient before masking, and `gradient` holds its magnitudes.
     `dense_gradient` is what they would be if no later layer masked. `image` is the chosen sample's
-    input, and `row` is the first of its rows that has a gradient.
+    input, and `row` is the first of its rows that has a gradient. `settings` also has the `policy`,
+    and `line` is that policy if the three sliders set it, or else None.
     """
 
     @force_path("masked")  # a slider must not wait for the kernels to compile
-    def __init__(self, training: Training, policy: Call[Policy], settings: MaskSettings) -> None:
+    def __init__(self, training: Training, policy: Call[Policy], settings: Settings) -> None:
         training.train_to(settings.step)
         masked = training.backward(policy, settings.step).having(dense_head=settings.dense_head)
         dense = training.backward(recipe.DENSE, settings.step)
-        self.settings = settings
+        rule = policy.run()
+        self.settings = Settings(**vars(settings) | {"policy": rule, "pick": name_of(rule.pick)})
+        self.line = rule if type(rule) is TinyProp else None
         self.calls = [call(recipe.describe, masked.named("records"), dense.named("dense"))]
 
         ours, exact = (each.run()[settings.layer].seen for each in (masked, dense))
@@ -106,7 +89,7 @@ class MaskResult(Result):
     @property
     def formula(self) -> str:
         """Returns the rule for K, and then again with the chosen sample's numbers."""
-        layer, policy = self.chosen, self.settings.line
+        layer, policy = self.chosen, self.line
         whose, K = f"{layer.whose(self.row).capitalize()} at {layer.name}", layer.K[self.row]
         if layer.dense:
             return f"{whose}:\nthe head is dense, so\nK = N = {layer.N:,}"
@@ -141,7 +124,7 @@ class MaskResult(Result):
                 yield x.name, x.depth, *row, x.Y_max, x.N, x.work, x.cosine
 
     def __str__(self) -> str:
-        line, width = self.settings.line, max(len(layer.name) for layer in self.layers)
+        line, width = self.line, max(len(layer.name) for layer in self.layers)
         rows = (
             f"  {layer.name:{width}}  depth {layer.depth}  work {layer.work:4.0%}  "
             f"cosine {layer.cosine:.2f}{'  (dense)' if layer.dense else ''}"

@@ -29,7 +29,7 @@ def _layers(result: MaskResult) -> tuple[LayerResult, ...]:
 
 def _draggable(result: MaskResult) -> LayerResult | None:
     """Returns the layer whose line has handles: the chosen one, if S_min and S_max move it."""
-    layers, line = (result.chosen, *reversed(_layers(result))), result.settings.line
+    layers, line = (result.chosen, *reversed(_layers(result))), result.line
     return next((x for x in layers if line and not x.dense and line.zeta**x.depth), None)
 
 
@@ -145,7 +145,7 @@ class MaskView(View[MaskResult]):
 
     def regions(self, result: MaskResult) -> Iterator[Region]:
         yield self.map.region(result)
-        if (handled := _draggable(result)) and (policy := result.settings.line):
+        if (handled := _draggable(result)) and (policy := result.line):
             for x, name in enumerate(("S_min", "S_max")):
                 text = f"{name} = {getattr(policy, name):g}\nDrag up or down"
                 drag = partial(_dragged_end, name, policy.zeta**handled.depth)
