@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import sparsegrad_lab as sg
 from sparsegrad_lab._internal.state import private_rng
 from sparsegrad_lab.checkpointing.budget.fitted import Fitted, plan_of
-from sparsegrad_lab.exercises.pictures import Budgets, Goal
+from sparsegrad_lab.exercises.pictures import Goal
 from sparsegrad_lab.exercises.verdict import Function, Task, Verdict, Wrong
 from sparsegrad_lab.labs._shared.workload import FASHION
 from sparsegrad_lab.meters.flops import count_flops
@@ -120,7 +120,7 @@ class Challenge(Task):
             text for goal, text in zip(goals, (too_high, *ADVICE), strict=True) if not goal.met
         ]
         message = "\n".join([f"meets {3 - len(advice)} of the 3 goals.", *advice])
-        return self.verdict(not advice, message, Budgets(goals))
+        return self.verdict(not advice, message, goals)
 
 
 CHALLENGE = Challenge(

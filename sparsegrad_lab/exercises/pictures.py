@@ -68,11 +68,7 @@ class Goal:
         return self.yours >= self.limit if self.at_least else self.yours <= self.limit
 
 
-@dataclass(frozen=True)
-class Budgets:
-    """Holds the goals of a challenge, each of which gets a panel."""
-
-    goals: tuple[Goal, ...]
+Budgets = tuple[Goal, ...]  # the goals of a challenge, each of which gets a panel
 
 
 def _as_grid(values: np.ndarray) -> np.ndarray:
@@ -159,7 +155,7 @@ class BudgetsView(View[Budgets]):
 
     def background(self, result: Budgets) -> None:
         self.panels = []
-        for i, goal in enumerate(result.goals):
+        for i, goal in enumerate(result):
             panel = self.panel((55 + 290 * i, 32, 225, 70), xlabel=goal.unit)
             bound = "at least" if goal.at_least else "at most"
             panel.set_title(f"{goal.name}: {bound} {goal.limit:g}", pad=6)
@@ -170,7 +166,7 @@ class BudgetsView(View[Budgets]):
             self.panels.append(panel)
 
     def foreground(self, result: Budgets) -> None:
-        for panel, goal in zip(self.panels, result.goals, strict=True):
+        for panel, goal in zip(self.panels, result, strict=True):
             bars = (
                 (goal.plain, style.DROPPED),
                 (goal.yours, style.KEPT if goal.met else style.WRONG),

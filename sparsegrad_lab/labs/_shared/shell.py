@@ -13,7 +13,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -22,6 +22,7 @@ import ipywidgets as widgets
 from IPython.display import display
 
 from sparsegrad_lab._internal import checks
+from sparsegrad_lab._internal.state import replaced
 from sparsegrad_lab.labs._shared import saving
 from sparsegrad_lab.labs._shared.controls import approach, assign, tooltips_of
 from sparsegrad_lab.labs._shared.picture import Picture
@@ -169,14 +170,9 @@ class Lab(ABC, Generic[Shown]):
             self._picture.show(result, draft)
             self.result = result
 
-    @contextmanager
-    def _holding(self) -> Iterator[None]:
+    def _holding(self) -> AbstractContextManager[None]:
         """Keeps the controls that are moved inside it from redrawing the picture."""
-        held, self._held = self._held, True
-        try:
-            yield
-        finally:
-            self._held = held
+        return replaced(vars(self), "_held", True)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

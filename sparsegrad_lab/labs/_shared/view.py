@@ -17,7 +17,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import matplotlib
+import matplotlib.style
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -147,9 +147,7 @@ class View(ABC, Generic[Result]):
     @contextmanager
     def _styled(self) -> Iterator[None]:
         """Inside the block, matplotlib has the labs' settings and none of the user's."""
-        with drawing, matplotlib.rc_context():
-            matplotlib.rcdefaults()
-            matplotlib.rcParams.update(rc(self.dark))
+        with drawing, matplotlib.style.context(rc(self.dark), after_reset=True):
             yield
 
 
