@@ -24,7 +24,7 @@ def losses(scores, labels):
 def train_privately(model, images, labels, steps, lr=1.0):
     """Trains the model in place, and returns epsilon."""
     optimizer, accountant = torch.optim.SGD(model.parameters(), lr), RDPAccountant()
-    rate = BATCH / len(images)
+    rate = min(BATCH / len(images), 1)
     for step in range(steps):
         drawn = torch.rand(len(images)) < rate  # Poisson sampling: each sample tosses its own coin.
         sums = sg.clipped_grads(model, losses, images[drawn], labels[drawn], MAX_NORM)

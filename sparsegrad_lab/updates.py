@@ -205,7 +205,8 @@ class _Step:
         """Returns the learning rate if the update is no more than `p -= rate * p.grad`."""
         extras, group = ("momentum", "weight_decay", "maximize", "fused"), self.groups[p]
         is_plain = type(self.optimizer) is torch.optim.SGD and not any(map(group.get, extras))
-        return group["lr"] if is_plain and isinstance(group["lr"], float) else None
+        is_float32 = isinstance(group["lr"], float) and 1e-37 < group["lr"] < 1e37
+        return group["lr"] if is_plain and is_float32 else None
 
     def hand_over(self, node: Any) -> Update | None:
         """Returns an `Update` if this node makes a weight's whole gradient, which nobody reads."""
@@ -214,6 +215,9 @@ class _Step:
             return None
         is_whole = p.grad is None and self.users[leaf] == [node] and private.will_run(leaf)
         is_unseen = sum(map(len, private.gradient_hooks(p))) == 1  # That hook is `_arrive`.
+        is_unseen &= not private.has_hooks(
+            node.register_hook, leaf.register_prehook, leaf.register_hook
+        )
         is_floats = p.dtype is torch.float32 and p.is_contiguous()
         if not (is_whole and is_unseen and is_floats and (rate := self._plain_rate(p))):
             return None

@@ -453,6 +453,12 @@ def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
         return [tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}]
 
 
+def has_hooks(*registers: Callable[..., Any]) -> bool:
+    """Returns whether any of these methods of nodes has added a hook. A new one joins its table."""
+    with ExitStack() as stack:
+        return any(len(stack.enter_context(add(id)).hooks_dict_ref()) > 1 for add in registers)
+
+
 def hooks_registered() -> int:
     """Returns a count that goes up whenever a hook is registered on a tensor, node or module."""
     return torch.utils.hooks.RemovableHandle.next_id

@@ -7,21 +7,22 @@ from sparsegrad_lab.exercises.exercise import Case, Exercise, Observed, between,
 from sparsegrad_lab.exercises.verdict import Function
 
 
-def freeze_body(model: nn.Sequential, trained: int) -> nn.Module:
-    layers = [module for module in model if isinstance(module, nn.Linear)]
-    for layer in layers[:-trained]:
+def freeze_body(model: nn.Sequential, count: int) -> nn.Module:
+    layers = [module for module in model if isinstance(module, torch.nn.Linear)]
+    for layer in layers[:-count]:
         layer.requires_grad_(False)
     return model
 
 
-def _network(layers: int, trained: int) -> Case:
+def _network(layers: int, count: int) -> Case:
     pairs = ((nn.Linear(3, 3), nn.ReLU()) for _ in range(layers))
-    return nn.Sequential(*(module for pair in pairs for module in pair))[:-1], trained
+    return nn.Sequential(*(module for pair in pairs for module in pair))[:-1], count
 
 
-def _trained_parameters(function: Function, model: nn.Module, trained: int) -> Observed:
-    function(model, trained)
-    return {"requires_grad of each parameter": [p.requires_grad for p in model.parameters()]}
+def _trained_parameters(function: Function, model: nn.Module, count: int) -> Observed:
+    result = function(model, count)
+    parameters = (result if isinstance(result, nn.Module) else model).parameters()
+    return {"requires_grad": [p.requires_grad for p in parameters]}
 
 
 FREEZE_BODY = Exercise(
@@ -35,12 +36,16 @@ FREEZE_BODY = Exercise(
     mistakes={
         "Nothing is frozen. Call `layer.requires_grad_(False)`, with the final underscore. "
         "Setting `layer.requires_grad` has no effect on its parameters.": lambda model, _: model,
-        "The ReLUs were counted as layers.": lambda m, n: m[:-n].requires_grad_(False),
-        "Those are the layers that should learn. Freeze the others.": (
-            lambda m, n: m[1 - 2 * n :].requires_grad_(False)
-        ),
+        "The ReLUs were counted as layers.": lambda m, n: [m[:-n].requires_grad_(False)],
+        "`count` is the number of layers that should learn, at the end. Freeze the others.": [
+            lambda m, n: [m[1 - 2 * n :].requires_grad_(False)],
+            lambda m, n: [m[: 2 * n].requires_grad_(False)],
+        ],
         "The biases still learn, so backward still has to go through every layer.": (
             lambda m, n: [layer.weight.requires_grad_(False) for layer in m[: 1 - 2 * n : 2]]
+        ),
+        "That counts parameters. Each layer has two: its weight and its bias.": (
+            lambda m, n: [p.requires_grad_(False) for p in [*m.parameters()][:-n]]
         ),
     },
 )
@@ -79,6 +84,7 @@ MEAN_SHARE = Exercise(
             lambda Y, low, high: mean_share(Y, low, high) * len(Y)
         ),
     },
+    errors={"cummax": "`Y.cummax(dim=0)` gives a pair. Take its `.values`."},
 )
 
 
@@ -91,7 +97,7 @@ def update_rows(layer: nn.Linear, x: Tensor, g: Tensor, K: int, lr: float) -> Te
 
 def _layer(outputs: int, inputs: int, K: int) -> Case:
     layer, g = nn.Linear(inputs, outputs, bias=False), numbers(outputs)
-    layer.weight.data, g[0] = numbers(outputs, inputs), -5  # The largest entry is negative.
+    layer.weight.data, g[:2] = numbers(outputs, inputs), torch.tensor([-5, 4])
     return layer, numbers(inputs), g, K, between(1, 9) / 10
 
 
@@ -120,9 +126,12 @@ UPDATE_ROWS = Exercise(
         "The weight has not changed. `W[kept]` is a copy, so assign to it: `W[kept] -= ...`.": (
             lambda layer, x, g, K, lr: update_rows(layer, x, g, K, 0)
         ),
+        "The kept values have lost their signs. Rank by g.abs(), but multiply by g.": (
+            lambda layer, x, g, K, lr: update_rows(layer, x, g.abs(), K, lr)
+        ),
         "A large negative entry matters as much as a positive one. Rank by g.abs().": (
             lambda layer, x, g, K, lr: update_rows(layer, x, g * (g >= g.topk(K)[0][-1]), K, lr)
         ),
     },
-    errors={"in-place operation": "Change `layer.weight.detach()`, which shares its memory."},
+    errors={"in-place operation": "Update W = layer.weight.detach(), and not layer.weight."},
 )

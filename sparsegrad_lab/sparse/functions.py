@@ -44,7 +44,8 @@ class SparseLinear(torch.autograd.Function):
         needs_x, needs_weight = ctx.needs_input_grad[:2]
         (cast,) = autocast(weight)
         # Each is saved only for the other's gradient.
-        ctx.save_for_backward(x if needs_weight else None, cast if needs_x else None)
+        uncast = weight if needs_x and cast is not weight else None
+        ctx.save_for_backward(x if needs_weight else None, cast if needs_x else None, uncast)
         # A computed weight (normalised, say) passes its gradient on to ops that need it dense.
         # So does DistributedDataParallel, which expects sparse gradients from embeddings alone.
         ctx.row_sparse = sparse_grad and needs_weight and weight.is_leaf and not inside_ddp()
@@ -54,7 +55,9 @@ class SparseLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> LayerGradients:
-        x, weight = ctx.saved_tensors
+        x, weight, uncast = ctx.saved_tensors
+        if uncast is not None and torch.is_grad_enabled():  # a second derivative must reach it
+            weight = uncast.to(weight.dtype)
         layer: Selector = ctx.layer
         fan_in, products = ctx.fan_in, sum(ctx.needs_input_grad[:2])
 

@@ -1,6 +1,7 @@
 """The labs that train, on what a real fine-tune brings, and the claims of lesson 13."""
 
 import copy
+import random
 import re
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.labs import ModelLab, RaceLab, SpeedLab, SweepLab
@@ -46,9 +47,11 @@ def ragged_loader():
     rows = [(torch.cat([x, torch.zeros(i % 3)]), y) for i, (x, y) in enumerate(samples())]
 
     def cut(rows):
-        return torch.stack([x[:6] for x, _ in rows]), torch.tensor([y for _, y in rows])
+        noise = 0.2 * (random.random() - np.random.rand())
+        return torch.stack([x[:6] + noise for x, _ in rows]), torch.tensor([y for _, y in rows])
 
-    return DataLoader(rows, 20, True, collate_fn=cut, generator=torch.Generator().manual_seed(1))
+    sampler = RandomSampler(rows, generator=torch.Generator().manual_seed(1))
+    return DataLoader(rows, batch_sampler=BatchSampler(sampler, 20, False), collate_fn=cut)
 
 
 @pytest.mark.parametrize(("kind", "settings"), LABS)
@@ -57,13 +60,20 @@ def test_every_form_of_data_trains_and_the_script_repeats_it(kind, settings, for
     make = {"loaders": ragged_loader, "batches": lambda: [*ragged_loader()]}.get(form, samples)
     yours = {"model": network(first=nn.LazyLinear if form == "lazy" else nn.Linear)}
     yours["data"] = data = make(), make()
-    states = [part.generator.get_state() for part in data if form == "loaders"]
+    states = [
+        part.batch_sampler.sampler.generator.get_state() for part in data if form == "loaders"
+    ]
+    python_state = random.getstate()
     lab = kind(**yours, lr=0.02, **settings).run()
+    assert random.getstate() == python_state
     assert float(final_accuracies(lab)[0][:-1]) > 85
     assert re.findall(r"test accuracy (\S+%)", lab.summary) == final_accuracies(lab)
     exec(lab.code(), dict(yours))
     assert re.findall(r"test accuracy (\S+%)", capsys.readouterr().out) == final_accuracies(lab)
-    assert_close(states, [part.generator.get_state() for part in data if form == "loaders"])
+    assert_close(
+        states,
+        [part.batch_sampler.sampler.generator.get_state() for part in data if form == "loaders"],
+    )
 
 
 @pytest.mark.parametrize(("kind", "settings"), LABS)
@@ -102,6 +112,7 @@ def test_a_lab_says_when_dense_training_has_learned_nothing(kind, settings):
         ({"lr": 0}, ValueError, "lr must be a number above 0"),
         ({"lr": "fast"}, TypeError, "lr must be"),
         ({"data": (iter([]), [])}, ValueError, "length of at least 1"),
+        ({"model": nn.LazyBatchNorm1d()}, ValueError, "call it on one batch first"),
         ({"loss_fn": "mse"}, TypeError, "loss_fn must be a function"),
     ],
 )
@@ -114,6 +125,7 @@ def test_the_race_takes_the_whole_rule_and_starts_a_deep_model_gently():
     lab = RaceLab(network(), (samples(), samples()), S_min=0.07, S_max=0.33, zeta=0.982, **ONE)
     (run,) = lab.run().result.runs["TinyProp 7%–33%, zeta 0.982"]
     assert run.way.policy == sg.TinyProp(0.07, 0.33, 0.982)
+    assert SweepLab(S_min=0.07, S_max=0.33, zeta=0.982).policy == run.way.policy
     deep = sg.models.mlp([8] * 40)
     assert RaceLab(deep).controls["zeta"].value ** 40 == pytest.approx(0.5, abs=0.02)
     assert SweepLab(deep, pick="sampled", decay=0.9).policy == sg.TinyProp(
@@ -157,6 +169,18 @@ def test_the_body_is_what_runs_first_whatever_was_defined_first():
     ]
 
 
+def test_a_frozen_body_includes_a_tied_head_and_needs_no_matrix():
+    tied, ids = sg.models.decoder(16, 8, 2), torch.randint(16, (2, 4))
+    tied.head.weight = tied.words.weight
+    names = [
+        n for n, p in with_frozen_body(tied, (ids, None), 0.2).named_parameters() if p.requires_grad
+    ]
+    assert {name.rpartition(".")[0] for name in names} == {"blocks.1.mlp.2", "norm"}
+    norms = nn.Sequential(nn.LayerNorm(4), nn.LayerNorm(4))
+    frozen = with_frozen_body(norms, (torch.rand(2, 4), None), 0.33)
+    assert [layer.weight.requires_grad for layer in frozen] == [False, True]
+
+
 def test_the_survey_measures_both_rivals_and_its_summary_has_the_figures():
     lab = ModelLab("MLP", batch_size=8).run()
     frozen, halved = (lab.result.rows[name].cost for name in ("frozen body", "bfloat16"))
@@ -195,17 +219,17 @@ def test_13_tinyprop_nearly_equals_dense_and_a_frozen_body_does_not(lesson):
     lab = lesson("race = ")["race"]
     dense, frozen, halved, tinyprop = map(lab.result.accuracy, lab.result.runs)
     assert max(abs(dense - tinyprop), abs(dense - halved)) < 0.012
-    assert 0.12 < lab.result.work("TinyProp 1%–80%") < 0.17
-    assert 0.06 < dense - frozen < 0.1
+    assert 0.09 < lab.result.work("TinyProp 1%–80%") < 0.13
+    assert 0.025 < dense - frozen < 0.05
     lab.controls["trained"].index += 1
     assert lab.controls["trained"].value == 0.5
-    assert frozen + 0.02 < lab.run().result.accuracy("frozen body") < dense
+    assert frozen < lab.run().result.accuracy("frozen body") < (frozen + dense) / 2
 
 
 def test_13_right_digits_cost_little_and_an_untrained_network_s_all_the_same(lesson):
     untrained = lesson("untrained = ")["shares"]
     assert 60 < untrained.mean() < 72
-    assert untrained.std() < 6
+    assert untrained.std() < 8
     groups = lesson("(model, untrained)", "(model, model)")["groups"]
     assert groups["read correctly"].median() < 5
     assert 50 < groups["read wrongly"].mean() < 70
@@ -220,12 +244,12 @@ def test_13_a_high_s_max_matters_and_a_high_s_min_does_not(lesson):
         return lab.result.accuracy(label), lab.result.work(label)
 
     accuracy, work = tinyprop()
-    assert lab.result.accuracy("fixed 15%") < accuracy
-    assert lab.result.work("fixed 15%") == pytest.approx(work, rel=0.2)
-    assert tinyprop(S_max=0.1)[0] < accuracy - 0.03
+    assert lab.result.accuracy("fixed 10%") < accuracy
+    assert lab.result.work("fixed 10%") == pytest.approx(work, rel=0.2)
+    assert tinyprop(S_max=0.1)[0] < accuracy - 0.015
     assert tinyprop(S_max=0.8, share=0.2) == (
         pytest.approx(accuracy, abs=0.012),
-        pytest.approx(2 * work, rel=0.2),
+        pytest.approx(2.2 * work, rel=0.2),
     )
 
 

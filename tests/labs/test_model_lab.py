@@ -58,7 +58,7 @@ def test_figures_equal_those_of_the_code_that_it_gives_and_the_model_is_left_alo
         "GridMLP",
     ]
     exact = torch.autograd.grad(F.cross_entropy(model(batch[0]), batch[1]), model.parameters())
-    assert len(costs(lab)) == 9
+    assert len(costs(lab)) == 11
     for name, cost in costs(lab).items():
         lab.set(technique=name)
         exec(lab.code(), names := {"model": model, "batch": batch})

@@ -328,7 +328,10 @@ INNER_NAMES = {
     "from sparsegrad_lab.meters.memory import trace_memory",
     "from sparsegrad_lab.meters.timing import side_by_side",
     "from sparsegrad_lab.reference.tiled_loss import TiledLoss",
+    "from sparsegrad_lab.sparse.observers import tally",
+    "from sparsegrad_lab.sparse.paths import fastest_products, force_path",
     "from sparsegrad_lab.sparse.paths import force_path",
+    "from sparsegrad_lab.training import first_batch",
 }
 
 

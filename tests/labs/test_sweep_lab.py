@@ -134,7 +134,7 @@ def test_a_click_gives_the_point_s_policy_and_masks(pointer):
     mouse = pointer(lab)
     for index, point in list(enumerate(lab.result.scores))[::9]:
         mouse.click("points", 0, index)
-        assert lab.policy == point.policy
+        assert lab.policy == Grid().policy(point)
         assert str(point) in mouse.text("points", 0, index)
         code = html.unescape(lab._picture.frame["notes"].split(">", 1)[1].removesuffix("</pre>"))
         exec(code, names := {"sg": sg})
@@ -156,7 +156,7 @@ def test_a_click_gives_the_point_s_policy_and_masks(pointer):
         ({"zetas": []}, TypeError, "zetas must be a list"),
         ({"shares": [0.1, 10]}, ValueError, "each of shares.*got 10"),
         ({"shares": np.linspace(0.1, 1, 9)}, ValueError, "at most 7, got 9"),
-        ({"model": nn.Linear(784, 10)}, ValueError, "layer before its head"),
+        ({"model": sg.models.mlp([])}, ValueError, "layer before its head"),
         ({"data": [[], []]}, ValueError, "length of at least 1"),
     ],
 )

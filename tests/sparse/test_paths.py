@@ -237,6 +237,19 @@ def test_double_backward_takes_the_torch_path():
     )
 
 
+def test_a_gradient_penalty_under_autocast_reaches_every_weight():
+    plain, x = sg.models.mlp([8], activation=nn.Tanh), torch.randn(4, 784, requires_grad=True)
+    found = []
+    for model in plain, sg.sparsify(copy.deepcopy(plain), sg.Fixed(1.0), dense_head=False):
+        with torch.autocast("cpu"):
+            y = model(x).sum()
+        (slope,) = torch.autograd.grad(y, x, create_graph=True)
+        found.append(
+            torch.autograd.grad(slope.square().sum(), [model.fc1.weight, model.head.weight])
+        )
+    assert_close(*found, atol=1e-2, rtol=2e-2)
+
+
 def weight_gradient(seed):
     draws = torch.Generator().manual_seed(seed)
     x, g = torch.randn(2, 64, 512, generator=draws)

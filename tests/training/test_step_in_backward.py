@@ -202,6 +202,17 @@ def hooked(model, optimizer):
     return model
 
 
+def clamped_at_a_node(model):
+    y = model[0][0](X)
+    y.grad_fn.register_hook(
+        lambda grads, _: tuple(g if g is None else g.clamp(-1e-4, 1e-4) for g in grads)
+    )
+    loss = model[1:](y).sum()
+    node = torch.autograd.graph.get_gradient_edge(model[1][0].weight).node
+    node.register_prehook(lambda grads: (grads[0].clamp(min=0),))
+    return loss
+
+
 X = torch.randn(2, 300, generator=torch.Generator().manual_seed(0))
 
 
@@ -212,6 +223,12 @@ X = torch.randn(2, 300, generator=torch.Generator().manual_seed(0))
         {"make": sgd(weight_decay=0.1)},
         {"make": sgd(maximize=True)},
         {"prepare": hooked},
+        {"losses": [clamped_at_a_node]},
+        {
+            "make": lambda m: optim.SGD(
+                [{"params": m[0].parameters(), "lr": 1e-46}, {"params": m[1:].parameters()}], 0.1
+            )
+        },
         {"losses": [squares(X), squares(2 * X)]},
         {"losses": [lambda m: m(m(X)).sum()]},
         {"losses": [lambda m: m(X).sum() + m[0][0].weight.square().sum()]},

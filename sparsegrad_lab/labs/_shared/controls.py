@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import ipywidgets as widgets
 from ipywidgets import Widget
 
+from sparsegrad_lab._internal import checks
+
 TOOLTIP = "tooltip" if "tooltip" in widgets.IntSlider.class_trait_names() else "description_tooltip"
 
 # These are the tooltips of controls that several labs have.
 BATCH = "Samples in one step"
+RATE = "The learning rate at the start. It falls to 0 by the end"
 DENSE_HEAD = "Leave the last layer's gradient whole"
 PICK = "Which entries: the largest, any, drawn by size and rescaled, or the same for all samples"
 
@@ -30,6 +33,14 @@ def count(label: str, value: int, low: int, high: int, about: str, step: int = 1
 def ladder(label: str, value: float | str, options: Iterable[float | str], about: str) -> Widget:
     """Returns a slider that stops at each of these values."""
     return widgets.SelectionSlider(options=list(options), value=value, **_texts(label, about))
+
+
+def open_ladder(
+    name: str, start: float, stops: Iterable[float], about: str, given: Mapping[str, object]
+) -> Widget:
+    """Returns a ladder of fractions, which also stops at the one that the lab was given."""
+    start = checks.fraction(name, given.get(name, start), allow_zero=False)
+    return ladder(name, start, sorted({start, *stops}), about)
 
 
 def menu(label: str, value: str, options: Iterable[str], about: str) -> Widget:

@@ -2,11 +2,13 @@
 
 import copy
 import math
+import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -96,8 +98,11 @@ def with_frozen_body(model: nn.Module, batch: Batch, trained: float) -> nn.Modul
         forward(probe, first(batch[0]))
     order = list(called)
     layers = [i for i, m in enumerate(order) if any(p.dim() > 1 for p in m.parameters(False))]
-    last = {p for m in order[layers[-math.ceil(trained * len(layers))] :] for p in m.parameters()}
-    for parameter in {*model.parameters()} - last:
+    layers = layers or [*range(len(order))]  # perhaps only norms and biases are trained
+    body = layers[-math.ceil(trained * len(layers))]
+    last = {p for m in order[body:] for p in m.parameters()}
+    tied = {p for m in order[:body] for p in m.parameters(recurse=False)}
+    for parameter in {*model.parameters()} - (last - tied or last):
         parameter.requires_grad_(False)
     return model
 
@@ -112,20 +117,26 @@ def trial_step(model: nn.Module, batch: Batch, loss_fn: LossFn | None) -> None:
 
 @contextmanager
 def rewound(*loaders: Data) -> Iterator[None]:
-    """Puts back any random generator of these loaders, so that each run gets the same batches."""
+    """Gives loaders the same random numbers in every run, and then puts their generators back."""
     with ExitStack() as stack:
-        for owner in (*loaders, *(getattr(loader, "sampler", None) for loader in loaders)):
+        owners = [*loaders, *(getattr(loader, "batch_sampler", None) for loader in loaders)]
+        for owner in (*owners, *(getattr(owner, "sampler", None) for owner in owners)):
             if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
                 stack.callback(generator.set_state, generator.get_state())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        random.seed(0)
+        np.random.seed(0)
         yield
 
 
 class Tested(NamedTuple):
-    """How well a model does on the test data, and the loss that it had before training."""
+    """How well a model does on the test data, and how well it did before training."""
 
     accuracy: float  # NaN unless each sample has a class for its label
     loss: float
-    first_loss: float
+    first_accuracy: float = 0.0
+    first_loss: float = 1.0
 
     @property
     def measure(self) -> str:
@@ -140,8 +151,9 @@ class Tested(NamedTuple):
 
     @property
     def complaint(self) -> str:
-        """Returns a message if the loss has hardly fallen, which makes any comparison empty."""
-        if self.loss < self.first_loss - 0.02 * abs(self.first_loss) or math.isnan(self.first_loss):
+        """Returns a message if training has hardly helped, which makes any comparison empty."""
+        has_fallen = self.loss < self.first_loss - 0.02 * abs(self.first_loss)
+        if has_fallen or self.accuracy > self.first_accuracy + 0.1:
             return ""
         losses = f"its test loss went from {self.first_loss:.3g} to {self.loss:.3g}"
         return f"Dense training learned nothing: {losses}. Try another lr, or more epochs."

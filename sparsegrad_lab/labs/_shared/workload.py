@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from ipywidgets import Widget
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
@@ -23,7 +22,7 @@ from sparsegrad_lab import batches
 from sparsegrad_lab._internal import checks
 from sparsegrad_lab._internal.torch_private import version
 from sparsegrad_lab.batches import DefaultLoss, LossFn, count, forward, split, tensors
-from sparsegrad_lab.labs._shared import controls, recipe
+from sparsegrad_lab.labs._shared import recipe
 from sparsegrad_lab.labs._shared.calls import Cache, Call, Each, Kind, Source, Yours, call
 from sparsegrad_lab.labs._shared.limits import BUTTON, PROBE, SLIDERS, Limits
 from sparsegrad_lab.labs._shared.recipe import Batch, Data
@@ -76,6 +75,8 @@ class Models:
         else:
             checks.module("model", model)
             limits.check_model(model)
+            if any(map(is_lazy, model.buffers())):  # torch cannot copy such a layer
+                raise ValueError("model must have no lazy norm; call it on one batch first")
             self.name, self.models = YOURS, {YOURS: self.yours("model", copy.deepcopy(model))}
 
     def yours(self, name: str, value: Kind) -> Yours[Kind]:
@@ -91,7 +92,7 @@ class Models:
 class TrainingWorkload(Models):
     """Models with a (train, test) pair and a loss, for the labs that train for whole epochs.
 
-    `zeta` suits the model's depth. `keywords` has the loss for a recipe, if the user gave one.
+    `zeta` suits the model's depth, and `rate` its size. `keywords` has the user's loss, if any.
     """
 
     def __init__(
@@ -103,6 +104,7 @@ class TrainingWorkload(Models):
     ) -> None:
         super().__init__(model, built_in, BUTTON)
         checks.optional_function("loss_fn", loss_fn)
+        loss_fn = copy.deepcopy(loss_fn) if isinstance(loss_fn, nn.Module) else loss_fn
         self.keywords = {} if loss_fn is None else {"loss_fn": self.yours("loss_fn", loss_fn)}
         self.data: Source[Data] = FASHION if data is None else self.yours("data", _pair(data))
         if self.name == YOURS or data is not None:
@@ -119,15 +121,7 @@ class TrainingWorkload(Models):
         self.zeta = gentle_zeta(depth) if (depth := len(convertible(network))) >= DEEP else 0.9
         # A larger model needs a smaller rate. This rule gives about what is usual in fine-tuning.
         weights = sum(parameter.numel() for parameter in network.parameters())
-        self._rate = min(RATES, key=lambda rate: abs(math.log(rate * max(weights, 1e6) / 3e3)))
-
-    def rates(self, settings: dict[str, object]) -> Widget:
-        """Returns the slider for the learning rate."""
-        rate = settings.get("lr")
-        settings["lr"] = rate = (
-            self._rate if rate is None else checks.fraction("lr", rate, allow_zero=False)
-        )
-        return controls.ladder("lr", rate, sorted({rate, *RATES}), "The learning rate at the start")
+        self.rate = min(RATES, key=lambda rate: abs(math.log(rate * max(weights, 1e6) / 3e3)))
 
 
 def _pair(data: Data) -> Data:

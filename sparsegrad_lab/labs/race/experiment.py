@@ -19,9 +19,9 @@ def entrants(settings: Settings, own: Mapping[str, object]) -> dict[str, Call[Wa
     policies: dict[str, object] = {}
     for pick in PICKS:
         if getattr(settings, pick):
-            policies[f"{pick} {settings.share:.0%}"] = Fixed(settings.share, pick=pick)
+            policies[f"{pick} {100 * settings.share:.3g}%"] = Fixed(settings.share, pick=pick)
     if settings.tinyprop:
-        label = f"TinyProp {settings.share:.0%}–{settings.S_max:.0%}"
+        label = f"TinyProp {100 * settings.share:.3g}%–{100 * settings.S_max:.3g}%"
         label += f", zeta {settings.zeta}" * (settings.zeta != 0.9)
         label += f", decay {settings.decay}" * (settings.decay < 1)
         rule = TinyProp(settings.share, settings.S_max, settings.zeta, decay=settings.decay)

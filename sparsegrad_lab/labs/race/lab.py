@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 
-from ipywidgets import Widget
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -15,7 +15,7 @@ from sparsegrad_lab.labs._shared.recipe import OPTIMIZERS, Data, built_in
 from sparsegrad_lab.labs._shared.results import Settings
 from sparsegrad_lab.labs._shared.running import RunningLab
 from sparsegrad_lab.labs._shared.style import OWN_COLOURS
-from sparsegrad_lab.labs._shared.workload import CLASSIFIERS, Models, TrainingWorkload
+from sparsegrad_lab.labs._shared.workload import CLASSIFIERS, RATES, Models, TrainingWorkload
 from sparsegrad_lab.labs.race.experiment import RIVALS, RaceResult
 from sparsegrad_lab.labs.race.recipe import wide_cnn
 from sparsegrad_lab.labs.race.view import RaceView
@@ -77,12 +77,7 @@ class RaceLab(RunningLab[RaceResult]):
         ]
         ticked = () if policies else ("top", "sampled")
         size = checks.integer("batch_size", settings.get("batch_size", 32), 1)
-
-        def ladder(name: str, start: float, stops: list[float], about: str) -> Widget:
-            """Returns a slider that also stops at the value that was given, whichever it is."""
-            given = checks.fraction(name, settings.get(name, start), allow_zero=False)
-            return controls.ladder(name, start, sorted({start, given, *stops}), about)
-
+        ladder = partial(controls.open_ladder, given=settings)
         panel = {
             "model": controls.menu("model", work.name, work.models, "The network"),
             "epochs": controls.count("epochs", 1, 1, 3, "Passes over the training data"),
@@ -92,17 +87,22 @@ class RaceLab(RunningLab[RaceResult]):
                 "batch", size, sorted({1, 8, 32, 128, size}), controls.BATCH
             ),
             "optimizer": controls.menu("optimizer", "Adam", OPTIMIZERS, "The rule of the update"),
-            "lr": work.rates(settings),
+            "lr": ladder("lr", work.rate, RATES, controls.RATE),
             "share": ladder("share", 0.05, shares, "The share kept, and TinyProp's S_min"),
             "S_max": ladder("S_max", 0.8, shares, "TinyProp's largest share"),
             "zeta": ladder(
-                "zeta", work.zeta, [0.5, 0.7, 0.9, 1.0], "TinyProp's factor for each later layer"
+                "zeta",
+                work.zeta,
+                [0.5, 0.7, 0.9, work.zeta, 1.0],
+                "TinyProp's factor for each later layer",
             ),
-            "decay": ladder("decay", 1.0, [0.9, 0.99], "Multiplies TinyProp's Y_max each step"),
+            "decay": ladder(
+                "decay", 1.0, [0.9, 0.99, 1.0], "Multiplies TinyProp's Y_max each step"
+            ),
             "trained": ladder(
                 "trained",
                 0.33,
-                [0.1, 0.5, 0.66],
+                [0.1, 0.33, 0.5, 0.66],
                 "The share of the layers that a frozen body leaves to learn",
             ),
             "outlier": controls.tick("outlier", False, "Make one batch's gradient 32 times larger"),

@@ -146,7 +146,10 @@ def train_once(
     reached, steps, runs = torch.zeros(weight.shape[units]), list[Any](), list[Run]()
     with rewound(test):
         start = sg.evaluate(model, glance, loss_fn=loss_fn)
-    tests, read_at = [Tested(start.accuracy, start.loss, start.loss)], [0]  # it counts steps
+    tests, read_at = (
+        [Tested(start.accuracy, start.loss, start.accuracy, start.loss)],
+        [0],
+    )  # it counts steps
     clock, done, is_outlier = 0.0, 0.0, False
 
     def work(step: Any) -> float:
@@ -159,7 +162,7 @@ def train_once(
 
     def take_reading() -> Run:
         now = sg.evaluate(model, glance if len(read_at) < READINGS else test, loss_fn=loss_fn)
-        tests.append(Tested(now.accuracy, now.loss, start.loss))
+        tests.append(Tested(now.accuracy, now.loss, start.accuracy, start.loss))
         read_at.append(len(steps))
         flops = np.cumsum([0, *map(work, steps)])[read_at]
         times = np.cumsum([0, *(step.seconds for step in steps)])[read_at]

@@ -61,8 +61,9 @@ def _axis_end(result: RaceResult, field: str) -> float:
 def _floor(result: RaceResult) -> float:
     """Returns the bottom of the axes of accuracy."""
     finals = [run.accuracy[-1] for label in result.runs for run in result.finished(label)]
-    lowest = min(finals, default=1)
-    return max(min(0.5, math.floor(10 * lowest - 0.5) / 10), min(lowest - 0.02, 0) * (lowest < 0))
+    seen = [run.accuracy.min() for runs in result.runs.values() for run in runs]
+    below_finals = min(0.5, math.floor(10 * min(finals, default=1) - 0.5) / 10)
+    return max(below_finals, min(math.floor(10 * min(seen, default=0)) / 10, 0.9))
 
 
 def _top(result: RaceResult) -> float:
@@ -95,7 +96,8 @@ def _score(result: RaceResult, label: str) -> str:
     seeds = f" ({done} seed{'s' * (done > 1)})" * fewer
     if result.settings.seconds:
         return f"{result.accuracy(label):.1%} in {result.steps(label):,.0f} steps{seeds}"
-    return f"{result.accuracy(label):.1%} for {result.work(label):.0%} of the work{seeds}"
+    digits = int((work := result.work(label)) < 0.01)
+    return f"{result.accuracy(label):.1%} for {work:.{digits}%} of the work{seeds}"
 
 
 class RaceView(View[RaceResult]):
@@ -171,14 +173,18 @@ class RaceView(View[RaceResult]):
 
     def _draw_runs(self, result: RaceResult, label: str, colour: str) -> None:
         seeds = np.array([run.accuracy for run in result.drawn(label)])
+        line: style.Look = {
+            "color": colour,
+            "linewidth": 3 if label == "dense" else 1.5,
+        }  # rivals lie on it
         for panel, field, unit in ((self.work, "flops", 1e9), (self.time, "seconds", 1)):
             x = _mean(result, label, field) / unit
-            panel.plot(x, seeds.mean(0), color=colour, marker="o", markevery=[-1], markersize=4)
+            panel.plot(x, seeds.mean(0), marker="o", markevery=[-1], markersize=4, **line)
             panel.fill_between(x, seeds.min(0), seeds.max(0), color=colour, alpha=0.2, linewidth=0)
         for kept, dashes in zip(_kept(result, label).values(), DASHES, strict=False):
             self.share.plot((np.arange(len(kept)) + 0.5) / READINGS, kept, dashes, color=colour)
         updated = _updated(result, label)
-        self.units.plot(np.linspace(0, 1, len(updated)), updated, color=colour)
+        self.units.plot(np.linspace(0, 1, len(updated)), updated, **line)
 
     def regions(self, result: RaceResult) -> Iterator[Region]:
         labels, floor = _started(result), _floor(result)

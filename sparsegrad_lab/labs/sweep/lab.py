@@ -12,7 +12,7 @@ from sparsegrad_lab.labs._shared import controls
 from sparsegrad_lab.labs._shared.recipe import Data
 from sparsegrad_lab.labs._shared.results import Settings
 from sparsegrad_lab.labs._shared.running import RunningLab
-from sparsegrad_lab.labs._shared.workload import YOURS, TrainingWorkload
+from sparsegrad_lab.labs._shared.workload import RATES, YOURS, TrainingWorkload
 from sparsegrad_lab.labs.sweep.experiment import MAPS, SEEDS, SHARES, ZETAS, Grid, SweepResult, job
 from sparsegrad_lab.labs.sweep.view import SweepView
 from sparsegrad_lab.sparse.convert import convertible
@@ -22,13 +22,14 @@ MOST_VALUES = 7
 STORED = {"epochs": 1, "lr": 3e-3}  # the settings of the stored sweep
 
 
-def _ladder(name: str, values: Sequence[float], *always: float) -> tuple[float, ...]:
+def _ladder(name: str, values: Sequence[float], *always: object) -> tuple[float, ...]:
     """Returns the user's values for a slider, checked and sorted, with `always` among them."""
     if isinstance(values, str) or not hasattr(values, "__iter__") or not (values := list(values)):
         raise TypeError(f"{name} must be a list of numbers such as [0.1, 0.5], got {values!r:.80}")
-    numbers = {*(checks.fraction(f"each of {name}", v, allow_zero=False) for v in values), *always}
+    numbers = {checks.fraction(f"each of {name}", v, allow_zero=False) for v in values}
     checks.at_most(f"the values in {name}", len(numbers), MOST_VALUES, "sweep in two labs")
-    return tuple(sorted(numbers))
+    chosen = (checks.fraction(f"a setting for {name}", v, allow_zero=False) for v in always)
+    return tuple(sorted({*numbers, *chosen}))
 
 
 class SweepLab(RunningLab[SweepResult]):
@@ -56,9 +57,11 @@ class SweepLab(RunningLab[SweepResult]):
         if zetas is None:
             zetas = ZETAS if work.zeta == 0.9 else (round(work.zeta**2, 3), work.zeta)
         checks.one_of("pick", pick, PICKS)
-        self._grid = grid = Grid(
-            _ladder("shares", shares), _ladder("zetas", zetas, 1.0), pick, decay
+        shares = _ladder(
+            "shares", shares, *(settings[n] for n in ("S_min", "S_max") if n in settings)
         )
+        zetas = _ladder("zetas", zetas, 1.0, settings.get("zeta", 1.0))
+        self._grid = grid = Grid(shares, zetas, pick, decay)
         if work.name == YOURS and not convertible(work.models[YOURS].run()):
             raise ValueError("model must have a Linear or Conv layer before its head, got none")
         has_stored = work.name != YOURS and data is None and loss_fn is None and grid == Grid()
@@ -75,7 +78,7 @@ class SweepLab(RunningLab[SweepResult]):
             "model": controls.menu("model", work.name, work.models, "The network"),
             "seeds": controls.count("seeds", SEEDS if has_stored else 1, 1, SEEDS, "Runs of each"),
             "epochs": controls.count("epochs", 1, 1, 3, "Passes over the training data"),
-            "lr": work.rates(settings),
+            "lr": controls.open_ladder("lr", work.rate, RATES, controls.RATE, settings),
         }
         if has_stored:
             about = "Show the sweep that comes with the package: one epoch at a rate of 0.003"

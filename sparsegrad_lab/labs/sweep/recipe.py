@@ -101,5 +101,8 @@ def try_policy(
             model, samples, epochs=epochs, lr=lr, loss_fn=loss_fn, seed=number, progress=False
         )
         loss, accuracy = sg.evaluate(model, test, loss_fn=loss_fn)
-    tested, work = Tested(accuracy, loss, before.loss), float(np.mean(history.work))
+    tested, work = (
+        Tested(accuracy, loss, before.accuracy, before.loss),
+        float(np.mean(history.work)),
+    )
     return PolicyRun(policy, tested, work, last_masks(model, batch, loss_fn))

@@ -44,7 +44,7 @@ def read(model: str, policies: Sequence[Policy | None]) -> Trials:
         i = names.tolist().index(repr(policy))
         masks = tuple(map(Masks, layers.tolist(), N.tolist(), shares[i - 1], marks[i - 1]))
         trials[policy] = [
-            PolicyRun(policy, Tested(accuracy, np.nan, np.nan), work, masks if i else ())
+            PolicyRun(policy, Tested(accuracy, np.nan), work, masks if i else ())
             for accuracy, work in scores[i].tolist()
         ]
     return trials
