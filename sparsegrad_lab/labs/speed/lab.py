@@ -19,7 +19,7 @@ class SpeedLab(RunningLab[SpeedResult]):
             "batch_size": controls.ladder("batch", 128, batches, controls.BATCH),
             "pick": controls.menu("pick", "top", PICKS, controls.PICK),
             "precision": controls.menu(
-                "precision", "float32", PRECISIONS, "Of dense and sparse alike"
+                "precision", "float32", PRECISIONS, "bfloat16 is autocast, for both sides"
             ),
         }
         super().__init__(panel, SpeedView, settings)

@@ -51,15 +51,16 @@ def time_backward(
     seed()
     width = shape[1]
     plain = nn.Linear(width, width) if len(shape) == 2 else nn.Conv2d(width, width, 3, padding=1)
-    plain.to(precision := getattr(torch, dtype))
+    precision = getattr(torch, dtype)
     x, g = torch.randn(shape, dtype=precision).requires_grad_(), torch.randn(shape, dtype=precision)
     layer = sparse_twin(plain, sg.Fixed(share, pick=pick))
-    dense, sparse = backward_of(plain, x, g), backward_of(layer, x, g)
+    with torch.autocast("cpu", enabled=dtype == "bfloat16", cache_enabled=False):
+        dense, sparse = backward_of(plain, x, g), backward_of(layer, x, g)
     with sg.record(layer) as records:
         sparse()
     rounds = int(np.clip(0.12 / side_by_side({0: dense}, 1, min)[0], 3, 40))
     works = {"dense": dense, "sparse": sparse, "masked": force_path("masked")(sparse)}
-    if len(shape) == 2:
+    if len(shape) == 2 and dtype == "float32":
         works["oneDNN"] = torch.no_grad()(lambda: (fastest_products(g, x, plain.weight), g.sum(0)))
     times = side_by_side(works, rounds, min)  # the best time: a laptop has other work to do
     best = min(times["dense"], times.get("oneDNN", np.inf))
