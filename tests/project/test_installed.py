@@ -181,7 +181,7 @@ def test_twenty_students_on_a_read_only_install_compile_once_and_mend_a_damaged_
         assert paths == ("kernel",) * count
         return list(map(sum, counts))
 
-    assert start(20) == [1, 1, 19, 19]
+    assert start(20) == [2, 1, 38, 19]  # the linear kernel has two dtypes
     (index,) = (tmp_path / "home").rglob("linear._gradients*.nbi")
     index.write_bytes(index.read_bytes()[:40])
-    assert start(2) == [1, 0, 1, 2]  # one mends it, and the other finds it whole
+    assert start(2) == [2, 0, 2, 2]  # one mends it, and the other finds it whole

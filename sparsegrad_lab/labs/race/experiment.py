@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
+from torch.utils.data import DataLoader
 
-from sparsegrad_lab.labs._shared.calls import Cache, Call, Each, call
+from sparsegrad_lab.labs._shared.calls import Cache, Call, Each, Yours, call
 from sparsegrad_lab.labs._shared.results import Progress, Settings, SlowResult, Table
 from sparsegrad_lab.labs._shared.workload import TrainingWorkload, for_each_seed
 from sparsegrad_lab.labs.race.recipe import READINGS, Run, Way, train_once
@@ -49,6 +50,9 @@ class RaceResult(SlowResult):
         self.length = (
             f"{settings.seconds} seconds each" if settings.seconds else f"epochs {settings.epochs}"
         )
+        has_loader = isinstance(work.data, Yours) and isinstance(work.data.value[0], DataLoader)
+        self.update = f"{settings.optimizer}, lr {settings.lr:g}"
+        self.update += "" if has_loader else f", batch {settings.batch_size}"
         self.entrants = ways = entrants(settings, own)
         model, number = for_each_seed(work.models[settings.model], settings.seeds)
         job = call(train_once, model, work.data, number=number, way=Each("way", (*ways.values(),)))

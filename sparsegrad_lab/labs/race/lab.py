@@ -22,6 +22,7 @@ from sparsegrad_lab.labs.race.view import RaceView
 from sparsegrad_lab.sparse.policies import PICKS, Fixed, Policy, TinyProp, check_policy
 
 MODELS = CLASSIFIERS | {"wide CNN": call(built_in, wide_cnn)}
+TRAINED = 0.33  # any other share also ticks the frozen body
 ABOUT = {
     "top": "Race the largest entries of each sample",
     "random": "Race entries picked at random",
@@ -101,8 +102,8 @@ class RaceLab(RunningLab[RaceResult]):
             ),
             "trained": ladder(
                 "trained",
-                0.33,
-                [0.1, 0.33, 0.5, 0.66],
+                TRAINED,
+                [0.1, TRAINED, 0.5, 0.66],
                 "The share of the layers that a frozen body leaves to learn",
             ),
             "outlier": controls.tick("outlier", False, "Make one batch's gradient 32 times larger"),
@@ -117,6 +118,8 @@ class RaceLab(RunningLab[RaceResult]):
 
     def _carry(self, moved: str) -> None:
         controls.keep_in_order(self.controls, "share", "S_max", moved)
+        if moved == "trained" and self.controls["trained"].value != TRAINED:
+            self.controls["frozen"].value = True
         if moved == "seconds":
             self.controls["epochs"].disabled = bool(self.controls["seconds"].value)
 

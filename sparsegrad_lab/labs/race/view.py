@@ -149,10 +149,19 @@ class RaceView(View[RaceResult]):
     def foreground(self, result: RaceResult) -> None:
         across, down = (1, 0.135) if self.narrow else (2, 0.23)
         self.head.text(0, down / 2, _title(result), weight="bold", va="center")
+        self.work.remark(
+            result.update.replace(", batch", "\nbatch"),
+            1,
+            0.13,
+            ha="right",
+            color=style.MUTED,
+            size=9,
+        )
         own_colours, layers = iter(style.OWN_COLOURS), list[str]()
         for index, label in enumerate(result.entrants):
             colour = next(own_colours) if label in result.own else COLOURS[label.split()[0]]
             name = style.shorten(" ".join(label.split()), 22) if label in result.own else label
+            name += f", {result.settings.trained:.0%} trained" * (label == "frozen body")
             x, y = index % across * 0.48, (1.7 + index // across) * down
             self.head.plot([x, x + 0.02], [y, y], color=colour, linewidth=4)
             self.head.text(x + 0.03, y, f"{name}: {_score(result, label)}", va="center", size=9)

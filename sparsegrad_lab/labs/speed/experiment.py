@@ -18,7 +18,7 @@ class SpeedResult(SlowResult):
         if settings.kind == "linear":
             layer, sample = f"Linear({width}, {width})", [width]
         else:
-            layer, sample = f"Conv2d({channels}, {channels}, 3, padding=1)", [channels, SIDE, SIDE]
+            layer, sample = f"Conv2d({channels}, {channels}, 3)", [channels, SIDE, SIDE]
         shape = settings.batch_size, *sample
         self.title = f"{layer} on {shape}, pick {settings.pick}, {settings.precision}"
         share = Each("share", SHARES)

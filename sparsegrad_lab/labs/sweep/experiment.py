@@ -106,7 +106,7 @@ class SweepResult(SlowResult):
     def __init__(self, settings: Settings, grid: Grid, job: Call[PolicyRun], found: Cache) -> None:
         self.model, self.epochs, self.seeds = settings.model, settings.epochs, settings.seeds
         self.grid, self.job, self.calls, self.third = grid, job, [job], MAPS[settings.map]
-        self.chosen = Point(settings.S_min, settings.S_max, settings.zeta)
+        self.lr, self.chosen = settings.lr, Point(settings.S_min, settings.S_max, settings.zeta)
         self.is_stored = getattr(settings, "stored", False)
         if self.is_stored:
             whole = call(stored.read, self.model, grid.policies).kept().run()

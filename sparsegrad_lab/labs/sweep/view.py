@@ -128,6 +128,7 @@ class SweepView(View[SweepResult]):
 
     def _draw_points(self, result: SweepResult) -> None:
         plot, floor = self.plot, _limits(result)[0]
+        plot.remark(f"lr {result.lr:g}", 1, 0.12, ha="right", color=style.MUTED)
         if not result.dense:
             plot.remark("Press Run")
             return
