@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparsegrad_lab._internal.torch_private import onednn_linear
+from sparsegrad_lab._internal.torch_private import multiplies_bfloat16, onednn_linear
 
-HAS_BFLOAT16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+HAS_BFLOAT16 = multiplies_bfloat16(torch.device("cpu"))
 DENSE = "torch", "oneDNN", "bfloat16"
 DENSE_COLUMNS = "Dense, ms: torch", "oneDNN", "bfloat16", "Ours in float32", "in bfloat16"
 

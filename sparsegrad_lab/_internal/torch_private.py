@@ -626,6 +626,12 @@ def runs_on_onednn(x: torch.Tensor, weight: torch.Tensor, options: Sequence[Any]
     return not name.startswith(("Slow", "Nnpack"))  # oneDNN's transposed one has no name.
 
 
+def multiplies_bfloat16(device: torch.device) -> bool:
+    """Returns False for a CPU on which torch's bfloat16 products are ten times slower or worse."""
+    has_onednn = torch.backends.mkldnn.is_available()
+    return device.type != "cpu" or (has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Any:
     """Returns `F.linear` by oneDNN. The public way converts each tensor, and loses the gain."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

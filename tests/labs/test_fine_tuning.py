@@ -181,7 +181,11 @@ def test_a_frozen_body_includes_a_tied_head_and_needs_no_matrix():
     assert [layer.weight.requires_grad for layer in frozen] == [False, True]
 
 
-def test_the_survey_measures_both_rivals_and_its_summary_has_the_figures():
+def test_the_survey_measures_both_rivals_and_its_summary_has_the_figures(monkeypatch):
+    name = "sparsegrad_lab.labs.model.techniques.multiplies_bfloat16"
+    monkeypatch.setattr(name, lambda device: False)
+    assert "no instructions" in ModelLab("MLP").result.rows["bfloat16"].note
+    monkeypatch.setattr(name, lambda device: True)
     lab = ModelLab("MLP", batch_size=8).run()
     frozen, halved = (lab.result.rows[name].cost for name in ("frozen body", "bfloat16"))
     forward, head = 784 * 256 + 256 * 256 + 2560, 2560

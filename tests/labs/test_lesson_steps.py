@@ -315,7 +315,7 @@ def test_09_resnet_saves_more_at_a_larger_batch(monkeypatch):
     def saving():
         return 1 - lab.run().result.rows["fit_budget"].cost.memory
 
-    for name in TECHNIQUES.keys() - {"plain", "fit_budget"}:  # all ten would take minutes
+    for name in TECHNIQUES.keys() - {"plain", "fit_budget"}:  # all would take minutes
         monkeypatch.setitem(TECHNIQUES, name, Mock(side_effect=DoesNotApply("not measured")))
     lab = opened("09", "resnet")
     small = saving()

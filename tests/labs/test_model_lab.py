@@ -8,6 +8,7 @@ import pytest
 import real_models
 import torch
 import torch.nn.functional as F
+from common import HAS_BFLOAT16
 from PIL import Image
 from torch import nn
 from torch.testing import assert_close
@@ -58,7 +59,7 @@ def test_figures_equal_those_of_the_code_that_it_gives_and_the_model_is_left_alo
         "GridMLP",
     ]
     exact = torch.autograd.grad(F.cross_entropy(model(batch[0]), batch[1]), model.parameters())
-    assert len(costs(lab)) == 11
+    assert len(costs(lab)) == 10 + HAS_BFLOAT16
     for name, cost in costs(lab).items():
         lab.set(technique=name)
         exec(lab.code(), names := {"model": model, "batch": batch})

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 import sparsegrad_lab as sg
+from sparsegrad_lab._internal.torch_private import multiplies_bfloat16
 from sparsegrad_lab.blocksparse.grouping import can_group
 from sparsegrad_lab.labs._shared.calls import Call, call, value_of
 from sparsegrad_lab.labs._shared.recipe import models_own_loss, resized, with_frozen_body
@@ -123,6 +124,8 @@ class Techniques:
         return self._recipe(about, change, "time", *self._names(layers))
 
     def bfloat16(self) -> Recipe:
+        if not multiplies_bfloat16(next(self.anatomy.model.parameters()).device):
+            raise DoesNotApply("this processor has no instructions for it, so it is far slower")
         layers = [m for m in self.anatomy.modules.values() if [*m.parameters(recurse=False)]]
         about, how = "Dense products under autocast", recipe.bfloat16_backward
         return self._recipe(about, self.unchanged, "time", *self._names(layers), how=how)
