@@ -21,8 +21,6 @@ from sparsegrad_lab.sparse.paths import KERNEL, LayerGradients, choose_backend, 
 from sparsegrad_lab.sparse.selection import Selector
 from sparsegrad_lab.updates import take_update
 
-FEW_ROWS = 512  # samples that a kernel sums in one go, so that its update rounds as SGD's does
-
 
 class SparseLinear(torch.autograd.Function):
     """F.linear with a sparse backward pass. x is (samples, in), and g is (samples, out).
@@ -68,7 +66,9 @@ class SparseLinear(torch.autograd.Function):
         path = choose_path(kept, backend, fan_in)
         notify(layer, g, kept, path.name, fan_in * products)
 
-        if path is KERNEL and x is not None and len(x) <= FEW_ROWS and (update := take_update(ctx)):
+        # A kernel's update rounds as SGD's does only if it sums all the samples in one block.
+        can_update = path is KERNEL and x is not None and len(x) <= kernels.TALL
+        if can_update and (update := take_update(ctx)):
             grad_x, _ = kernels.linear_gradients(kept, x, weight, update=update)
             return grad_x, None, grad_bias, None, None, None
         if ctx.row_sparse:

@@ -27,11 +27,10 @@ from sparsegrad_lab.labs._shared.calls import Cache, Call, Each, Kind, Source, Y
 from sparsegrad_lab.labs._shared.limits import BUTTON, PROBE, SLIDERS, Limits
 from sparsegrad_lab.labs._shared.recipe import Batch, Data
 from sparsegrad_lab.meters.tracing import UNMETERED
-from sparsegrad_lab.sparse.advice import gentle_zeta
+from sparsegrad_lab.sparse.advice import STARVING_FACTOR, gentle_zeta
 from sparsegrad_lab.sparse.convert import convertible
 
 YOURS = "your model"
-DEEP = 22  # sparse layers, from which a zeta of 0.9 leaves the first less than a tenth
 RATES = 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1
 CLASSIFIERS = {
     "MLP": call(recipe.built_in, sg.models.mlp),
@@ -118,7 +117,8 @@ class TrainingWorkload(Models):
                 error.add_note("The lab could not train the model on a batch of `data`")
                 raise
         network = self.models[self.name].run()
-        self.zeta = gentle_zeta(depth) if (depth := len(convertible(network))) >= DEEP else 0.9
+        depth = len(convertible(network))
+        self.zeta = 0.9 if 0.9**depth >= STARVING_FACTOR else gentle_zeta(depth)
         # A larger model needs a smaller rate. This rule gives about what is usual in fine-tuning.
         weights = sum(parameter.numel() for parameter in network.parameters())
         self.rate = min(RATES, key=lambda rate: abs(math.log(rate * max(weights, 1e6) / 3e3)))

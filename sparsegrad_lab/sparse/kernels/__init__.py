@@ -7,7 +7,7 @@ compiler, the threads and the vector instructions are in `_internal/kernels`.
 
 from sparsegrad_lab.sparse.kernels.conv import conv_gradients
 from sparsegrad_lab.sparse.kernels.costs import break_even
-from sparsegrad_lab.sparse.kernels.linear import linear_gradients
+from sparsegrad_lab.sparse.kernels.linear import TALL, linear_gradients
 from sparsegrad_lab.sparse.kernels.select import COMPILED
 
-__all__ = ["COMPILED", "break_even", "conv_gradients", "linear_gradients"]
+__all__ = ["COMPILED", "TALL", "break_even", "conv_gradients", "linear_gradients"]
