@@ -99,11 +99,11 @@ def estimate(
     checks.optional_function("loss_fn", loss_fn)
     example_step.check_step(model, example)
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise TypeError("model must be written in Python, got one with a ScriptModule in it")
+        raise TypeError("model must contain no ScriptModule; use the Python module it came from")
     if any(map(fitted.plan_of, model.modules())):
         raise TypeError(
-            "model must have no plan, got a result of fit_budget. That has been measured, and "
-            "its peak is model.predicted_peak_bytes"
+            "model must not be a result of fit_budget, which has already been measured. Read "
+            "model.predicted_peak_bytes, or pass the model that you gave to fit_budget"
         )
     step = _Step(model, example, loss_fn or example_step.usual_loss, optimizer)
     try:
@@ -207,8 +207,8 @@ class _Step:
             if samples == 1:  # Batch norm may need two.
                 return math.inf
             error.add_note(
-                f"This came from a batch of {samples}. Each tensor of the example whose first "
-                f"dimension is {self.samples} was taken to hold samples, and repeated or cut"
+                f"This came from a batch of {samples}, which was made by repeating or cutting the "
+                f"rows of each tensor in the example whose first dimension is {self.samples}"
             )
             raise
 

@@ -90,7 +90,7 @@ class _Decoder(nn.Module):
     def hidden(self, ids: Tensor) -> Tensor:
         """Runs all but the head, and returns a tensor of shape (batch, tokens, width)."""
         tokens, context = ids.shape[-1], self.places.num_embeddings
-        checks.at_most("the tokens in ids", tokens, context, "cut them, or pass a larger context")
+        checks.at_most("the tokens in ids", tokens, context, "use fewer, or a larger context=")
         x = self.words(ids) + self.places(torch.arange(tokens, device=ids.device))
         future = x.new_full((tokens, tokens), -torch.inf).triu(1)
         for block in self.blocks:
@@ -107,7 +107,7 @@ class _Decoder(nn.Module):
 
 def _blocks(width: int, depth: int) -> list[nn.Module]:
     if checks.integer("width", width, 4) % 4:
-        raise ValueError(f"width must be a multiple of the 4 heads, got {width}")
+        raise ValueError(f"width must be a multiple of 4 (for 4 attention heads), got {width}")
     return [_Block(width) for _ in range(checks.integer("depth", depth, 1))]
 
 

@@ -105,7 +105,8 @@ def fit(
     if optimizer is None:
         optimizer = torch.optim.Adam(model.parameters(), lr)
     elif not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"optimizer must be like SGD(model.parameters(), 0.1), got {optimizer!r}")
+        wanted = "an optimizer object, such as SGD(model.parameters(), 0.1)"
+        raise TypeError(f"optimizer must be {wanted}, got {optimizer!r}")
     rate_note = f", rate fixed at {lr}" if sets_rate and not steps else ""
     history, average = History(), LossAverage(model, loss_fn)
     step, epoch_start = 0, 0.0

@@ -238,7 +238,7 @@ class _Updated(nn.Parameter):
             result = func(*args, **kwargs or {})
         hook = str(getattr(private.innermost_pack_hook(), "__module__", ""))
         if hook == "torch.utils.checkpoint" and isinstance(result, Tensor):
-            raise _refusal("torch's checkpoint reading an updated weight, unlike sg.checkpoint")
+            raise _refusal("torch's checkpoint reading an updated weight (sg.checkpoint works)")
         return result
 
 
@@ -271,7 +271,7 @@ def _step_one(optimizer: Optimizer, p: Tensor, group: dict[str, Any]) -> None:
 
 
 def _refusal(what: str) -> ValueError:
-    return ValueError(f"step_in_backward cannot be exact with {what}. You can {PLAIN_STEP}")
+    return ValueError(f"step_in_backward does not work with {what}. You can {PLAIN_STEP}")
 
 
 def _require_independence(optimizer: Optimizer) -> None:
@@ -309,12 +309,12 @@ def _checked_graph(roots: list[Any]) -> set[Any]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         raise _refusal("DistributedDataParallel (DDP) or FSDP, which average gradients afterwards")
     if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
-        raise _refusal("a reentrant checkpoint, unlike one with use_reentrant=False")
+        raise _refusal("a reentrant checkpoint (one with use_reentrant=False works)")
     # A GradScaler has multiplied the loss by a tensor of its own, which Python's collector finds.
     for node in nodes_under(roots, lambda node: node.name()[:3] in ("Mul", "Div", "Add", "Mea")):
         if (factor := private.constant_factor(node)) is not None:
             holders = gc.get_referrers(factor)
             holders += gc.get_referrers(*(each for each in holders if type(each) is dict))
             if any(isinstance(each, torch.amp.GradScaler) for each in holders):
-                raise _refusal("GradScaler, which must see all the gradients (bfloat16 needs none)")
+                raise _refusal("GradScaler, which needs all gradients (bfloat16 needs no scaler)")
     return nodes

@@ -6,7 +6,7 @@ import re
 from sparsegrad_lab._internal import checks
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
-UNIT_HINT = 'A number counts bytes: write "{0} MiB", or {0} * 2**30 for GiB'
+UNIT_HINT = 'A plain number is read as bytes. Did you mean "{0} MiB" or "{0} GiB"?'
 
 
 def parse_bytes(name: str, size: float | str) -> int:

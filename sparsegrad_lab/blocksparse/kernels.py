@@ -125,7 +125,7 @@ def _check_range(indices: Ints, count: int) -> None:
     """Checks a table's indices, since it may come from a pickle and its blocks from elsewhere."""
     for index in indices:
         if not 0 <= index < count:
-            raise ValueError("the layout does not fit the weight; load a whole state dict")
+            raise ValueError("the layout does not match the weight; load both from one state dict")
 
 
 @runtime.uncounted

@@ -99,7 +99,7 @@ class BlockSparseLinear(CustomState, OwnProducts):
             raise ValueError(
                 f"a layout of shape {blocks.layout.shape} with {len(blocks)} blocks needs a weight "
                 f"of {len(blocks), b, b} and a bias of ({outputs},), got a weight of "
-                f"{tuple(weight.shape)}; build a new layer, or load a whole state dict"
+                f"{tuple(weight.shape)}; build a new layer, or load all from one state dict"
             )
         return blocks, input, weight, self._gate(gate, weight), bias
 

@@ -141,7 +141,7 @@ class Machine:
             self._store(i)
         elif kind == "free":
             if i not in self.stored:
-                raise IllegalMove(f"x{i} cannot be freed: it is not stored")
+                raise IllegalMove(f"x{i} is not stored, and so cannot be freed")
             self.stored.remove(i)
         elif kind == "backward":
             self._backward(i)
@@ -160,18 +160,18 @@ class Machine:
     def _store(self, i: int) -> None:
         if i in self.stored or i != self.in_hand:
             why = "stored already" if i in self.stored else "not in hand"
-            raise IllegalMove(f"x{i} cannot be stored: it is {why}")
+            raise IllegalMove(f"x{i} is {why}, and so cannot be stored")
         if self.slots == 1 and self.stored == {0}:
             raise IllegalMove("the only slot holds x0, which every replay starts from")
         if len(self.stored) == self.slots:
-            raise IllegalMove(f"all {self.slots} slots are taken: free one first, but not x0's")
+            raise IllegalMove(f"all {self.slots} slots are taken; free one first")
         self.stored.add(i)
 
     def _backward(self, i: int) -> None:
         if i != self.next_backward:
             why = "is reversed already" if i > self.next_backward else "has no gradient yet"
             then = f"stage {self.next_backward} is next" if self.next_backward >= 0 else "all are"
-            raise IllegalMove(f"stage {i} {why}: {then}")
+            raise IllegalMove(f"stage {i} {why}; {then}")
         if i not in self.recorded:
             raise IllegalMove(f"stage {i} was not recorded, so its backward has nothing to read")
         floor, stage = self._floors[i], self.chain.stages[i]

@@ -43,7 +43,7 @@ class GradCheckpoint_Linear(GridLinear):
                 values = torch.as_tensor(specs["initializer"](*shape)).detach()
                 if values.shape != shape:
                     raise ValueError(
-                        f"initializer{shape} must return that shape, got {tuple(values.shape)}"
+                        f"initializer{shape} must return the shape {shape}, got {(*values.shape,)}"
                     )
                 dtype = values.dtype if values.is_floating_point() else parameter.dtype
                 parameter.data = values.reshape(parameter.shape).to(dtype, copy=True)

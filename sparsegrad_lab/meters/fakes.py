@@ -28,8 +28,8 @@ from sparsegrad_lab.meters.ledger import Block, Ledger
 # Beyond these sizes a result is fake, even if its values are known. Masks and ids are integers.
 MOST_FLOATS, MOST_INTEGERS, MOST_IN_ALL = 4 * MIB, 64 * MIB, 256 * MIB
 NEEDS_VALUES = (
-    "estimate has no values for the op {}, which needs them to give a shape or a Python number, as "
-    "routing to experts, sparse tensors and .item() do. Run a small batch with sg.measure instead"
+    "estimate runs the model on tensors without values, but the op {} needs values to give a shape "
+    "or a Python number, as .item(), sparse layers and sparse tensors do. Use sg.measure instead"
 )
 
 

@@ -107,7 +107,7 @@ class LiveTensors(tuple[LiveTensor, ...]):
     """A tuple of tensors that shows as a table, in print and in a notebook. So do its slices."""
 
     __slots__ = ()
-    COLUMNS: ClassVar = ("size", "shape", "dtype", "kind", "layer", "made by", "waiting for it")
+    COLUMNS: ClassVar = ("size", "shape", "dtype", "kind", "layer", "made by", "needed by")
 
     @overload
     def __getitem__(self, index: SupportsIndex) -> LiveTensor: ...
@@ -149,7 +149,9 @@ class LiveTensors(tuple[LiveTensor, ...]):
 def _cells(x: LiveTensor) -> tuple[str, ...]:
     shape = "?" if x.shape is None else str(x.shape)
     dtype = "?" if x.dtype is None else str(x.dtype).removeprefix("torch.")
-    return format_bytes(x.bytes), shape, dtype, x.kind, x.layer, x.op, x.waiting
+    node, _, layer = x.waiting.partition(" of ")  # such as "AddmmBackward0 of fc2"
+    reader = f"backward of {layer or node.partition('Backward')[0]}" if node.strip("?") else node
+    return format_bytes(x.bytes), shape, dtype, x.kind, x.layer, x.op, reader
 
 
 def _html_row(tag: str, cells: tuple[str, ...]) -> str:

@@ -210,7 +210,7 @@ class Tracker(private.DispatchMode):
             if not x.stride(dim) and not any(x is target for target in targets):
                 x = x.contiguous()  # the gradient of a sum is one number, repeated
             stride = 0 if other_axes else x.stride(dim) * inner
-            self.strides[storage_of(x)] = stride or "code on a gradient whose batch cannot be told"
+            self.strides[storage_of(x)] = stride or "code on a gradient of unknown batch dimension"
         return x
 
 
@@ -243,7 +243,7 @@ def _axis_of_view(
             reach += (length - 1) * stride
     if axis and reach < batch_stride:
         return axis
-    return "a slice or a reshape that cuts across the batch"
+    return "a slice or a reshape that does not keep the batch in one dimension"
 
 
 def _output_axis(

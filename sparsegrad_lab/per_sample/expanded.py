@@ -110,7 +110,7 @@ def _refuse_what_needs_the_parameter(call: Call) -> None:
     if call.op is Tensor.register_hook:
         raise Unsupported(HOOKED_WEIGHT)
     if call.op in (torch.autograd.grad, torch.autograd.backward):
-        raise Unsupported(f"autograd.{call.name} is asked for an expanded weight's own gradient")
+        raise Unsupported(f"autograd.{call.name} is called on a weight inside expand_weights")
 
 
 def _guess_batch(session: "Session", call: Call, others: list[Tensor]) -> tuple[Call, list[Tensor]]:
@@ -283,19 +283,19 @@ def _check_arguments(session: "Session", name: str, x: object, given: Kwargs) ->
     for key, value in given.items():
         if isinstance(value, ExpandedWeight):
             if value.session is not session:
-                raise Unsupported(f"{name} mixes weights of two contexts, and so their reductions")
+                raise Unsupported(f"{name} uses weights from two different expand_weights blocks")
         elif isinstance(value, Tensor) and value.requires_grad:
-            raise Unsupported(f"{name} has a trainable plain {key} beside expanded weights")
+            raise Unsupported(f"{name} uses a trainable {key} that is not a parameter of the model")
     if x.is_complex() or given.get("max_norm") or x.layout != torch.strided:
-        raise Unsupported(f"the rule for {name} covers no max_norm, complex or sparse input")
+        raise Unsupported(f"the rule for {name} does not support max_norm, complex or sparse input")
     axis = session.batch_axis(x, f"the input of {name}")
     if name == "batch_norm" and axis.dim == 1:
-        raise Unsupported("batch_norm takes the samples for its channels")
+        raise Unsupported("the samples are in dimension 1, which batch_norm treats as channels")
     bias = given.get("bias") if name == "linear" else None
     if bias is not None and bias.shape != given["weight"].shape[:-1]:
         raise Unsupported("the rule for linear needs a bias with one entry for each output")
     if given.get("scale_grad_by_freq") and x.shape[axis.dim] != session.B:
-        raise Unsupported("scale_grad_by_freq counts words in a batch that is merged with time")
+        raise Unsupported("scale_grad_by_freq needs the samples in a dimension of their own")
     return axis
 
 

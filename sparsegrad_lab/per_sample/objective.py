@@ -130,8 +130,8 @@ class Objective:
         raise ValueError(
             "inputs must be such that the model and the loss run on each sample alone, but they "
             f"run only on the whole batch. A sample is given its own row of {cut}"
-            f"{' and all of ' if shared else ''}{shared}. If something is listed apart "
-            f"from the rows, such as images, pass one sample at a time ({error})"
+            f"{' and all of ' if shared else ''}{shared}. If an input, such as the images, does "
+            f"not have one row for each sample, pass one sample at a time ({error})"
         ) from error
 
 

@@ -149,11 +149,13 @@ def _backward(session: Session, losses: Tensor, nodes: set[Node], has_hooks: boo
     # Tracking is slow, and backward needs it only if it may run the user's Python code.
     custom = {*filter(session.is_custom_function, nodes)}
     with session.tracking() if custom or has_hooks or session.tracker.may_replay else nullcontext():
+        with state.replaced(vars(session.tracker), "ops", None):  # It is no op of the model.
+            total = losses.sum()
         if has_reentrant_checkpoint(custom):
             with session.guarded():  # since `_checked_graph` could not look inside the checkpoint
-                differentiate(losses.sum(), [], nodes, retain=False)
+                differentiate(total, [], nodes, retain=False)
         else:  # the result is of no use: we only want every `_Capture.backward` to run
-            torch.autograd.grad(losses.sum(), session.dummy_leaf, allow_unused=True)
+            torch.autograd.grad(total, session.dummy_leaf, allow_unused=True)
 
 
 def _split_by_sample(tracker: Tracker, scalar: Tensor) -> tuple[Tensor, bool]:

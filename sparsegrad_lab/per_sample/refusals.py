@@ -17,13 +17,13 @@ from sparsegrad_lab._internal.torch_private import BatchNorm
 from sparsegrad_lab.per_sample.axes import MIXED_BY_BATCH_NORM, Axis, Location, Tracker
 
 OUTSIDE_ANY_RULE = (
-    "a weight is used outside any rule: by a custom autograd.Function, or through a reference "
-    "or a view kept outside its module"
+    "a weight is used where no per-sample rule can see it: by a custom autograd.Function, or "
+    "through a reference or a view kept outside its module"
 )
 HOOKED_WEIGHT = "a weight has a gradient hook, which would have to see each sample's gradient"
 INNER_BACKWARD = "the forward pass calls backward itself"
 LEAVES_TORCH = (
-    "a number that comes from the batch leaves torch before backward is over, as in "
+    "a value computed from the batch is converted to Python or NumPy before backward ends, as in "
     "x.max().item() or x.numpy(), and may mix samples"
 )
 
@@ -36,7 +36,7 @@ class Unsupported(RuntimeError):
         self.reason = reason
 
     def __str__(self) -> str:
-        return f"{self.reason}. per_sample_grads takes a slower route that handles this"
+        return f"{self.reason}. Use per_sample_grads, which handles this by a slower route"
 
 
 def refusing_hook(reason: str) -> Callable[..., NoReturn]:

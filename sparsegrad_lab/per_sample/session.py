@@ -76,7 +76,7 @@ class Session:
 
     def _expand(self, parameter: nn.Parameter) -> ExpandedWeight:
         if isinstance(parameter, ExpandedWeight):
-            raise ValueError("the model is already expanded: batch sizes and reductions cannot mix")
+            raise ValueError("model is already inside an expand_weights block; end that one first")
         if nn.parameter.is_lazy(parameter):
             raise ValueError("model has a lazy layer with no weights yet; call it once beforehand")
         if parameter not in self.weights:  # it is there already if it is tied

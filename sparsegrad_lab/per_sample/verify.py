@@ -29,7 +29,7 @@ from sparsegrad_lab.per_sample.refusals import Unsupported
 SKETCH_SIZE = 256
 # A batch and a loop would draw different numbers, so both are given these. Dropout then keeps all.
 CONSTANTS = {"bernoulli": 1, "uniform": 0.75, "rand": 0.75, "normal": 0.5, "randn": 0.5}
-RANDOM = "the random numbers of this model or loss cannot be held still for a check against a loop"
+RANDOM = "the random numbers of this model or loss cannot be fixed for a check against a loop"
 
 Sketches = dict[str, Tensor]  # for each parameter, one row for each sample that is compared
 OpTriples = set[tuple[str, ...]]  # each op's name, with those of the two ops before it
@@ -88,8 +88,8 @@ def compare_with_loop(objective: Objective) -> None:
     difference = _difference_from_loop(as_run, sketches)
     if difference == RANDOM:
         raise ValueError(
-            "verify=True cannot hold the random numbers of this model or loss still; pass them as "
-            "an input, or use verify=False"
+            "verify=True needs the same random numbers in every run, but cannot fix those that "
+            "this model or loss draws; pass them as an input, or use verify=False"
         )
     if difference:
         raise RuntimeError(difference)
@@ -183,7 +183,7 @@ def _difference_from_loop(objective: Objective, sketches: Sketches) -> str:
             i = int((excess - allowed).argmax())
             return (
                 f"The gradient of {name!r} for sample {_compared_samples(objective)[i]} differs "
-                f"from that of the sample on its own, by {errors[i]:.3g} in a norm of "
+                f"from that of the sample on its own, by {errors[i]:.3g} where the norm is "
                 f"{norms[i]:.3g}. Does the model or loss_fn use the batch's size (`len(x)`), a "
                 "sample's place in it, or a Python number taken from all of it (`x.max().item()`)?"
             )

@@ -1,8 +1,8 @@
 """An output layer and its cross-entropy in tiles, with nothing computed twice.
 
-For logits z, the gradient of one row's cross-entropy is softmax(z), less 1 at the
-target. That needs nothing from backward but a factor. So each tile's gradients are
-found in the forward pass, while its logits are at hand, and the logits are dropped.
+For logits z, the gradient of one row's cross-entropy is softmax(z), minus 1 at the
+target. Backward only multiplies that by one number. So each tile's gradients are
+computed in the forward pass, while its logits exist, and the logits are then freed.
 """
 
 from typing import Any
@@ -37,6 +37,6 @@ class TiledLoss(torch.autograd.Function):
         return total / ctx.count
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         grad_h, grad_W = ctx.saved_tensors
-        return grad_h * (g / ctx.count), grad_W * (g / ctx.count), None, None
+        return grad_h * (scale / ctx.count), grad_W * (scale / ctx.count), None, None

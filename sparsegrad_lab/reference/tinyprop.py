@@ -4,7 +4,7 @@ Forward is an ordinary linear layer. Backward gives each sample a number K, by h
 large its error is, and then uses only the K largest entries of its output gradient.
 
 As published, it expects batches of one size. A mean loss gives a short batch larger
-gradients, which raise Y_max for good. The library's layers allow for that.
+gradients, which raise Y_max permanently. The library's layers correct for that.
 """
 
 from typing import Any

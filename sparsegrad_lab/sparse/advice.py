@@ -27,7 +27,7 @@ def other_matrices(model: nn.Module, known: Collection[nn.Module]) -> Iterator[t
         if module in inside or not matrices:
             continue
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            yield name, "a lookup has no product to save"
+            yield name, "an embedding has no matrix product to make sparse"
         elif [*module.children()] or not name:  # its other parts may well be converted
             yield from ((key, "a matrix outside any layer that can be sparse") for key in matrices)
         else:
@@ -68,7 +68,7 @@ class UncalledLayers:
             self.has_warned = True
             why = "they were not called before the first backward pass"
             warnings.warn(
-                "These layers save nothing, and do not count towards depth until they run: "
+                "These layers save no work, and do not count towards depth, until they run: "
                 f"{listing(dict.fromkeys(reversed(self.names.values()), why))}. "
                 "Pass example= to sparsify to leave them out",
                 stacklevel=1,
@@ -96,6 +96,6 @@ def starvation(policy: Policy, name: str, depth: int, units: int | None) -> str 
         counts = sorted({max(round(share * units), 1) for share in (low, high)})
         kept = f"{' to '.join(map(str, counts))} of its {units} entries"
     return (
-        f"zeta={policy.zeta:g} starves the early layers: at depth {depth}, {name!r} keeps {kept}. "
-        f"Try zeta={gentle_zeta(depth):g}, which only halves the share there"
+        f"zeta={policy.zeta:g} leaves the early layers very little gradient: at depth {depth}, "
+        f"{name!r} keeps {kept}. Try zeta={gentle_zeta(depth):g}, which only halves the share there"
     )

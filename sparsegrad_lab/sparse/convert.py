@@ -163,7 +163,7 @@ def _obstacle(layer: nn.Module) -> str | None:
         # A projection's class has been tested, which says nothing of a forward set on top.
         return f"{type(layer).__name__} has its own forward" if "forward" in vars(layer) else None
     if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
-        return "a lazy layer that has not run yet; pass example="
+        return "it is a lazy layer that has not run yet; pass example= to run it"
     for method in FORWARDS:
         stock = (getattr(base, method, None), getattr(base.plain, method, None))
         if method in vars(layer) or getattr(type(layer), method, None) not in stock:

@@ -34,7 +34,7 @@ class SparseGradProjection(SparseGradLayer):
         self._runs_own_forward = not _is_projection(self, self.plain)
         if self._runs_own_forward:
             warnings.warn(
-                f"with {name}={value!r:.80}, this {self.plain.__name__} no longer passes for "
+                f"with {name}={value!r:.80}, this {self.plain.__name__} no longer computes "
                 "x @ weight + bias, so it runs its own forward and its backward pass is dense",
                 stacklevel=2,
             )

@@ -29,7 +29,7 @@ pytestmark = [
 
 
 def smallest(model, inputs, loss_fn=None):
-    with pytest.raises(ValueError, match=r"The floor is set at .*, by .* [KM]iB of") as caught:
+    with pytest.raises(ValueError, match=r"peak is at .*, and consists of .* [KM]iB of") as caught:
         sg.fit_budget(model, inputs, 0, loss_fn=loss_fn)
     return caught.value.smallest
 
@@ -380,5 +380,5 @@ def test_a_packed_sequence_is_one_argument():
 
 @pytest.mark.parametrize("budget", [3.5, 0.5, 4])
 def test_a_budget_that_was_meant_in_gib_is_told_its_unit(budget):
-    with pytest.raises(ValueError, match=rf"budget_bytes.*{budget} \* 2\*\*30 for GiB"):
+    with pytest.raises(ValueError, match=f"budget_bytes.*Did you mean .*{budget} GiB"):
         sg.fit_budget(sg.models.mlp(), torch.rand(2, 784), budget)

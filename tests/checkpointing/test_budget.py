@@ -193,7 +193,7 @@ def test_a_fitted_chain_can_be_indexed_sliced_and_called_by_keyword():
 
 def test_a_chain_says_what_sets_its_floor_and_prints_each_stage():
     model, x = uneven()
-    with pytest.raises(ValueError, match=r"floor is set at '(fc|act)\d', by .* of gradients"):
+    with pytest.raises(ValueError, match=r"peak is at '(fc|act)\d', .* of gradients"):
         sg.fit_budget(model, x, 0)
     fitted = sg.fit_budget(model, x, smallest_budget(model, x))
     lines = str(fitted.plan).splitlines()[1:]

@@ -246,7 +246,7 @@ def told(step):
     with warnings.catch_warnings(record=True, action="always") as caught:
         used = trace_memory(step).peak_bytes
     said = " ".join(str(warning.message) for warning in caught)
-    return used, said, said and re.findall('"(.+?)" would do', said)[-1]
+    return used, said, said and re.findall('"(.+?)" would be enough', said)[-1]
 
 
 @pytest.mark.parametrize("name", LOSSES)

@@ -139,15 +139,15 @@ def test_verify_finds_the_loop_closure_bug(value):
     x, total = torch.full((1, 1), value, requires_grad=True), 0
     for weight in nn.Parameter(torch.tensor([[2.0]])), nn.Parameter(torch.tensor([[3.0]])):
         total = total + verified(lambda t: F.linear(t, weight), x)  # noqa: B023
-    with pytest.raises(sg.ReplayMismatch, match=r"mm on other values.*over a loop variable"):
+    with pytest.raises(sg.ReplayMismatch, match=r"mm on different values.*a loop variable"):
         total.backward()
 
 
 @pytest.mark.parametrize(
     ("second", "message"),
     [
-        (lambda t: t.sin() * random.random(), "mul on other values"),
-        (torch.cos, "cos where forward ran sin"),
+        (lambda t: t.sin() * random.random(), "mul on different values"),
+        (torch.cos, "cos in place of sin"),
         (lambda t: t, "fewer ops"),
     ],
 )

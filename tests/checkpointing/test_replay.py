@@ -403,7 +403,7 @@ def test_a_closure_over_a_loop_variable_is_a_mismatch():
     x, total = torch.zeros(1, 3, requires_grad=True), 0  # with zeros, the outputs agree
     for weight in torch.randn(2, 3, 3):
         total = total + sg.checkpoint(lambda t: F.linear(t, weight), x)  # noqa: B023
-    with pytest.raises(sg.ReplayMismatch, match=r"gave linear other values.*loop variable"):
+    with pytest.raises(sg.ReplayMismatch, match=r"different values for linear.*loop variable"):
         total.sum().backward()
 
 
@@ -482,7 +482,7 @@ def test_a_schedule_checks_what_a_stage_returns():
     fitted = sg.fit_budget(model, x, 8 * x.nbytes)
     stages[1].append(Own(lambda y: y + random.random()))
     loss = fitted(x).sum()
-    with pytest.raises(sg.ReplayMismatch, match="other values"):
+    with pytest.raises(sg.ReplayMismatch, match="different values"):
         loss.backward()
 
 

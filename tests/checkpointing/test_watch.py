@@ -396,7 +396,7 @@ def test_the_tile_follows_the_budget_in_training_and_in_evaluation():
     model, ids = sg.models.decoder(20_000, 16, 1, 512), torch.randint(20_000, (2, 512))
     model.head.requires_grad_(False), model.words.requires_grad_(False)
     inputs, row, tiles = {"ids": ids, "labels": ids}, 4 * 20_000, []
-    with pytest.raises(ValueError, match=r"by .* of logits") as caught:
+    with pytest.raises(ValueError, match=r"consists of .* of logits") as caught:
         sg.fit_budget(model, inputs, 0)
     assert "freeze" not in str(caught.value)
     assert caught.value.smallest < 64 * row
@@ -547,7 +547,7 @@ def test_a_refusal_does_not_take_the_head_s_copy_for_gradients():
     model, ids = sg.models.decoder(20_000, 32, 1), torch.randint(20_000, (2, 32))
     optimizer = torch.optim.Adam(model.parameters())
     weights = sum(p.nbytes for p in model.parameters())
-    with pytest.raises(ValueError, match="set at the update") as caught:
+    with pytest.raises(ValueError, match="peak is at the update") as caught:
         sg.fit_budget(model, {"ids": ids, "labels": ids}, 0, optimizer=optimizer)
     assert f"{weights / 2**20:.1f} MiB of gradients" in str(caught.value)
     assert f"{model.head.weight.nbytes / 2**20:.1f} MiB of the output layer's" in str(caught.value)
@@ -584,4 +584,4 @@ def test_the_process_follows_the_plan_and_shows_what_a_loss_hides():
     in_a_shell = ["sh", "-c", '"$0" -c "$1"; exit', sys.executable, IN_A_PROCESS]
     run = subprocess.run(in_a_shell, capture_output=True, text=True)
     assert float(run.stdout) < 1.25 * 150 + 64, run.stderr
-    assert "a heavier loss" in run.stderr
+    assert "a loss function that needs more memory" in run.stderr

@@ -309,7 +309,7 @@ class Reads(nn.Linear):
 )
 def test_a_shape_that_depends_on_weights_names_its_op(read, op):
     model = Reads(read)
-    with pytest.raises(ValueError, match=f"no values for the op .*{op}.*sg.measure"):
+    with pytest.raises(ValueError, match=f"but the op .*{op}.*sg.measure"):
         sg.estimate(model, torch.randn(4, 4))
     assert type(model.weight) is nn.Parameter
 

@@ -55,14 +55,14 @@ def test_tables_show_the_largest_and_sum_up_the_rest():
     saved = LiveTensor(2**21, (512, 2048), torch.bfloat16, "activations", "a", "gelu", "Mm of b")
     live = LiveTensors([saved, *[LiveTensor(600, None, None, "scratch", "", "mm", "")] * 17])
     assert live.rows() == [
-        ("2.0 MiB", "(512, 2048)", "bfloat16", "activations", "a", "gelu", "Mm of b"),
+        ("2.0 MiB", "(512, 2048)", "bfloat16", "activations", "a", "gelu", "backward of b"),
         *[("600 B", "?", "?", "scratch", "", "mm", "")] * 17,
     ]
     assert html_cells(live) == [live.COLUMNS, *live.rows()[:15], ("1.8 KiB", "in 3 more tensors")]
     assert repr(live).splitlines()[-1] == "1.8 KiB  in 3 more tensors"
     assert str(live[:2]).splitlines() == [
-        "   size  shape        dtype     kind         layer  made by  waiting for it",
-        "2.0 MiB  (512, 2048)  bfloat16  activations  a      gelu     Mm of b",
+        "   size  shape        dtype     kind         layer  made by  needed by",
+        "2.0 MiB  (512, 2048)  bfloat16  activations  a      gelu     backward of b",
         "  600 B  ?            ?         scratch             mm",
     ]
     assert live[0] is saved
@@ -74,7 +74,7 @@ def test_a_layer_s_name_stays_text():
     name, model, x = "<b>$x$ & y", nn.Sequential(), torch.randn(64, 4)
     model.add_module(name, nn.Linear(4, 2))
     cells = html_cells(sg.measure(lambda: model(x).sum().backward()).live(3))
-    assert (cells[1][4], cells[1][6]) == (name, f"AddmmBackward0 of {name}")
+    assert (cells[1][4], cells[1][6]) == (name, f"backward of {name}")
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])

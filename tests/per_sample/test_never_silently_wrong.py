@@ -164,7 +164,7 @@ def test_expand_weights_gives_it_or_refuses(name):
             loss_fn(model(x), None).sum().backward()
 
     if route is None:
-        with pytest.raises(RuntimeError, match="per_sample_grads takes a slower route"):
+        with pytest.raises(RuntimeError, match=r"per_sample_grads.* a slower route"):
             run()
         assert not hasattr(model.a.weight, "grad_sample")
     else:
@@ -248,7 +248,7 @@ def test_verify_changes_no_result_and_says_when_it_cannot_tell():
         results.append(sg.per_sample_norms(model, loss_fn, x, None, verify=verify))
     assert_close(*results)
     assert model.training
-    with pytest.raises(ValueError, match="cannot hold the random numbers"):
+    with pytest.raises(ValueError, match="needs the same random numbers"):
         sg.per_sample_norms(
             Net(lambda m, x: m.a(x) * random.random()), loss_fn, x, None, verify=True
         )

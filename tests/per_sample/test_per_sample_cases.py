@@ -138,7 +138,7 @@ def test_clipping_a_classifier_takes_one_pass_and_no_per_sample_matrices():
         (lambda layer, x: F.linear(x.sum(), layer.weight), "input of linear.*0-dimensional"),
         (
             lambda layer, x: F.linear(x, layer.weight, torch.ones(1, requires_grad=True)),
-            "plain bias",
+            "trainable bias that is not a parameter",
         ),
         (lambda layer, x: layer(x.cumsum(0)), "after cumsum"),
         (
@@ -172,7 +172,7 @@ def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match=r"batch_size=3.*\(2, 1\)"), sg.expand_weights(model, 3):
         model(X)
     nested = sg.expand_weights(model, 2, loss_reduction="mean")
-    with sg.expand_weights(model, 2), pytest.raises(ValueError, match="reductions"), nested:
+    with sg.expand_weights(model, 2), pytest.raises(ValueError, match="already inside"), nested:
         pass
     with pytest.raises(ValueError, match=r'one loss per sample.*\(\).*reduction="none"'):
         sg.per_sample_grads(model, F.mse_loss, X, X)

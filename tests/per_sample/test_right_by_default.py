@@ -78,7 +78,7 @@ def test_what_the_batch_cannot_be_followed_through_takes_a_fallback(name):
 def test_expand_weights_refuses_a_number_that_leaves_torch(name, inside):
     model = Net(ESCAPES[name]) if inside else Net()
     after = (lambda y: y) if inside else ESCAPES[name]
-    with pytest.raises(RuntimeError, match="leaves torch"), sg.expand_weights(model, B):
+    with pytest.raises(RuntimeError, match="Python or NumPy"), sg.expand_weights(model, B):
         losses(after(model(torch.randn(B, 4)))).sum().backward()
 
 
@@ -178,6 +178,8 @@ def test_measuring_a_checked_model_does_not_count_another_check():
     sg.clipped_grads(model, losses, x, None, 1.0)
     clipped = sg.measure(lambda: sg.clipped_grads(model, losses, x, None, 1.0), repeats=1)
     assert clipped.flops < 1.05 * plain.flops
+    again = sg.measure(lambda: sg.clipped_grads(model, losses, x, None, 1.0), repeats=1)
+    assert clipped.peak_bytes == again.peak_bytes
 
 
 def test_a_list_of_another_length_is_shared():

@@ -154,7 +154,7 @@ def test_every_layer_with_a_matrix_is_named_once_and_many_alike_as_a_pattern():
 @pytest.mark.parametrize("make", [lambda: nn.Linear(200, 200), lambda: nn.Conv1d(2, 2, 1)])
 def test_a_starving_zeta_is_told_one_that_does(make):
     model = nn.Sequential(*(make() for _ in range(40)))
-    with pytest.warns(UserWarning, match=r"zeta=0.9 starves.*depth 39, '0'") as caught:
+    with pytest.warns(UserWarning, match=r"zeta=0.9 leaves.*depth 39, '0'") as caught:
         sg.sparsify(model, POLICY)
     zeta = float(re.findall(r"zeta=([\d.]+)", str(caught[0].message))[1])
     assert zeta**39 == pytest.approx(0.5, abs=0.02)

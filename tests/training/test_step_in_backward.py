@@ -382,7 +382,7 @@ def test_torch_s_checkpoint_may_not_read_an_updated_weight():
 
     loss = model[2](torch.utils.checkpoint.checkpoint(early, x, use_reentrant=False)).sum()
     with (
-        pytest.raises(ValueError, match=r"(?s)unlike sg.checkpoint.*updated 2 of the 6 parameters"),
+        pytest.raises(ValueError, match=r"(?s)sg.checkpoint works.*updated 2 of the 6 parameters"),
         sg.step_in_backward(optim.SGD(model.parameters())),
     ):
         loss.backward()

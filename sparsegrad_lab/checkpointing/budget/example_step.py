@@ -74,7 +74,7 @@ def check_step(model: nn.Module, example: object) -> None:
     """Checks a model and its example, and gives any lazy layers their weights."""
     checks.module("model", model)
     if isinstance(model, torch.jit.ScriptModule):
-        raise TypeError("model must be written in Python, got a ScriptModule; pass its source")
+        raise TypeError("model must not be a ScriptModule; pass the Python module it was made from")
     if not tensors(example):
         wanted = "one input: a tensor, or a tuple or a mapping with tensors in it"
         raise TypeError(f"example must be {wanted}, got {example!r:.80}")

@@ -164,9 +164,9 @@ class Search:
         why = "; ".join(f"{format_bytes(parts[part])} of {part}" for part in ranked)
         ways = [remedies[p] for p in ranked if parts[p] > smallest / 15 and remedies.get(p)]
         why += f". To lower it, {', or '.join(ways)}" * bool(ways)
-        why = f"The floor is set at {leanest.where}, by {why}"
+        why = f"With that budget, the peak is at {leanest.where}, and consists of {why}"
         why = UNIT_HINT.format(budget) if 1 < budget < 1024 else why
-        floor = f"the smallest budget that can is {smallest} bytes ({format_bytes(smallest)})"
+        floor = f"the smallest possible budget is {smallest} bytes ({format_bytes(smallest)})"
         return BudgetTooSmall(f"budget_bytes={budget} cannot be met: {floor}. {why}", smallest)
 
 

@@ -46,10 +46,10 @@ PROCESS_NOISE = 64 * MIB  # It allows for such things as a library that the firs
 SMALL_STEP, RECOUNT_EVERY = 32 * MIB, 16
 
 GRADIENTS = "gradients from before this forward pass, such as an earlier micro-batch's"
-EARLIER = "what an earlier forward pass still holds"
+EARLIER = "tensors that an earlier forward pass still keeps in memory"
 LOGITS = "logits that something other than their cross-entropy has read"
-LOSS = "a heavier loss than was planned for"
-HELD = "results on the way to the loss that your variables still hold in backward"
+LOSS = "a loss function that needs more memory than the plan allowed for"
+HELD = "intermediate results of the loss that your variables still hold during backward"
 MODEL = "more work than on the example, as with a larger input, a new keyword or a changed layer"
 IF_TOLD = ", if you also pass loss_fn= to fit_budget"
 
@@ -276,7 +276,7 @@ class Watch(Limiter):
             warnings.warn(
                 f"A training step took {format_bytes(used, 2)}, which exceeds its budget of "
                 f"{format_bytes(self.plan.budget, 2)}. That comes from {why}. Later steps replay "
-                f'more if they can. A budget of "{math.ceil(102 * (used + more) / MIB) / 100} MiB" '
-                f"would do{how}",
+                "more of the forward pass to save memory, if they can. A budget of "
+                f'"{math.ceil(102 * (used + more) / MIB) / 100} MiB" would be enough{how}',
                 stacklevel=1 + len([*inner]),  # The user's line lies under torch's frames and ours.
             )

@@ -187,8 +187,9 @@ class Product:
         """Raises an error if the product would no longer give the values of the forward pass."""
         if version(self.x) != self.x_version or self._weights_changed():
             raise RuntimeError(
-                "The logits were put off to save memory, and the output layer or its input has "
-                "changed since. Read them before that, or call backward first."
+                "The logits were not stored, to save memory, and cannot be computed now because "
+                "the output layer or its input has changed since. Read them (as in `logits + 0`) "
+                "or call backward before that change."
             )
 
     def compute(self) -> Tensor:

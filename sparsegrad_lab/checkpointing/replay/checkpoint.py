@@ -196,7 +196,7 @@ class Run(Generic[Output]):
         if self.placeholders and self.snapshot.missed_a_write():
             raise ReplayMismatch(
                 "The function overwrote an argument inside TorchScript or an extension, where its "
-                "old values cannot be put aside for a replay. Let it clone that argument first."
+                "old values cannot be saved for the replay. Make it clone that argument first."
             )
         arguments = self.snapshot.release_arguments()
         READERS[self] = tuple(self.snapshot.external)

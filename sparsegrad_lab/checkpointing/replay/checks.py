@@ -51,10 +51,11 @@ class ReplayMismatch(RuntimeError):
 
     def __str__(self) -> str:
         return (
-            f"{super().__str__()} Likely causes: a closure over a loop variable; a global, a "
-            "closure's list or object, or a tensor's .data that changed since the forward pass "
-            "(pass these as arguments instead); random numbers from Python or NumPy (draw them "
-            "outside); the dropout of a recurrent layer on cuDNN, which cannot be replayed."
+            f"{super().__str__()} A checkpoint runs its function again in backward (the replay), "
+            "and both runs must agree. The function may read something that changed in between: "
+            "a loop variable, a global, an outside list or object, or a tensor's .data. Pass such "
+            "values as arguments. Draw any random numbers from Python or NumPy outside the "
+            "function. The dropout of a recurrent layer on cuDNN cannot be replayed."
         )
 
 
@@ -119,7 +120,7 @@ class ReplayCheck:
                     f"The replay saved {saved[n]} where {self._place(n)} saved {self.saved[n]}."
                 )
             if not self.origins[n].is_workspace:
-                raise ReplayMismatch(f"The replay gave {self._place(n)} other values.")
+                raise ReplayMismatch(f"The replay saved different values for {self._place(n)}.")
         return different
 
     def require_same(self, saved: list[Digest], returned: list[Digest]) -> None:
@@ -127,8 +128,8 @@ class ReplayCheck:
         workspaces, count = self.require_same_saved(saved), len(saved)
         if count != len(self.saved):
             raise ReplayMismatch(
-                f"The replay saved {count} tensors for backward, and the first run "
-                f"{len(self.saved)}. They part at {self._place(count)}."
+                f"The replay saved {count} tensors for backward, but the first run saved "
+                f"{len(self.saved)}. The two runs begin to differ at {self._place(count)}."
             )
         with without_function_modes(), without_dispatch_modes():
             different = list(_differences(self.saved + self.returned, saved + returned))
@@ -136,7 +137,7 @@ class ReplayCheck:
         # A workspace that differs is excused only by an output that does not.
         if not is_equal or (workspaces and not returned):
             place = self._place(workspaces[0] if workspaces else count)
-            raise ReplayMismatch(f"The replay returned other values, from {place} on.")
+            raise ReplayMismatch(f"The replay returned different values, starting at {place}.")
 
     def explain_failure(self, saved: list[Digest], error: Exception) -> ReplayMismatch:
         """Returns the error for a replay that raised. An earlier difference is raised instead."""
@@ -314,8 +315,8 @@ class OpLog(DispatchMode):
         if not self.is_paused and (entry := _fingerprint(op, args, kwargs)):
             if self.expected is None:
                 self.entries.append(entry)
-            elif (first := next(self.expected, ("nothing more", 0))) != entry:
-                how = "on other values" if first[0] == entry[0] else f"where forward ran {first[0]}"
+            elif (first := next(self.expected, ("stopping", 0))) != entry:
+                how = "on different values" if first[0] == entry[0] else f"in place of {first[0]}"
                 raise ReplayMismatch(f"The replay ran {entry[0]} {how}.")
         return op(*args, **kwargs)
 
