@@ -2,7 +2,8 @@
 
 The labs of an older commit (the first argument, by default release 0.2.0) run in a second window,
 and the two take turns. Times are the browser's own, from the mouse event to the next animation
-frame after the picture or the tooltip has changed.
+frame after the picture or the tooltip has changed. The kernel's part is the time for which it says
+that it is busy.
 """
 
 import io
@@ -20,9 +21,14 @@ from driver import HANDLE, TRACK, Notebook, slider
 WINDOWS = [((1400, 1100), 1), ((1400, 1100), 2), ((1024, 768), 2)]
 ROUNDS, MOVES = 8, 12
 WATCH = """lab => {
-    let moved;
+    let moved, began;
     const stop = (times) => requestAnimationFrame(() => times.push(performance.now() - moved));
-    Object.assign(window, { pictures: [], tips: [] });
+    Object.assign(window, { pictures: [], tips: [], busy: [] });
+    const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
+    kernel.iopubMessage.connect((_, { header, content }) => {
+        if (content.execution_state === "busy") began = Date.parse(header.date);
+        if (content.execution_state === "idle") busy.push(Date.parse(header.date) - began);
+    });
     addEventListener("pointermove", (event) => (moved = event.timeStamp), true);
     lab.addEventListener("load", () => stop(pictures), true);
     const tip = lab.querySelector(".sg-tip");
@@ -63,12 +69,13 @@ class Window:
 
         self.page.mouse.down()
         times = [self.timed("pictures", *at(0.7 - 0.05 * move)) for move in range(MOVES)]
+        busy = self.page.evaluate(f"busy.slice(-{MOVES - 1})")
         self.page.mouse.move(*at(0.9), steps=40)
         self.page.wait_for_timeout(600)  # less than a held slider rests before it is sharpened
         behind = self.page.evaluate("pictures.at(-1)")
         self.page.mouse.up()
         self.page.wait_for_timeout(1500)
-        return times, behind
+        return times, busy, [behind]
 
     def point(self):
         box = self.lab.locator(".sg-stage").bounding_box()
@@ -81,23 +88,17 @@ def row(browser, server, older, size, density):
         name: Window(browser, server, f"{name} {size[0]} {density}.ipynb", source, size, density)
         for name, source in sources.items()
     }
-    moves, ends, tips = {name: [] for name in windows}, {name: [] for name in windows}, []
+    found, tips = {name: ([], [], []) for name in windows}, []
     for _ in range(ROUNDS):
         for name, window in windows.items():
-            times, behind = window.drag()
-            moves[name] += times
-            ends[name].append(behind)
+            for times, more in zip(found[name], window.drag(), strict=True):
+                times += more
         tips += windows["after"].point()
     windows["after"].book.close()
     windows["before"].book.close()
-    before, after, *behind, tip = map(statistics.median, [*moves.values(), *ends.values(), tips])
-    return (
-        f"{size[0]} px, density {density}",
-        f"{before:.0f} ms",
-        f"{after:.0f} ms ({after / before:.2f}×)",
-        "{:.0f} ms; {:.0f} ms".format(*behind),
-        f"{tip:.0f} ms ({after / tip:.0f}× as quick)",
-    )
+    pairs = zip(*(map(statistics.median, found[name]) for name in windows), strict=True)
+    figures = (f"{after:.0f} ms ({after / before:.2f}× of {before:.0f})" for before, after in pairs)
+    return f"{size[0]} px, density {density}", *figures, f"{statistics.median(tips):.0f} ms"
 
 
 if __name__ == "__main__":
@@ -108,5 +109,5 @@ if __name__ == "__main__":
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(older := Path(folder, "older"), filter="data")
         with driver.server(Path(folder)) as server:
-            header = ["Window", f"A frame at {commit}", "Now", "After a fast sweep", "A tooltip"]
+            header = ["Window", "A frame", "The kernel's part", "After a fast sweep", "A tooltip"]
             table(header, (row(browser, server, older, *window) for window in WINDOWS))

@@ -67,7 +67,7 @@ def animation(book):
     visit(place(lab, 330, 100), place(lab, 420, 157), steps=4, pause=1400)
     mouse.click(*place(lab, 420, 157))
     visit(place(lab, 420, 157), pause=1400)
-    drag(place(lab, 288, 510 - 165 * 0.18 / 1.04), place(lab, 288, 510 - 165 * 0.72 / 1.04))
+    drag(place(lab, 283, 510 - 165 * 0.18 / 1.04), place(lab, 283, 510 - 165 * 0.72 / 1.04))
     palette = frames[0].quantize(255, Image.Quantize.MAXCOVERAGE)
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     first.save(
@@ -85,7 +85,7 @@ if __name__ == "__main__":
             book.settle(lab := book.labs.first)
             if pointer:
                 book.page.mouse.move(*place(lab, *pointer))
-            picture = lab.locator(".sg-stage") if name == "model" else lab  # without its script
+            picture = lab.locator(".sg-stage") if name == "model" else lab  # without its code
             photo(picture).save(IMAGES / f"{name}.png", optimize=True)
             book.close()
         book = opened(browser, server, "exercise", ANSWER)

@@ -70,8 +70,11 @@ def deep_rows():
         start = time.perf_counter()
         lab = getattr(labs, name)(model=model, batch=sg.load_dataset("mnist")[0][:128])
         opening = time.perf_counter() - start
-        moves = [seconds(partial(lab.set, **{control: value})) for value in values]
-        yield name, f"{opening:.1f} s", f"`{control}`", f"{np.median(moves):.1f} s"
+        lab._picture.screen = [900, 1, False]  # as a browser reports it, which allows drafts
+        slider, rest = lab.controls[control], partial(lab._picture._on_message, {"rest": True})
+        times = [(seconds(partial(setattr, slider, "value", v)), seconds(rest)) for v in values]
+        moves, rests = np.median(times, 0)
+        yield name, f"{opening:.1f} s", f"`{control}`", f"{moves:.2f} s", f"{rests:.2f} s"
 
 
 if __name__ == "__main__":
@@ -79,4 +82,4 @@ if __name__ == "__main__":
     header = ["Model", "Slider move", "A new three-panel figure", "The lab's figure, rebuilt"]
     table(header, map(row, ["MLP", "1-D CNN", "2-D CNN"]))
     torch.manual_seed(0)
-    table(["Lab", "Opens in", "Control", "A move"], deep_rows())
+    table(["Lab", "Opens in", "Control", "A move", "At its rest"], deep_rows())

@@ -22,7 +22,7 @@ def _network(layers: int, count: int) -> Case:
 def _trained_parameters(function: Function, model: nn.Module, count: int) -> Observed:
     result = function(model, count)
     parameters = (result if isinstance(result, nn.Module) else model).parameters()
-    return {"requires_grad": [p.requires_grad for p in parameters]}
+    return {"requires_grad of each parameter": [p.requires_grad for p in parameters]}
 
 
 FREEZE_BODY = Exercise(
@@ -30,21 +30,26 @@ FREEZE_BODY = Exercise(
     cases=lambda: [_network(3, 1), _network(5, 2), _network(2, 2), _network(between(6, 9), 4)],
     observe=_trained_parameters,
     hints=(
-        "List the `nn.Linear` modules first. A ReLU has no parameters, and does not count.",
+        "First make a list of the `nn.Linear` modules. A ReLU does not count as a layer here.",
         "`layer.requires_grad_(False)` freezes a layer's weight and its bias.",
     ),
     mistakes={
         "Nothing is frozen. Call `layer.requires_grad_(False)`, with the final underscore. "
-        "Setting `layer.requires_grad` has no effect on its parameters.": lambda model, _: model,
-        "The ReLUs were counted as layers.": lambda m, n: [m[:-n].requires_grad_(False)],
-        "`count` is the number of layers that should learn, at the end. Freeze the others.": [
+        "Assigning to `layer.requires_grad` does not change the layer's parameters.": (
+            lambda model, _: model
+        ),
+        "The ReLUs were counted as layers. Count only the nn.Linear modules.": (
+            lambda m, n: [m[:-n].requires_grad_(False)]
+        ),
+        "The wrong layers are frozen. The last `count` layers should learn. Freeze the rest.": [
             lambda m, n: [m[1 - 2 * n :].requires_grad_(False)],
             lambda m, n: [m[: 2 * n].requires_grad_(False)],
         ],
-        "The biases still learn, so backward still has to go through every layer.": (
+        "The biases still learn, so the backward pass still goes through every layer. Freeze each "
+        "layer's bias as well as its weight.": (
             lambda m, n: [layer.weight.requires_grad_(False) for layer in m[: 1 - 2 * n : 2]]
         ),
-        "That counts parameters. Each layer has two: its weight and its bias.": (
+        "You count parameters, but each layer has two, a weight and a bias. Count the layers.": (
             lambda m, n: [p.requires_grad_(False) for p in [*m.parameters()][:-n]]
         ),
     },
@@ -66,17 +71,19 @@ MEAN_SHARE = Exercise(
     solution=mean_share,
     cases=lambda: [*map(_errors, (4, 7, 30))],
     hints=(
-        "Go through the samples in order, and keep the largest error so far, this one included.",
+        "Go through the samples in order. For each one, Y_max is the largest error so far, "
+        "including its own.",
         "`Y.cummax(dim=0).values` gives that largest error for every sample at once.",
     ),
     mistakes={
-        "A layer cannot know the errors that come later. Y_max is the largest so far.": (
+        "Your Y_max is the largest of all the errors, but a layer cannot know the errors that come "
+        "later. Use the largest so far.": (
             lambda Y, low, high: (low + (high - low) * Y / Y.max()).mean()
         ),
-        "The share rises by S_max - S_min, so that the largest error gets exactly S_max.": (
-            lambda Y, low, high: mean_share(Y, low, low + high)
-        ),
-        "A sample with no error still gets S_min.": [
+        "Your shares are too large. Multiply Y / Y_max by S_max - S_min, so that the largest error "
+        "gets exactly S_max.": lambda Y, low, high: mean_share(Y, low, low + high),
+        "S_min is missing. A sample with no error still gets S_min, so the share is "
+        "S_min + (S_max - S_min) * Y / Y_max.": [
             lambda Y, low, high: mean_share(Y, 0, high),
             lambda Y, low, high: mean_share(Y, 0, high - low),
         ],
@@ -84,7 +91,7 @@ MEAN_SHARE = Exercise(
             lambda Y, low, high: mean_share(Y, low, high) * len(Y)
         ),
     },
-    errors={"cummax": "`Y.cummax(dim=0)` gives a pair. Take its `.values`."},
+    errors={"cummax": "`Y.cummax(dim=0)` returns both values and indices. Use its `.values`."},
 )
 
 
@@ -102,7 +109,7 @@ def _layer(outputs: int, inputs: int, K: int) -> Case:
 
 
 def _gradient_and_weight(function: Function, layer: nn.Linear, *rest: object) -> Observed:
-    return {"the input's gradient": function(layer, *rest), "the weight": layer.weight}
+    return {"the gradient of x": function(layer, *rest), "the updated weight": layer.weight}
 
 
 def _after_the_update(layer: nn.Linear, x: Tensor, g: Tensor, K: int, lr: float) -> Tensor:
@@ -115,23 +122,29 @@ UPDATE_ROWS = Exercise(
     cases=lambda: [_layer(4, 3, 2), _layer(5, 5, 1), _layer(30, 12, 6)],
     observe=_gradient_and_weight,
     hints=(
-        "`g.abs().topk(K).indices` gives the kept units. Each of them is a row of the weight W.",
-        "Work out `g[kept] @ W[kept]` first. Then subtract `lr * g[j] * x` from each kept row j.",
+        "`kept = g.abs().topk(K).indices` lists the kept units. Each unit has one row of W.",
+        "Compute `g[kept] @ W[kept]` first. Then subtract `lr * g[j] * x` from each kept row j.",
     ),
     mistakes={
-        "The input's gradient needs the old weights. Work it out first.": _after_the_update,
-        "That climbs the loss. Subtract the gradient.": (
+        "The gradient of x needs the old weights. Compute it before you update W.": (
+            _after_the_update
+        ),
+        "Your update increases the loss. Subtract lr times the gradient, and do not add it.": (
             lambda layer, x, g, K, lr: update_rows(layer, x, g, K, -lr)
         ),
-        "The weight has not changed. `W[kept]` is a copy, so assign to it: `W[kept] -= ...`.": (
+        "The weight has not changed. `W[kept]` on its own is a copy of the rows. To change W "
+        "itself, write `W[kept] -= ...`.": (
             lambda layer, x, g, K, lr: update_rows(layer, x, g, K, 0)
         ),
-        "The kept values have lost their signs. Rank by g.abs(), but multiply by g.": (
+        "The kept entries have lost their signs. Use g.abs() only to choose them.": (
             lambda layer, x, g, K, lr: update_rows(layer, x, g.abs(), K, lr)
         ),
-        "A large negative entry matters as much as a positive one. Rank by g.abs().": (
+        "You keep the largest values, so large negative entries are lost. Choose by g.abs().": (
             lambda layer, x, g, K, lr: update_rows(layer, x, g * (g >= g.topk(K)[0][-1]), K, lr)
         ),
     },
-    errors={"in-place operation": "Update W = layer.weight.detach(), and not layer.weight."},
+    errors={
+        "in-place operation": "Autograd does not allow this in-place change. Update W = "
+        "layer.weight.detach() instead."
+    },
 )

@@ -50,7 +50,7 @@ def _skips_missing_blocks(function: Function) -> None:
     work = watch(partial(function, x, numbers(8, 32, 32), layout))
     if np.isnan(as_array(work.result)).any() or work.written >= layout.numel() * 32 * 32:
         raise Wrong(
-            "it fills in the missing blocks, as a dense product does, so it saves nothing. "
+            "it fills in the missing blocks, as a dense product does, so it saves no work. "
             "Multiply each stored block by its own slice of x."
         )
 
@@ -60,20 +60,31 @@ BLOCK_PRODUCT = Exercise(
     rule=_skips_missing_blocks,
     cases=_layers,
     hints=(
-        "`layout.nonzero()` lists each block's row k and column c, in the order of `weight`.",
-        "Start from zeros. A block adds `x[:, c * b : (c + 1) * b] @ W.T` to slice k of y.",
+        "`layout.nonzero()` lists the row k and the column c of each block, in the same order as "
+        "the blocks in `weight`.",
+        "Start with an output of zeros. Each block W has b rows and b columns, and adds `x[:, c * "
+        "b : (c + 1) * b] @ W.T` to slice k of the output.",
     ),
     mistakes={
-        "Each block is (out, in), as nn.Linear's weight is, so multiply by W.T.": (
+        "A transpose is missing. Each block W has the shape (out, in), like the weight of "
+        "nn.Linear, so multiply by W.T.": (
             lambda x, weight, layout: block_product(x, weight.mT, layout)
         ),
-        "Each block overwrites the one before it in its row. Add them up.": _last_block_of_each_row,
-        "The blocks are stored row by row, and not column by column.": _column_by_column,
-        "The output has a slice for every row of the layout, also for an empty one at the end.": (
+        "Each block's product overwrites the one before it in the same row. Add the products.": (
+            _last_block_of_each_row
+        ),
+        "You read the blocks column by column, but `weight` stores them row by row.": (
+            _column_by_column
+        ),
+        "Your output is too narrow. It needs a slice for every row of the layout, even for an "
+        "empty one at the end.": (
             lambda x, W, layout: block_product(x, W, layout[: layout.nonzero()[-1, 0] + 1])
         ),
     },
-    errors={"must match": "A layout's rows are the output's slices, and its columns the input's."},
+    errors={
+        "must match": "Check the indices: the layout's rows are the output's slices, and its "
+        "columns are the input's slices."
+    },
 )
 
 
@@ -89,22 +100,26 @@ GATE_GRADIENT = Exercise(
         for batch, b, gate in [(3, 2, 0.5), (4, 3, 0.0), (2, 5, 1.0), (6, 4, -2.0)]
     ],
     hints=(
-        "The output is linear in the gate, so its slope is the same wherever the gate stands.",
-        "With `U = g.T @ x`, multiply U and W entry by entry, and sum.",
+        "The block's output is `gate * (x @ W.T)`. Its derivative with respect to the gate does "
+        "not depend on the gate's value.",
+        "Compute `U = g.T @ x`. Multiply U and W entry by entry, and sum all the entries.",
     ),
     mistakes={
-        "The gate scales the weight's gradient, but not its own. A closed gate could never "
-        "reopen.": lambda g, x, W, gate: gate * gate_gradient(g, x, W, gate),
-        "U is transposed: it is g.T @ x, and meets W entry by entry.": (
-            lambda g, x, W, gate: gate_gradient(x, g, W, gate)
+        "Do not multiply by the gate. It is a factor in the gradient of W, but not in its own "
+        "gradient. Otherwise a gate of 0 could never change.": (
+            lambda g, x, W, gate: gate * gate_gradient(g, x, W, gate)
         ),
-        "U and W are multiplied entry by entry, and not as matrices.": (
+        "Your product of g and x is transposed. Use g.T @ x, and multiply it by W entry by "
+        "entry.": lambda g, x, W, gate: gate_gradient(x, g, W, gate),
+        "Multiply g.T @ x and W entry by entry (with *), and not as matrices (with @).": (
             lambda g, x, W, _: (g.T @ x @ W).sum()
         ),
-        "W is missing. Multiply U by it, entry by entry, before the sum.": (
+        "W is missing. Multiply g.T @ x by W, entry by entry, before you take the sum.": (
             lambda g, x, W, _: (g.T @ x).sum()
         ),
-        "A gate is one number, so sum over the block.": lambda g, x, W, _: g.T @ x * W,
+        "You return a matrix, but a gate is one number. Sum all the entries of your matrix.": (
+            lambda g, x, W, _: g.T @ x * W
+        ),
     },
 )
 
@@ -137,18 +152,18 @@ def _one_product_a_group(function: Function) -> None:
         )
         if not theirs:
             raise Wrong(
-                "it takes no matrix product in torch, and only those can be counted. Use torch's "
-                "@ on tensors, once for each group."
+                "it computes no matrix product in torch, and the check can count only those. Use "
+                "torch's @ on tensors, once for each group."
             )
         if len(theirs) != len(wanted):
             raise Wrong(
-                f"its number of products is {len(theirs)}. "
-                f"{len(pairs)} pairs in groups of {size} take {len(wanted)}."
+                f"its number of matrix products is {len(theirs)}. For {len(pairs)} pairs in groups "
+                f"of {size} it should be {len(wanted)}, one for each group."
             )
         if theirs != wanted:
             raise Wrong(
-                "its products are not of the groups' sizes. Each group has group_size pairs, and "
-                "only the last may have fewer."
+                "its groups have the wrong sizes. Each group must have group_size pairs, and only "
+                "the last may have fewer."
             )
 
 
@@ -157,20 +172,24 @@ GROUPED_GRADIENT = Exercise(
     rule=_one_product_a_group,
     cases=_steps,
     hints=(
-        "A sum of products `g.T @ x` is one product of the stacked g and the stacked x.",
-        "Take `pairs[first : first + group_size]`, `torch.cat` its g and its x along the samples, "
-        "and add their product to the total.",
+        "Join a group's g into one tensor, and its x into another. Then one product `g.T @ x` "
+        "gives the sum of the products of all the group's pairs.",
+        "A group is `pairs[first : first + group_size]`. Join its g with `torch.cat`, and then its "
+        "x. Add their product to the total.",
     ),
     mistakes={
-        "The short last group is never multiplied.": (
+        "The last group is missing when it has fewer than group_size pairs. Include it too.": (
             lambda pairs, size: grouped_gradient(pairs[: len(pairs) // size * size], size)
         ),
-        "Each group replaces the total. Add to it.": (
+        "Each group's product replaces the total. Add it to the total instead.": (
             lambda pairs, size: grouped_gradient(pairs[(len(pairs) - 1) // size * size :], size)
         ),
-        "That is transposed. A weight's gradient is g.T @ x.": (
+        "Your result is transposed. The gradient of the weight is g.T @ x.": (
             lambda pairs, size: grouped_gradient([(x, g) for g, x in pairs], size)
         ),
     },
-    errors={"stack expects": "Steps may have different batch sizes. Use torch.cat."},
+    errors={
+        "stack expects": "The pairs may have different numbers of samples. Use torch.cat, and not "
+        "torch.stack."
+    },
 )

@@ -1,7 +1,10 @@
 """Lesson 09's challenge is to reach an accuracy inside a memory budget and a work budget."""
 
 from functools import cache, partial
+from typing import Any
+from warnings import catch_warnings, filterwarnings
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,11 +23,7 @@ Figures = tuple[float, float, float]  # a step's peak in MiB, all steps' GFLOP, 
 BATCH_SIZE, EPOCHS = 400, 3
 MOST_MIB, MOST_GFLOP, LEAST_ACCURACY = 3.5, 33, 78
 LEEWAY = 2  # points that another seed may cost an answer which reaches the goal with the lesson's
-ADVICE = (
-    "The work is too high. Replays add to it, and a sparse layer takes away only where its share "
-    "is small enough for the kernels: here, up to a fifth.",
-    "The accuracy is too low. Keep a larger share, pick without bias, and keep the head dense.",
-)
+MOST_SHARE = 0.2  # Up to this share, the compiled loops skip work in layers of this width.
 
 
 def challenge(model: nn.Sequential, images: Tensor, loss_fn: Function) -> nn.Module:
@@ -43,13 +42,11 @@ def fresh_model() -> nn.Sequential:
     return nn.Sequential(nn.Flatten(), first, *blocks, nn.Linear(128, 10))
 
 
-def _why_the_peak_is_high(module: nn.Module, images: Tensor, peak: int) -> str:
-    sparse = any(isinstance(layer, SparseGradLayer) for layer in module.modules())
+def _why_the_peak_is_high(module: nn.Module, images: Tensor, peak: int, sparse: bool) -> str:
     if (plan := plan_of(module)) is None:
-        advice = (
-            "A sparse backward pass stores as much as a dense one, so something has to be "
-            "forgotten and replayed."
-        )
+        advice = "Some activations must be replayed, and not stored."
+        if sparse:
+            advice = f"A sparse backward pass stores as many tensors as a dense one. {advice}"
         if sparse and not any(isinstance(inner, Fitted) for inner in module.modules()):
             advice += " If you called fit_budget, return its result: it leaves the model as it is."
         return advice
@@ -62,12 +59,42 @@ def _why_the_peak_is_high(module: nn.Module, images: Tensor, peak: int) -> str:
             "The order is wrong: fit_budget planned for dense layers, and the sparse ones need "
             "more memory in backward. Call sparsify first, and fit_budget after it."
         )
-    return f"The plan is for {planned / 2**20:.2f} MiB. Give fit_budget a smaller budget."
+    return f"The plan needs {planned / 2**20:.2f} MiB. Give fit_budget a smaller budget."
+
+
+def _advice(module: nn.Module, images: Tensor, peak: int, shares: list[float]) -> list[str]:
+    """Returns what to say if the peak, the work or the accuracy misses its goal.
+
+    `shares` has the share that each sparse layer kept. Only what is not yet in use is advised.
+    """
+    layers = [layer for layer in module.modules() if isinstance(layer, SparseGradLayer)]
+    least, most, plan = min(shares, default=1), max(shares, default=1), plan_of(module)
+    work = "Only a sparse backward pass can lower it."
+    if layers and most > MOST_SHARE + 0.01:
+        work = f"A layer keeps {most:.0%} of its gradient. Keep at most {MOST_SHARE:.0%}."
+    elif layers and sum(type(layer) is nn.Linear for layer in module.modules()) > 1:
+        work = "Some layers before the head are still dense. Make them sparse too."
+    elif layers and plan and plan.predicted_peak_bytes < 0.9 * MOST_MIB * 2**20:
+        work = "Replays add work, and the plan uses less memory than it may. Raise its budget."
+    elif layers:
+        work = "You replay too much. Use no checkpoints of your own, and let fit_budget choose."
+    accuracy = "Compare your answer with the plain model, one change at a time."
+    if any(layer.depth == 0 for layer in layers):
+        accuracy = "The last layer is sparse too, which ruins training. Leave dense_head=True."
+    elif any(layer.policy.pick != "sampled" for layer in layers):
+        accuracy = "Your gradient is wrong on average. Give the policy another `pick`."
+    elif least < MOST_SHARE - 0.01:
+        accuracy = f"A layer keeps only {least:.0%}. Up to {MOST_SHARE:.0%} still saves work."
+    return [
+        f"The peak is too high. {_why_the_peak_is_high(module, images, peak, bool(layers))}",
+        f"The work is too high. {work}",
+        f"The accuracy is too low. {accuracy}",
+    ]
 
 
 @torch.enable_grad()
-def _train(function: Function, seed: int) -> tuple[Figures, str]:
-    """Trains the answer's module. Returns its figures, and what to say if its peak is too high."""
+def _train(function: Function, seed: int) -> tuple[Figures, list[str]]:
+    """Trains the answer's module. Returns its figures, and what to say if each is not enough."""
     (train, test), model = FASHION.run(), fresh_model()
     images, labels = train[:BATCH_SIZE]
     parameters, loss_fn = set(model.parameters()), partial(F.cross_entropy, target=labels)
@@ -84,13 +111,12 @@ def _train(function: Function, seed: int) -> tuple[Figures, str]:
         raise Wrong("must train all the parameters of the model that it is given, and no others.")
     if sg.evaluate(module, test).accuracy > 0.3:  # a guess gets a tenth right
         raise Wrong("must not train the model itself, since that work would not be counted.")
-    flops = count_flops(
-        lambda: sg.fit(
-            module, train, epochs=EPOCHS, batch_size=BATCH_SIZE, seed=seed, progress=False
-        )
-    )
+    histories = []
+    options: dict[str, Any] = {"epochs": EPOCHS, "batch_size": BATCH_SIZE, "seed": seed}
+    flops = count_flops(lambda: histories.append(sg.fit(module, train, **options, progress=False)))
+    shares = [float(np.mean(layer.kept)) for layer in histories[0].layers.values()]
     figures = max(first, peak()) / 2**20, flops / 1e9, 100 * sg.evaluate(module, test).accuracy
-    return figures, f"The peak is too high. {_why_the_peak_is_high(module, images, first)}"
+    return figures, _advice(module, images, first, shares)
 
 
 @cache
@@ -105,20 +131,19 @@ class Challenge(Task):
 
     def mark(self, function: Function, seed: int) -> Verdict:
         try:
-            with private_rng(seed):
-                figures, too_high = _train(function, seed)
+            with private_rng(seed), catch_warnings():
+                filterwarnings("ignore", ".*exceeds its budget")  # The verdict says what to do.
+                figures, texts = _train(function, seed)
             peak, work, accuracy = zip(figures, _plain(seed), strict=True)
         except Exception as error:
             return self.verdict(False, self.explain(error, function))
         least = LEAST_ACCURACY - LEEWAY * (seed != 0)
         goals = (
-            Goal("Peak", "MiB, in one step", *peak, MOST_MIB),
-            Goal("Work", "GFLOP, in all steps", *work, MOST_GFLOP),
+            Goal("Peak", "MiB in one step", *peak, MOST_MIB),
+            Goal("Work", "GFLOP in all steps", *work, MOST_GFLOP),
             Goal("Accuracy", "percent of the test images", *accuracy, least, True),
         )
-        advice = [
-            text for goal, text in zip(goals, (too_high, *ADVICE), strict=True) if not goal.met
-        ]
+        advice = [text for goal, text in zip(goals, texts, strict=True) if not goal.met]
         message = "\n".join([f"meets {3 - len(advice)} of the 3 goals.", *advice])
         return self.verdict(not advice, message, goals)
 
@@ -126,8 +151,8 @@ class Challenge(Task):
 CHALLENGE = Challenge(
     solution=challenge,
     hints=(
-        "No technique does both. One of them buys memory with work, and another buys work with "
-        "accuracy.",
+        "You need two techniques. One lowers the peak and adds work, and the other lowers the work "
+        "and may cost accuracy.",
         "Use `sg.sparsify` and `sg.fit_budget`. Which must come first, if the plan is to know what "
         "a sparse layer's backward pass needs?",
         "`top` loses too much at any share that saves work here. Lesson 03 has a better pick.",

@@ -27,7 +27,7 @@ Case = tuple[Any, ...]  # the arguments of one call, whose types differ from exe
 Results = dict[str, np.ndarray]  # the things that are compared, by their names
 Outcome = Results | Exception
 Observed = Mapping[str, object]  # the results, before they become arrays
-USE_TORCH = "Autograd records only torch's ops, so use no NumPy and no detach()."
+USE_TORCH = "Autograd records only torch's ops, so do not use NumPy or detach()."
 
 
 def numbers(*shape: int) -> Tensor:
@@ -147,7 +147,7 @@ class Exercise(Task):
                 raise Wrong("returned None.")
             for name, old, new in zip(self._named(arguments), before, arguments, strict=True):
                 if old is not None and isinstance(new, Tensor) and not _unchanged(old, new):
-                    raise Wrong(f"overwrote its argument {name}, which the caller still needs.")
+                    raise Wrong(f"overwrote its argument {name}. Change a copy of it instead.")
             return result
 
         try:
@@ -248,7 +248,7 @@ def _alike(theirs: Outcome, its: Outcome) -> bool:
 def _compare(name: str, theirs: np.ndarray, right: np.ndarray) -> str:
     """Returns what can be said of a difference that is none of the usual mistakes."""
     if theirs.size == 1 and not right.ndim:
-        return f"In the first of them it gives {theirs.item():g}, and should give {right:g}."
+        return f"In the first wrong case it gives {theirs.item():g}, and should give {right:g}."
     if theirs.shape != right.shape:
         return f"The shape of {name} is {theirs.shape}, and should be {right.shape}."
     if not np.isfinite(theirs).all():

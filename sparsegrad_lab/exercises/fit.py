@@ -22,16 +22,21 @@ STEP_BYTES = Exercise(
         *((between(5, 30), between(2, 9), *rest) for rest in [(4, 2), (2, 2), (4, 0), (2, 1)]),
     ],
     hints=(
-        "Count numbers first. A frozen parameter has only its weight.",
-        "A trained one has its weight, its gradient and `states` more, each of `size` bytes.",
+        "First count the stored numbers. A frozen parameter needs only one: its weight.",
+        "A trained parameter needs its weight, its gradient and `states` more numbers. Each number "
+        "takes `size` bytes.",
     ),
     mistakes={
-        "A frozen parameter has no gradient and no state.": [
+        "You count too much for the frozen parameters. They have no gradient and no optimizer "
+        "state, so count only their weights.": [
             lambda f, t, size, states: step_bytes(0, f + t, size, states),
             lambda f, t, size, states: step_bytes(2 * f, t, size, states),
         ],
-        "The frozen weights are in memory too.": lambda f, *rest: step_bytes(0, *rest),
-        "A trained parameter has both a weight and a gradient, besides its state.": (
+        "The frozen weights are missing. They are in memory too, so add them.": (
+            lambda f, *rest: step_bytes(0, *rest)
+        ),
+        "You count one number too few for each trained parameter. It has both a weight and a "
+        "gradient, as well as its optimizer state.": (
             lambda f, t, size, states: step_bytes(f, t, size, states - 1)
         ),
         "The argument `size` is not used. Multiply the count of numbers by it.": [
@@ -55,10 +60,10 @@ def _output_and_gradients(function: Function, x: Tensor, W: Tensor, *rest: Any) 
     A, B, alpha = rest
     y = function(x.requires_grad_(), W, A.requires_grad_(), B.requires_grad_(), alpha)
     if not (isinstance(y, Tensor) and y.requires_grad):
-        raise Wrong(f"must return a tensor that has a gradient, got {y!r:.80}")
+        raise Wrong(f"must return a tensor that requires a gradient, got {y!r:.80}")
     y.sin().sum().backward()
     return {"the output": y} | {
-        f"{n}'s gradient": gradient(t) for n, t in zip("xAB", (x, A, B), strict=True)
+        f"the gradient of {n}": gradient(t) for n, t in zip("xAB", (x, A, B), strict=True)
     }
 
 
@@ -66,8 +71,8 @@ def _stays_thin(function: Function) -> None:
     case = _lora_case(2, 90, 80, 3)
     if watch(partial(_output_and_gradients, function, *case)).written >= case[1].numel():
         raise Wrong(
-            "it makes a matrix as large as W, and backward then makes that matrix's gradient. "
-            "Multiply x by A first, and the result by B."
+            "it makes a matrix as large as W, and the backward pass then makes that matrix's "
+            "gradient. Multiply x by A.T first, and the result by B.T."
         )
 
 
@@ -77,22 +82,27 @@ LORA = Exercise(
     observe=_output_and_gradients,
     rule=_stays_thin,
     hints=(
-        "The frozen layer gives `x @ W.T`. Add what two more linear layers give, first A, then B.",
+        "The frozen layer gives `x @ W.T`. Also pass x through two linear layers, first A and then "
+        "B. Multiply that result by alpha / rank, and add it.",
         "The rank is `len(A)`, and `x @ A.T` has that many columns.",
     ),
     mistakes={
-        "The thin matrices' part must be multiplied by alpha / rank, where rank is len(A).": [
+        "The term with A and B has the wrong factor. Multiply it by alpha / rank, where rank is "
+        "len(A).": [
             lambda x, W, A, B, alpha: lora(x, W, A, B, alpha * len(A) / 8),
             lambda x, W, A, B, alpha: lora(x, W, A, B, alpha * len(A) / A.shape[1]),
             lambda x, W, A, B, alpha: lora(x, W, A, B, len(A)),
             lambda x, W, A, B, alpha: lora(x, W, A, B, alpha * len(A)),
             lambda x, W, A, B, alpha: lora(x, W, A, B, alpha * len(A) / len(B)),
         ],
-        "The frozen layer's own output is missing.": lambda x, W, *rest: lora(x, 0 * W, *rest),
-        "Only the thin matrices' part is scaled, and not the frozen layer's.": (
+        "The frozen layer's own output is missing. Add x @ W.T.": (
+            lambda x, W, *rest: lora(x, 0 * W, *rest)
+        ),
+        "You also multiply x @ W.T by alpha / rank. Multiply only the term with A and B.": (
             lambda x, W, A, B, alpha: lora(x, alpha / len(A) * W, A, B, alpha)
         ),
-        "W is frozen, but earlier layers still need the gradient that passes through it.": (
+        "The gradient of x lacks the part that passes through W. W is frozen, but earlier layers "
+        "still need the gradient. Do not use detach() or no_grad() on x @ W.T.": (
             lambda x, W, *rest: lora(x, 0 * W, *rest) + (x @ W.T).detach()
         ),
     },
@@ -142,7 +152,7 @@ def _two_steps(function: Function, model: Any, lr: float) -> Observed:
         handle.remove()
     model(x).sum().backward()  # This must change no weight.
     weights = nn.utils.parameters_to_vector(model.parameters())
-    return {"the weights after two steps": weights, "the number of gradients left": left}
+    return {"the weights after two steps": weights, "the number of gradients in memory": left}
 
 
 SGD_IN_BACKWARD = Exercise(
@@ -150,14 +160,16 @@ SGD_IN_BACKWARD = Exercise(
     cases=lambda: [_network(2, False), _network(3, False), _network(4, True)],
     observe=_two_steps,
     hints=(
-        "`p.register_post_accumulate_grad_hook(update)` has autograd call `update(p)` when "
-        "`p.grad` is complete. It returns a handle.",
-        "In `update`, subtract `lr * p.grad` in place under `torch.no_grad()`, and then set "
-        "`p.grad = None`.",
+        "After `p.register_post_accumulate_grad_hook(update)`, autograd calls `update(p)` whenever "
+        "`p.grad` is complete. The call returns a handle, which can remove the hook.",
+        "In `update`, subtract `lr * p.grad` from p in place, inside `with torch.no_grad():`. Then "
+        "set `p.grad = None`.",
     ),
     mistakes={
-        "That climbs the loss. Subtract the gradient.": _hooks_but(sign=-1),
-        "The gradients stay, and the next step adds to them. Set p.grad to None.": (
+        "Your update increases the loss. Subtract lr times the gradient, and do not add it.": (
+            _hooks_but(sign=-1)
+        ),
+        "The gradients stay in memory, and the next step adds to them. Set p.grad to None.": (
             _hooks_but(left=lambda grad: grad)
         ),
         "A gradient of zeros takes as much memory as any other. Set p.grad to None.": (
@@ -168,14 +180,14 @@ SGD_IN_BACKWARD = Exercise(
             _hooks_but(sign=0),
             _hooks_but(sign=0, left=lambda grad: grad),
         ],
-        "Every hook updates the last parameter of your loop. Use the hook's own argument.": (
-            _hooks_but(last=True)
-        ),
+        "Every hook updates the last parameter of your loop, because it reads the loop's variable. "
+        "Use the hook's own argument instead.": _hooks_but(last=True),
     },
     errors={
-        "doesn't require gradient": "A frozen parameter takes no hook. Check `p.requires_grad`.",
+        "doesn't require gradient": "A frozen parameter cannot have a hook. Check "
+        "`p.requires_grad` first.",
         "returned None": "Return the list of the hooks' handles.",
-        "in-place operation": "Change the weight under torch.no_grad().",
+        "in-place operation": "Change the weight inside `with torch.no_grad():`.",
         "should return None": "The hook must return nothing.",
     },
 )

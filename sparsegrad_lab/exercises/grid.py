@@ -15,8 +15,8 @@ from sparsegrad_lab.exercises.work import Work, watch
 from sparsegrad_lab.meters.memory import trace_memory
 
 CLOSURE = (
-    "A replay saw other values than its first run, which is the closure bug. Pass everything "
-    "that changes in the loop to the checkpoint as an argument."
+    "A replay used other values than the first run did. This is the closure bug. Pass "
+    "everything that changes in the loop to the checkpoint as an argument."
 )
 
 
@@ -24,7 +24,7 @@ def _step(function: Function, *arguments: object) -> Tensor:
     """Runs the function and a backward pass through it, and returns its output."""
     y = function(*arguments)
     if not (isinstance(y, Tensor) and y.requires_grad):
-        raise Wrong(f"must return one tensor that has a gradient, got {y!r:.80}\n{USE_TORCH}")
+        raise Wrong(f"must return one tensor that requires a gradient, got {y!r:.80}\n{USE_TORCH}")
     y.backward(torch.linspace(-1, 2, y.numel()).view_as(y))
     return y
 
@@ -68,7 +68,7 @@ def _tiles_closing_over(*late: int, reentrant: bool) -> Function:
 def _tiles_gradients(function: Function, x: Tensor, tiles: list[Tensor]) -> Observed:
     y = _step(function, x.requires_grad_(), [tile.requires_grad_() for tile in tiles])
     weight = torch.cat([gradient(tile) for tile in tiles], dim=1)
-    return {"the output": y, "the tiles' gradients": weight, "x's gradient": gradient(x)}
+    return {"the output": y, "the gradient of the tiles": weight, "the gradient of x": gradient(x)}
 
 
 def _replays_each_tile(function: Function) -> None:
@@ -76,11 +76,11 @@ def _replays_each_tile(function: Function) -> None:
     x, *tiles = (leaf.requires_grad_() for leaf in (numbers(2, 15), *numbers(5, 2, 3)))
     work, advice = _work(function, x, tiles), "Keep a checkpoint around each tile's product"
     if not work.replays:
-        raise Wrong(f"it replays nothing. {advice}, and mend its arguments.")
+        raise Wrong(f"it replays nothing. {advice}, and fix its arguments.")
     if len(work.replays) < len(tiles):
         raise Wrong(
             f"its number of replays is {len(work.replays)} for {len(tiles)} tiles. {advice}, so "
-            "that backward brings back one tile at a time."
+            "that the backward pass replays one tile at a time."
         )
     if sum(work.replays) < sum(work.products):
         raise Wrong(f"some of its products are never replayed. {advice}.")
@@ -95,26 +95,30 @@ TILED_LINEAR = Exercise(
         for batch, count, out, width in [(2, 3, 2, 2), (5, 2, 4, 3), (3, 4, 3, 3)]
     ],
     hints=(
-        "Which `weight` does the function see when backward calls it, after the loop has ended?",
-        "A checkpoint keeps its *arguments*. Make the weight one of them.",
+        "The backward pass calls the function `tile` again, after the loop has ended. Which value "
+        "does `weight` have then?",
+        "A checkpoint saves its *arguments* for the replay. Pass the weight as one of them.",
     ),
     mistakes={
-        "This is the silent bug: every replay looks up the loop's last weight, so x's gradient "
-        "is wrong everywhere but under the last tile.": _tiles_closing_over(1, reentrant=False),
-        "This is the original bug: every replay uses the last weight, which collects all the "
-        "gradients.": _tiles_closing_over(1, reentrant=True),
-        "Every replay looks up the loop's last x_slice, which is the closure bug again. Pass "
-        "both x_slice and the weight as arguments.": [
+        "This is the silent bug: every replay uses the loop's last weight. So the gradient of x is "
+        "wrong in every slice except the last. Pass the weight to the checkpoint as an argument.": (
+            _tiles_closing_over(1, reentrant=False)
+        ),
+        "This is the original bug: every replay uses the loop's last weight, so that weight "
+        "receives the gradients of all the tiles. Pass it to the checkpoint as an argument.": (
+            _tiles_closing_over(1, reentrant=True)
+        ),
+        "Every replay uses the loop's last x_slice. This is the closure bug again. Pass both "
+        "x_slice and the weight to the checkpoint as arguments.": [
             _tiles_closing_over(*late, reentrant=reentrant)
             for late in [(0,), (0, 1)]
             for reentrant in (False, True)
         ],
-        "Only the last tile reaches the output. Add the tiles' products up.": (
+        "Only the last tile is in your output. Add the products of all the tiles.": (
             lambda x, tiles: tiled_linear(x.chunk(len(tiles), dim=1)[-1], tiles[-1:])
         ),
-        "A tile is (out, its share of in), so multiply by weight.T, as F.linear does.": (
-            lambda x, tiles: tiled_linear(x, [tile.T for tile in tiles])
-        ),
+        "A transpose is missing. A tile has a row for each output, so multiply by weight.T, as "
+        "F.linear does.": lambda x, tiles: tiled_linear(x, [tile.T for tile in tiles]),
     },
     errors={"ReplayMismatch": CLOSURE, "call numpy()": USE_TORCH},
 )
@@ -148,7 +152,9 @@ def _mlp_gradients(
 ) -> Observed:
     leaves = {"x": x, "U": U, "c": c, "D": D}
     y = _step(function, *(leaf.requires_grad_() for leaf in leaves.values()), size)
-    return {"the output": y} | {f"{name}'s gradient": gradient(t) for name, t in leaves.items()}
+    return {"the output": y} | {
+        f"the gradient of {name}": gradient(t) for name, t in leaves.items()
+    }
 
 
 def _mlp(batch: int, features: int, hidden: int) -> list[Tensor]:
@@ -159,14 +165,15 @@ def _mlp(batch: int, features: int, hidden: int) -> list[Tensor]:
 def _holds_one_slice(function: Function) -> None:
     batch, features, size, widths = 512, 8, 60, [60] * 16 + [6]
     arguments = *(leaf.requires_grad_() for leaf in _mlp(batch, features, sum(widths))), size
-    advice = "Each slice needs a checkpoint of its own, around both products."
+    advice = "Put each slice in its own checkpoint, with both of its products inside."
     if trace_memory(partial(_step, function, *arguments)).peak_bytes > 4 * batch * sum(widths):
-        raise Wrong(f"it holds the whole hidden layer at its peak. {advice}")
+        raise Wrong(f"the whole hidden layer is in memory at its peak. {advice}")
     work = _work(function, *arguments)
     if set(work.products) - {2 * batch * features * width for width in widths}:
         raise Wrong(
-            "its slices are not of `size` hidden units each. Use split on U, c and D: it takes the "
-            "size of a piece, where chunk and tensor_split take the number of pieces."
+            "its slices do not have `size` hidden units each. Use split on U, c and D. Its "
+            "argument is the size of a piece, while that of chunk or tensor_split is the number of "
+            "pieces."
         )
     if 0 < len(work.replays) < len(widths):  # a backward pass written by hand needs none
         raise Wrong(
@@ -181,41 +188,46 @@ SLICED_MLP = Exercise(
     # The first has square and equal slices, where a slip gives wrong numbers and no error.
     cases=lambda: [(*_mlp(3, 2, 4), 2), (*_mlp(4, 3, 11), 4), (*_mlp(6, 5, 24), 3)],
     hints=(
-        "A hidden unit is a *row* of `U`, an entry of `c` and a *column* of `D`. See `split`.",
-        "Write a function of `(x, U, c, D)` for one slice, and add up one checkpoint of it for "
-        "each slice. Pass the slices as arguments, or the closure bug is back.",
+        "Each hidden unit has a *row* of `U`, an entry of `c` and a *column* of `D`. Cut all three "
+        "into slices with `split`.",
+        "Write a function of `(x, U, c, D)` for one slice. Call it through `checkpoint` for each "
+        "slice, and add the results. Pass the slices as arguments, to avoid the closure bug.",
     ),
     mistakes={
-        "This is the closure bug: every replay looks up the loop's last slice. Pass the slices of "
-        "U, c and D to the checkpoint as arguments.": [
+        "This is the closure bug: every replay uses the loop's last slice. Pass the slices of U, c "
+        "and D to the checkpoint as arguments.": [
             _slices_but(late=late, reentrant=reentrant)
             for count in (3, 2, 1)
             for late in combinations(range(3), count)
             for reentrant in (False, True)
         ],
-        "The short last slice is missing: size need not divide the hidden units.": _slices_but(
-            kept=lambda slices: [each for each in slices if len(each[0]) == len(slices[0][0])]
+        "The last slice is missing when it has fewer than `size` hidden units. Include it too.": (
+            _slices_but(
+                kept=lambda slices: [each for each in slices if len(each[0]) == len(slices[0][0])]
+            )
         ),
-        "Only the last slice reaches the output. Add the slices' terms up.": _slices_but(
+        "Only the last slice is in your output. Add the results of all the slices.": _slices_but(
             kept=lambda slices: slices[-1:]
         ),
-        "A slice of U is (size, features), so multiply by its transpose: x @ U.T.": _slices_but(
-            lambda x, U, c, D: F.gelu(x @ U + c) @ D.T
+        "U is not transposed. A slice of U has the shape (size, features), so use x @ U.T.": (
+            _slices_but(lambda x, U, c, D: F.gelu(x @ U + c) @ D.T)
         ),
-        "A slice of D is (features, size), so multiply by its transpose, D.T.": _slices_but(
-            lambda x, U, c, D: F.gelu(x @ U.T + c) @ D
+        "D is not transposed. A slice of D has the shape (features, size), so multiply by D.T.": (
+            _slices_but(lambda x, U, c, D: F.gelu(x @ U.T + c) @ D)
         ),
         "Both transposes are missing. Multiply by U.T and by D.T, as F.linear does.": _slices_but(
             lambda x, U, c, D: F.gelu(x @ U + c) @ D
         ),
-        "The bias c is missing.": _slices_but(lambda x, U, c, D: F.gelu(x @ U.T) @ D.T),
-        "The bias c is added after GELU. It belongs inside.": _slices_but(
+        "The bias c is missing. Add it before GELU.": (
+            _slices_but(lambda x, U, c, D: F.gelu(x @ U.T) @ D.T)
+        ),
+        "The bias c is added after GELU. Add it before GELU.": _slices_but(
             lambda x, U, c, D: (F.gelu(x @ U.T) + c) @ D.T
         ),
         "That is GELU's approximation by tanh. Use the exact one, F.gelu.": _slices_but(
             lambda x, U, c, D: F.gelu(x @ U.T + c, approximate="tanh") @ D.T
         ),
-        "GELU is missing between the two products.": _slices_but(
+        "GELU is missing. Apply F.gelu between the two products.": _slices_but(
             lambda x, U, c, D: (x @ U.T + c) @ D.T
         ),
     },
@@ -223,7 +235,7 @@ SLICED_MLP = Exercise(
         "call numpy()": USE_TORCH,
         "CheckpointError": CLOSURE,
         "ReplayMismatch": CLOSURE,
-        "cannot be multiplied": "A slice of U must be (size, features) and one of D (features, "
-        "size), so D is split along dim=1. Both are transposed in their products.",
+        "cannot be multiplied": "A slice of U must have the shape (size, features), and a slice of "
+        "D (features, size). So split D along dim=1, and multiply by U.T and by D.T.",
     },
 )

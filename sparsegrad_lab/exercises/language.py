@@ -23,7 +23,7 @@ from sparsegrad_lab.exercises.verdict import Function, Wrong
 from sparsegrad_lab.exercises.work import watch
 from sparsegrad_lab.meters.memory import trace_memory
 
-WORD_0 = "A target of 0 is a word like any other. Only -100 is padding."
+WORD_0 = "You treat a target of 0 as padding, but it is an ordinary token. Only -100 is padding."
 
 
 def logit_bytes(samples: int, tokens: int, vocabulary: int) -> int:
@@ -38,20 +38,19 @@ LOGIT_BYTES = Exercise(
     solution=logit_bytes,
     cases=lambda: [(1, 2, 5), *((*size, between(6, 30)) for size in [(2, 3), (3, 2), (2, 4)])],
     hints=(
-        "The logits have one number for each word of the vocabulary, at each token of each sample.",
-        "A float32 takes 4 bytes, and three tensors of that shape are alive at once.",
+        "For each token of each sample, the logits have `vocabulary` numbers.",
+        "A float32 takes 4 bytes, and three tensors of the logits' shape are in memory at the "
+        "peak.",
     ),
     mistakes={
-        "That is one copy. Count the log-probabilities, their gradient and the logits' gradient.": (
-            _bytes_at(4)
-        ),
-        "That is two copies. The backward step of log_softmax reads two, and writes a third.": (
-            _bytes_at(8)
-        ),
-        "That is four copies. The logits themselves are gone by then, unless you hold them.": (
-            _bytes_at(16)
-        ),
-        "That counts numbers, and a float32 takes 4 bytes.": [_bytes_at(1), _bytes_at(3)],
+        "You count one tensor, but there are three: the log-probabilities, their gradient, and the "
+        "gradient of the logits.": _bytes_at(4),
+        "You count two tensors, but there are three. The backward pass reads the log-probabilities "
+        "and their gradient while it writes the gradient of the logits.": _bytes_at(8),
+        "You count four tensors, but there are three. The logits themselves are released before "
+        "the peak, unless a variable still refers to them.": _bytes_at(16),
+        "You count numbers, and not bytes. Each float32 takes 4 bytes, and there are three "
+        "tensors.": [_bytes_at(1), _bytes_at(3)],
     },
 )
 
@@ -97,9 +96,12 @@ def _loss_case(rows: int, width: int, vocabulary: int, size: int) -> Case:
 def _loss_and_gradients(function: Function, h: Tensor, W: Tensor, *rest: object) -> Observed:
     loss = function(h.requires_grad_(), W.requires_grad_(), *rest)
     if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
-        raise Wrong(f"must return one number that has a gradient, got {loss!r:.80}\n{USE_TORCH}")
+        raise Wrong(
+            f"must return one number that requires a gradient, got {loss!r:.80}\n{USE_TORCH}"
+        )
     loss.backward()
-    return {"h's gradient": gradient(h), "W's gradient": gradient(W), "the loss": loss.reshape(())}
+    gradients = {"the gradient of h": gradient(h), "the gradient of W": gradient(W)}
+    return gradients | {"the loss": loss.reshape(())}
 
 
 def _holds_one_tile(function: Function) -> None:
@@ -109,12 +111,16 @@ def _holds_one_tile(function: Function) -> None:
     step = partial(_loss_and_gradients, function, h, W, targets.abs(), size)
     if trace_memory(step).peak_bytes > 3 * rows * vocabulary:
         raise Wrong(
-            "it holds all the logits at its peak, since cross_entropy saves each tile's for "
-            "backward. Give each tile a checkpoint, around both the product and the loss."
+            "it uses too much memory at its peak, because cross_entropy saves every tile's "
+            "log-probabilities for the backward pass. Put each tile in its own checkpoint, with "
+            "both the product and the loss inside."
         )
     largest_tile = max(watch(step).products, default=0) / (2 * width * vocabulary)  # in rows
     if largest_tile and not size - 1 <= largest_tile <= size:
-        raise Wrong("its tiles are not of `size` rows each. Use split, which takes a piece's size.")
+        raise Wrong(
+            "its tiles do not have `size` rows each. Use split, whose argument is the size of a "
+            "piece."
+        )
 
 
 TILED_LOSS = Exercise(
@@ -124,38 +130,42 @@ TILED_LOSS = Exercise(
     # The first has equal tiles, where the closure bug gives wrong numbers and no error.
     cases=lambda: [_loss_case(4, 2, 5, 2), _loss_case(11, 3, 7, 4), _loss_case(20, 4, 9, 3)],
     hints=(
-        "Split `h` and `targets` alike. Each tile needs all of `W`, since a softmax takes a row.",
-        'Add up one checkpoint for each tile, of a cross-entropy with `reduction="sum"`. Divide '
-        "once, at the end, by the number of targets that are not -100.",
+        "Split `h` and `targets` into tiles of `size` rows. Do not split `W`, because the softmax "
+        "of a row needs the logits of the whole vocabulary.",
+        'Compute each tile\'s cross-entropy inside a checkpoint, with `reduction="sum"`, and add '
+        "the results. At the end, divide by the number of targets that are not -100.",
     ),
     mistakes={
-        "This is a mean of the tiles' means. Tiles differ in their counts of targets, so sum each, "
-        "and divide once.": [
+        "You take a mean in each tile, but the tiles have different numbers of targets. Use "
+        'reduction="sum", and divide only once, at the end.': [
             _tiles_but(lambda _, tiles: len(tiles), F.cross_entropy),
             _tiles_but(lambda *_: 1, F.cross_entropy),
             _tiles_but(tile_loss=F.cross_entropy),
         ],
-        "A tile that is all padding has no mean: it is 0 / 0, and that NaN spoils the total. Use "
+        "A tile that is all padding has no mean: 0 / 0 is NaN, and then the total is NaN too. Use "
         'reduction="sum".': _tiles_but(tile_loss=lambda y, t: _real(t) * F.cross_entropy(y, t)),
-        "It stops at a tile that is all padding, but targets may follow that tile.": _tiles_but(
+        "Your loop stops at a tile that is all padding, but later tiles may have targets. Go "
+        "through all the tiles.": _tiles_but(
             kept=lambda tiles: [*takewhile(lambda tile: _real(tile[1]), tiles)]
         ),
         WORD_0: _tiles_but(lambda targets, _: (targets > 0).sum()),
-        "Padding is counted in the divisor. Count only the targets that are not -100.": _tiles_but(
-            lambda targets, _: len(targets)
+        "Padding is counted when you divide. Count only the targets that are not -100.": (
+            _tiles_but(lambda targets, _: len(targets))
         ),
-        "This is the sum. Divide it by the number of targets.": _tiles_but(lambda *_: 1),
-        "The short last tile is missing: size need not divide the rows.": _tiles_but(
+        "This is the sum of the losses. Divide it by the number of targets that are not -100.": (
+            _tiles_but(lambda *_: 1)
+        ),
+        "The last tile is missing when it has fewer than `size` rows. Include it too.": _tiles_but(
             kept=lambda tiles: [tile for tile in tiles if len(tile[1]) == len(tiles[0][1])]
         ),
-        "Only the last tile reaches the loss. Add the tiles up.": _tiles_but(
+        "Only the last tile is in your loss. Add the losses of all the tiles.": _tiles_but(
             kept=lambda tiles: tiles[-1:]
         ),
-        "This is the closure bug: every replay looks up the loop's last targets. Pass them to the "
-        "checkpoint as an argument.": _tiles_but(late=[1]),
+        "This is the closure bug: every replay uses the targets of the loop's last tile. Pass the "
+        "targets to the checkpoint as an argument.": _tiles_but(late=[1]),
     },
     errors={
-        "cannot be multiplied": "W is (vocabulary, width), so the logits are h @ W.T.",
+        "cannot be multiplied": "W has the shape (vocabulary, width), so the logits are h @ W.T.",
         "call numpy()": USE_TORCH,
     },
 )
@@ -194,28 +204,31 @@ LOSS_SHARES = Exercise(
         (_padded(2, 5, 3).flip(1), 2),
     ],
     hints=(
-        "Each micro-batch's loss is a mean over its own targets. Which factor turns that mean into "
-        "its part of the whole batch's mean?",
-        "Count the targets that are not -100 in each of `targets.split(size)`.",
+        "A micro-batch's loss is a sum divided by its own number of targets. Which factor changes "
+        "that to the same sum divided by the whole batch's number of targets?",
+        "In each part of `targets.split(size)`, count the targets that are not -100. Divide each "
+        "count by the total.",
     ),
     mistakes={
-        "Equal shares give a token in a short text more weight than one in a long text.": (
-            _shares_by(lambda _: 1)
-        ),
-        "This counts samples, or padding too. Count the targets that are not -100.": _shares_by(
-            len
+        "Your factors are all equal, but a micro-batch with more targets needs a larger factor. "
+        "Count the targets that are not -100.": _shares_by(lambda _: 1),
+        "This counts samples, or it includes padding. Count only the targets that are not -100.": (
+            _shares_by(len)
         ),
         WORD_0: _shares_by(lambda part: (part > 0).sum()),
-        "Padding may come first too, so count every target that is not -100.": _shares_by(
-            lambda part: (part != -100).cumprod(1).sum()
-        ),
-        "Each micro-batch has `size` samples, and only the last may have fewer. Use split.": (
+        "You stop counting at a text's first -100. Padding may come first in a text, so count "
+        "every target that is not -100.": _shares_by(lambda part: (part != -100).cumprod(1).sum()),
+        "Your micro-batches have the wrong sizes. Each must have `size` samples, and only the last "
+        "may have fewer. Use split.": (
             lambda targets, size: loss_shares(
                 targets, len(targets.chunk(len(targets.split(size)))[0])
             )
         ),
-        "These are the counts. Divide them by their sum.": _shares_by(_real, lambda *_: 1),
-        "The divisor counts padding, so the shares do not add up to 1.": _shares_by(
+        "These are the counts of targets. Divide them by their sum.": (
+            _shares_by(_real, lambda *_: 1)
+        ),
+        "You divide by a count that includes padding, so the factors do not add up to 1. Count "
+        "only the targets that are not -100.": _shares_by(
             _real, lambda _, targets: targets.numel()
         ),
     },

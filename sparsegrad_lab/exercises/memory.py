@@ -16,7 +16,7 @@ def saved_bytes(batch: int, width: int, depth: int) -> int:
 
 def _from_shapes_alone(function: Function) -> None:
     if watch(lambda: function(2, 16, 2)).products:
-        raise Wrong("it runs a model to get them. Work the count out from the shapes alone.")
+        raise Wrong("it runs a model to get them. Compute the result from the shapes alone.")
 
 
 SAVED_BYTES = Exercise(
@@ -27,25 +27,35 @@ SAVED_BYTES = Exercise(
         *((batch, 10 * between(3, 20), between(2, 12)) for batch in range(2, 6)),
     ],
     hints=(
-        "List what each layer keeps, as the cell above printed it. Weights do not count.",
-        "The first Linear keeps the images. Then each block adds two tensors of (batch, width).",
+        "List the tensors that each layer stores, as the cell above printed them. Do not count the "
+        "weights.",
+        "The first Linear stores the images, of shape (batch, 784). Then each block adds two "
+        "tensors of shape (batch, width).",
     ),
     mistakes={
-        "That counts numbers. Each one takes 4 bytes.": lambda b, w, d: saved_bytes(b, w, d) // 4,
-        "The images are missing: the first Linear keeps its input too.": (
+        "You count numbers, and not bytes. Each number takes 4 bytes.": (
+            lambda b, w, d: saved_bytes(b, w, d) // 4
+        ),
+        "The images are missing. The first Linear saves its input too, so add them.": (
             lambda b, w, d: 8 * b * w * d
         ),
-        "That is one tensor a block, which would be right for ReLU. GELU keeps its input, and "
-        "the next Linear keeps GELU's output.": lambda b, w, d: 4 * b * (784 + w * d),
-        "One tensor is missing: the head keeps the last block's output.": (
+        "You count one tensor for each block, which would be right for ReLU. With GELU there are "
+        "two: GELU saves its input, and the next Linear saves GELU's output.": (
+            lambda b, w, d: 4 * b * (784 + w * d)
+        ),
+        "One tensor is missing. The head (the last Linear) saves the last block's output.": (
             lambda b, w, d: saved_bytes(b, w, d) - 4 * b * w
         ),
-        "There is one tensor of (batch, width) too many. Each block adds two, and the head's "
-        "input is one of the last block's.": lambda b, w, d: saved_bytes(b, w, d) + 4 * b * w,
-        "The head's output is counted, but no layer keeps it.": (
+        "You count one tensor of shape (batch, width) too many. Each block adds two, and the last "
+        "block's two already include the head's input.": (
+            lambda b, w, d: saved_bytes(b, w, d) + 4 * b * w
+        ),
+        "You count the head's output, but no layer saves it. Leave it out.": (
             lambda b, w, d: saved_bytes(b, w, d) + 4 * b * 10
         ),
-        "That is for one sample. Each tensor has batch rows.": lambda b, w, d: saved_bytes(1, w, d),
+        "That is the result for one sample. Multiply it by `batch`.": (
+            lambda b, w, d: saved_bytes(1, w, d)
+        ),
     },
 )
 
@@ -64,9 +74,12 @@ def _in_a_backward_pass(function: Function, segment: nn.Module, x: Tensor, g: Te
     with torch.no_grad():
         grad_x = function(segment, x, g)
     if earlier.grad is not None:
-        raise Wrong("went on into the layers before x, which autograd will do again. Detach x.")
-    grads = {f"the gradient of segment's {n!r}": gradient(p) for n, p in segment.named_parameters()}
-    return {"x's gradient": grad_x} | grads
+        raise Wrong(
+            "ran the backward pass through the layers before x too. Autograd will do that itself "
+            "later. Detach x before you run the segment."
+        )
+    grads = {f"the gradient of parameter {n!r}": gradient(p) for n, p in segment.named_parameters()}
+    return {"the gradient of x": grad_x} | grads
 
 
 @torch.enable_grad()
@@ -82,21 +95,24 @@ REPLAY = Exercise(
         for b, m, n in [(2, 3, 2), (4, 6, 6), (1, 8, 3)]
     ],
     hints=(
-        "Forward recorded nothing, so run the segment again. Autograd is off during backward.",
-        "Make `x` a new leaf with `detach().requires_grad_()`. Inside `torch.enable_grad()`, run "
-        "the segment and call `backward(g)` on its output.",
+        "The forward pass built no graph, so run the segment again. Autograd is off during the "
+        "backward pass, so you must turn it on first.",
+        "Use `x.detach().requires_grad_()` as the input, so that it gets its own `.grad`. Inside "
+        "`torch.enable_grad()`, run the segment and call `backward(g)` on its output.",
     ),
     mistakes={
-        "The segment's parameters got no gradient. autograd.grad returns only what it is asked "
-        "for, and backward() fills every .grad.": _for_x_alone,
-        "That ignores g, as if the loss were the output's sum. Pass it on: backward(g).": (
-            lambda segment, x, g: replay(segment, x, torch.ones_like(g))
+        "The segment's parameters got no gradient. Call backward(g) on the output, which fills "
+        "every .grad. torch.autograd.grad only returns the gradients that you ask for.": (
+            _for_x_alone
         ),
+        "Your code ignores g, as if the loss were the sum of the output. Call backward(g) on the "
+        "output.": lambda segment, x, g: replay(segment, x, torch.ones_like(g)),
     },
     errors={
-        "does not require grad": "Autograd is off during backward. Use torch.enable_grad().",
-        "scalar outputs": "backward() needs the output's gradient: backward(g).",
-        "None": "Only a leaf gets a .grad, and x is the result of earlier layers. Detach it, "
-        "call requires_grad_(), and return its .grad at the end.",
+        "does not require grad": "Autograd is off during the backward pass. Use "
+        "torch.enable_grad() to turn it on.",
+        "scalar outputs": "backward() needs the output gradient as its argument. Call backward(g).",
+        "None": "x is the result of earlier layers, so autograd does not fill its .grad. Use x = "
+        "x.detach().requires_grad_(), and return x.grad at the end.",
     },
 )

@@ -23,21 +23,24 @@ OUTER_PRODUCTS = Exercise(
     solution=outer_products,
     cases=_pairs,
     hints=(
-        "Entry `[b, i, j]` is `g[b, i] * x[b, j]`, once the mean's 1 / samples is undone.",
-        "Broadcast (samples, out, 1) against (samples, 1, in), and multiply by `len(x)`.",
+        "Entry `[b, i, j]` is `g[b, i] * x[b, j]` times the number of samples, because the mean "
+        "loss divided g by that number.",
+        "Give g the shape (samples, out, 1), and x the shape (samples, 1, in). Multiply them with "
+        "`*`, and multiply the result by `len(x)`.",
     ),
     mistakes={
-        "The mean loss divided g by the number of samples. Multiply that back.": (
-            lambda g, x: outer_products(g, x) / len(x)
+        "Your result is too small, because the mean loss divided g by the number of samples. "
+        "Multiply by that number.": lambda g, x: outer_products(g, x) / len(x),
+        "You divide by the number of samples, but the mean loss has already done that. Multiply by "
+        "it instead.": lambda g, x: outer_products(g, x) / len(x) ** 2,
+        "Each outer product is transposed. It needs a row for each entry of g, and a column for "
+        "each entry of x.": lambda g, x: outer_products(x, g),
+        "g.T @ x adds up the samples' outer products. Return one matrix for each sample instead.": (
+            lambda g, x: g.T @ x
         ),
-        "The mean has already divided by the number of samples, so multiply.": (
-            lambda g, x: outer_products(g, x) / len(x) ** 2
+        "That is the sum over the samples. Return one matrix for each sample instead.": (
+            lambda g, x: len(x) * g.T @ x
         ),
-        "Each product is transposed. A weight is (out, in), so g runs down and x across.": (
-            lambda g, x: outer_products(x, g)
-        ),
-        "g.T @ x is the sum over the samples. Leave the sum out.": lambda g, x: g.T @ x,
-        "That is the sum over the samples. Leave the sum out.": lambda g, x: len(x) * g.T @ x,
     },
 )
 
@@ -50,36 +53,36 @@ def _without_outer_products(function: Function, *more: object, advice: str) -> N
     """Counts all that the answer writes, since a loop builds the products too, one at a time."""
     step, entries = partial(function, numbers(64, 96), numbers(64, 80), *more), 64 * 96 * 80
     if watch(step).written >= entries or bytes_outside_torch(step) >= 4 * entries:
-        raise Wrong(f"it builds the outer products, which are (out, in) for every sample. {advice}")
+        raise Wrong(f"it builds the outer products, one whole matrix for each sample. {advice}")
 
 
 SAMPLE_NORMS = Exercise(
     solution=sample_norms,
     rule=partial(
-        _without_outer_products, advice="The norm of an outer product is the product of two norms."
+        _without_outer_products,
+        advice="The norm of an outer product is the product of its two vectors' norms.",
     ),
     cases=_pairs,
     hints=(
-        "Norms do not add up over parameters, but their squares do.",
-        "The weight gives ‖g‖² ‖x‖², and the bias gives ‖g‖². Take the root of their sum.",
+        "A sample's squared norm is the squared norm of its weight gradient plus that of its bias "
+        "gradient.",
+        "For one sample, the weight gives ‖g‖² ‖x‖² and the bias gives ‖g‖², where ‖g‖ is the norm "
+        "of that sample's row of g. Take the square root of their sum.",
     ),
     mistakes={
-        "That is the weight alone. The bias's gradient, g itself, counts too.": (
-            lambda g, x: g.norm(dim=1) * x.norm(dim=1)
+        "That is the norm for the weight alone. Include the gradient of the bias, which is g "
+        "itself.": lambda g, x: g.norm(dim=1) * x.norm(dim=1),
+        "Those are the squared norms. Take their square roots.": (
+            lambda g, x: sample_norms(g, x).square()
         ),
-        "Those are the squared norms.": lambda g, x: sample_norms(g, x).square(),
-        "That adds the weight's norm to the bias's. Add their squares, then take the root.": (
-            lambda g, x: g.norm(dim=1) * (x.norm(dim=1) + 1)
-        ),
-        "Those are the squared norms of the weight alone. Add the bias's, then take the root.": (
-            lambda g, x: (g.norm(dim=1) * x.norm(dim=1)).square()
-        ),
-        "The bias's gradient is g itself, so it adds ‖g‖² under the root, and not 1.": (
-            lambda g, x: ((g.norm(dim=1) * x.norm(dim=1)).square() + 1).sqrt()
-        ),
-        "Here g comes from a summed loss, so there is no mean to undo.": (
-            lambda g, x: len(x) * sample_norms(g, x)
-        ),
+        "You add the norms for the weight and for the bias. Add their squares instead, and then "
+        "take the square root.": lambda g, x: g.norm(dim=1) * (x.norm(dim=1) + 1),
+        "Those are the squared norms for the weight alone. Add the squared norm for the bias, and "
+        "then take the square root.": lambda g, x: (g.norm(dim=1) * x.norm(dim=1)).square(),
+        "The gradient of the bias is g itself. Under the square root, add the squared norm of g, "
+        "and not 1.": lambda g, x: ((g.norm(dim=1) * x.norm(dim=1)).square() + 1).sqrt(),
+        "Do not multiply by the number of samples. Here g comes from a summed loss, and not a "
+        "mean.": lambda g, x: len(x) * sample_norms(g, x),
     },
 )
 
@@ -89,7 +92,10 @@ def clipped_sum(g: Tensor, x: Tensor, norms: Tensor, max_norm: float) -> Tensor:
     return (scale[:, None] * g).T @ x
 
 
-NO_GRADIENT = "A sample with no gradient has a norm of 0. Its factor is 1, so do not divide by it."
+NO_GRADIENT = (
+    "A sample whose gradient is zero has a norm of 0, and your code fails when it divides by that "
+    "norm. Give such a sample c = 1."
+)
 
 
 def _clipping_cases() -> list[tuple[Tensor, Tensor, Tensor, float]]:
@@ -102,39 +108,44 @@ def _clipping_cases() -> list[tuple[Tensor, Tensor, Tensor, float]]:
 CLIPPED_SUM = Exercise(
     solution=clipped_sum,
     rule=lambda function: _without_outer_products(
-        function, numbers(64).abs(), 0.8, advice="Scale the rows of g, and take one product with x."
+        function,
+        numbers(64).abs(),
+        0.8,
+        advice="Scale the rows of g, and then compute g.T @ x.",
     ),
     cases=_clipping_cases,
     hints=(
-        "Each sample gets one factor: `max_norm / norm` if that is below 1, and otherwise 1.",
-        "Scale the rows of `g` by those factors, and take the ordinary product with `x`.",
+        "Each sample gets one number c: `max_norm / norm` if that is below 1, and otherwise 1.",
+        "Multiply each row of `g` by its c. Then compute `g.T @ x` with that new `g`.",
     ),
     mistakes={
-        "That also scales small gradients up. Cap the factor at 1.": (
+        "You also make small gradients larger. Limit c to at most 1, with clamp(max=1).": (
             lambda g, x, norms, max_norm: (max_norm / norms[:, None] * g).T @ x
         ),
-        "Large gradients are dropped. Scale them down to max_norm instead.": (
+        "You leave out the large gradients. Scale them down to a norm of max_norm instead.": (
             lambda g, x, norms, max_norm: ((norms <= max_norm)[:, None] * g).T @ x
         ),
-        "Both g and x are scaled, so the factor applies twice.": (
+        "Both g and x are scaled, so c is applied twice. Scale only g.": (
             lambda g, x, norms, max_norm: clipped_sum(g, x, norms**2, max_norm**2)
         ),
-        "The factor is capped from below. Use clamp(max=1), so that it never passes 1.": (
+        "Your c is at least 1, but it should be at most 1. Use clamp(max=1).": (
             lambda g, x, norms, max_norm: ((max_norm / norms).clamp(min=1)[:, None] * g).T @ x
         ),
-        "The factor is upside down. It is max_norm / norm.": (
+        "Your c is norm / max_norm, but it should be max_norm / norm.": (
             lambda g, x, norms, max_norm: clipped_sum(g, x, 1 / norms, 1 / max_norm)
         ),
-        "That clips by the weight's norm alone. The given norms include the bias.": (
+        "You use the norm for the weight alone. Use the given `norms`, which include the bias.": (
             lambda g, x, _, max_norm: clipped_sum(g, x, g.norm(dim=1) * x.norm(dim=1), max_norm)
         ),
         "That is the mean over the samples. Return their sum.": (
             lambda g, x, norms, max_norm: clipped_sum(g, x, norms, max_norm) / len(g)
         ),
-        "That is transposed. A weight's gradient is g.T @ x.": (
+        "Your result is transposed. The gradient of the weight is g.T @ x.": (
             lambda g, x, norms, max_norm: clipped_sum(x, g, norms, max_norm)
         ),
-        "Nothing is clipped.": lambda g, x, norms, max_norm: g.T @ x,
+        "Nothing is clipped. Multiply each row of g by max_norm / norm, if that is below 1.": (
+            lambda g, x, norms, max_norm: g.T @ x
+        ),
         NO_GRADIENT: lambda g, x, norms, most: (norms.clamp(max=most) / norms * g.T) @ x,
     },
     errors={"ZeroDivisionError": NO_GRADIENT},

@@ -1,6 +1,7 @@
 """These pictures show a learner's answer beside the right one.
 
 An exercise describes its picture as `Grids`, `Bars` or `Budgets`. Each of the three has a view.
+A check's output cannot ask the kernel for another layout, so all are drawn for a narrow window.
 """
 
 import math
@@ -11,11 +12,12 @@ from matplotlib.colors import to_hex
 
 from sparsegrad_lab.labs._shared import style
 from sparsegrad_lab.labs._shared.panel import Panel
-from sparsegrad_lab.labs._shared.view import View
+from sparsegrad_lab.labs._shared.view import NARROW, Screen, View
 
-MOST_ROWS, MOST_COLUMNS, MOST_BARS, ROW_PIXELS = 8, 12, 10, 30
-RIGHT_EDGE = {"edgecolor": style.DROPPED}
-WRONG_EDGE = {"edgecolor": style.WRONG, "linewidth": 2.5, "zorder": 2}
+MOST_ROWS, MOST_COLUMNS, MOST_BARS, ROW_PIXELS = 8, 10, 10, 28
+SCREEN = Screen(NARROW, density=2)
+RIGHT_EDGE = {"edge": style.DROPPED}
+WRONG_EDGE = {"edge": style.WRONG, "linewidth": 2.5, "zorder": 2}
 
 
 def _scale(values: np.ndarray) -> float:
@@ -84,18 +86,24 @@ def _as_grid(values: np.ndarray) -> np.ndarray:
 
 
 class GridsView(View[Grids]):
+    """Draws the two arrays side by side if they are narrow, and otherwise one above the other."""
+
     def __init__(self, result: Grids) -> None:
         drawn = (a for a in (result.yours, result.right) if a is not None and a.size)
-        self.rows = min(max((len(_as_grid(a * 1.0)) for a in drawn), default=1), MOST_ROWS)
-        self.height = 40 + ROW_PIXELS * self.rows
-        super().__init__()
+        rows, columns = np.max([(1, 1), *(_as_grid(a * 1.0).shape for a in drawn)], 0)
+        self.rows, self.columns = min(rows, MOST_ROWS), 5 if columns <= 5 else MOST_COLUMNS
+        self.height = 30 + (28 + ROW_PIXELS * self.rows) * self.columns // 5
+        super().__init__(SCREEN)
 
     def background(self, result: Grids) -> None:
-        self.panels = [self.blank((left, 30, 420, self.height - 40)) for left in (15, 465)]
-        sides = ("Yours", result.yours), ("Right", result.right)
+        width, height = 53 * self.columns, ROW_PIXELS * self.rows
+        second = (288, 50) if self.columns == 5 else (8, 78 + height)
+        self.panels = [self.blank((*corner, width, height)) for corner in ((8, 50), second)]
+        self.panels[0].caption(result.name[:1].upper() + result.name[1:], 22, weight="bold")
+        sides = ("Yours", result.yours), ("Correct", result.right)
         for panel, (title, values) in zip(self.panels, sides, strict=True):
             shape = "" if values is None or not values.ndim else f", of shape {values.shape}"
-            panel.set_title(f"{title}: {result.name}{shape}", pad=6)
+            panel.caption(title + shape)
 
     def foreground(self, result: Grids) -> None:
         scale = _scale(result.right) or 1
@@ -104,7 +112,7 @@ class GridsView(View[Grids]):
         if result.yours is not None and result.yours.size:
             self._draw(self.panels[0], result.yours, agree(result.yours, result.right), scale)
         else:
-            self.panels[0].box((0, 0, 1, 1), style.PALE, edgecolor=style.PALE)
+            self.panels[0].box((0, 0, 1, 1), style.PALE)
             self.panels[0].centred(0.5, 0.5, "nothing to draw yet")
 
     def _draw(self, panel: Panel, values: np.ndarray, same: np.ndarray, scale: float) -> None:
@@ -113,7 +121,7 @@ class GridsView(View[Grids]):
         row, column = next(iter(np.argwhere(good == 0)), (0, 0))
         top, left = row - row % MOST_ROWS, column - column % MOST_COLUMNS
         grid, good = (a[top : top + MOST_ROWS, left : left + MOST_COLUMNS] for a in (grid, good))
-        panel.set(xlim=(-0.03, max(grid.shape[1], 6) + 0.03), ylim=(self.rows + 0.04, -0.04))
+        panel.set(xlim=(-0.03, self.columns + 0.03), ylim=(self.rows + 0.04, -0.04))
         signed = style.shades(style.STORED, "white", style.SKY)
         for (row, column), value in np.ndenumerate(grid):
             if not np.isnan(good[row, column]):
@@ -121,46 +129,44 @@ class GridsView(View[Grids]):
                 edge = RIGHT_EDGE if good[row, column] else WRONG_EDGE
                 panel.box((column, row, 1, 1), to_hex(fill), **edge)
                 value = 0 if abs(value) < 1e-6 * scale else value
-                text = f"{value:.{3 if grid.shape[1] <= 8 or abs(value) >= 100 else 2}g}"
-                size = 9.5 if grid.shape[1] <= 8 else 7.5
-                panel.centred(column + 0.5, row + 0.54, text, size=size)
+                text = f"{value:.{3 if 0.1 <= abs(value) < 1000 else 2}g}"
+                panel.centred(column + 0.5, row + 0.54, text, size=9)
 
 
 class BarsView(View[Bars]):
-    height = 220
+    def __init__(self, result: Bars) -> None:
+        self.height = 36 + 38 * len(result.labels)
+        super().__init__(SCREEN)
 
     def background(self, result: Bars) -> None:
-        self.top = 1.25 * max(result.right)
-        self.plot = self.panel((15, 30, 870, 145), ylim=(0, 1.12 * self.top), yticks=[])
-        self.plot.set(xlim=(-0.6, len(result.labels) - 0.4), xlabel=result.arguments)
-        self.plot.set_xticks(range(len(result.labels)), result.labels)
-        self.plot.spines["left"].set_visible(False)
-        key = {"yours": style.KEPT, "yours, wrong": style.WRONG, "right": style.DROPPED}
-        self.plot.key(key, loc=(0, 1.02))
+        self.most, left = 1.25 * max(result.right), 24 + 8 * max(map(len, result.labels))
+        self.plot = self.blank((left, 30, 550 - left, self.height - 36), xlim=(0, 1.3 * self.most))
+        self.plot.label_rows(result.labels)
+        self.figure.text(0.015, 1 - 20 / self.height, result.arguments, weight="bold")
+        self.key({"yours": style.KEPT, "yours, wrong": style.WRONG, "correct": style.DROPPED})
 
     def foreground(self, result: Bars) -> None:
         for i, (yours, right) in enumerate(zip(result.yours, result.right, strict=True)):
-            self._draw_bar(i - 0.2, yours, style.KEPT if yours == right else style.WRONG)
-            self._draw_bar(i + 0.2, right, style.DROPPED)
+            self._draw_bar(i - 0.21, yours, style.KEPT if yours == right else style.WRONG)
+            self._draw_bar(i + 0.21, right, style.DROPPED)
 
-    def _draw_bar(self, x: float, value: float, colour: str) -> None:
-        height = 0 if math.isnan(value) else float(np.clip(value, 0, self.top))
-        self.plot.bar(x, height, 0.38, color=colour)
-        text = "?" if math.isnan(value) else f"{value:,.7g}"
-        self.plot.text(x, height + 0.02 * self.top, text, ha="center")
+    def _draw_bar(self, y: float, value: float, colour: str) -> None:
+        length = 0 if math.isnan(value) else float(np.clip(value, 0, self.most))
+        self.plot.box((0, y - 0.19, length, 0.38), colour)
+        text = "?" if math.isnan(value) else f"{value:,.9g}"
+        self.plot.label(length + 0.02 * self.most, y, text, va="center", size=9)
 
 
 class BudgetsView(View[Budgets]):
-    height = 150
+    height = 290
 
     def background(self, result: Budgets) -> None:
         self.panels = []
         for i, goal in enumerate(result):
-            panel = self.panel((55 + 290 * i, 32, 225, 70), xlabel=goal.unit)
+            panel = self.panel((55, 26 + 95 * i, 485, 42), xlim=(0, 1.5 * goal.plain))
             bound = "at least" if goal.at_least else "at most"
-            panel.set_title(f"{goal.name}: {bound} {goal.limit:g}", pad=6)
-            panel.set(xlim=(0, 1.5 * goal.plain), ylim=(1.6, -0.6))
-            panel.set_yticks([0, 1], ["plain", "yours"])
+            panel.set_title(f"{goal.name}: {bound} {goal.limit:g} {goal.unit}", pad=6)
+            panel.label_rows(["plain", "yours"])
             if goal.at_least:
                 panel.set(xlim=(0, 125), xticks=range(0, 101, 25))
             self.panels.append(panel)
@@ -183,5 +189,5 @@ def draw(picture: Grids | Bars | Budgets) -> bytes:
     if isinstance(picture, Grids):
         return GridsView(picture).render(picture)
     if isinstance(picture, Bars):
-        return BarsView().render(picture)
-    return BudgetsView().render(picture)
+        return BarsView(picture).render(picture)
+    return BudgetsView(SCREEN).render(picture)

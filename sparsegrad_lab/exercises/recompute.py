@@ -33,14 +33,14 @@ def _counting_replays(function: Function, name: str, recipes: Recipes, stored: S
     result = function(name, watched, stored)
     for node, count in runs.items():
         if node in there:
-            raise Wrong(f"replayed {node!r}, which was stored. Look in stored first.")
+            raise Wrong(f"replayed {node!r}, which was already stored. Look in `stored` first.")
         if node not in needed:
             raise Wrong(
-                f"replayed {node!r}, which {name!r} does not need. Follow its parents only, and "
-                "stop at those that are stored."
+                f"replayed {node!r}, which {name!r} does not need. Compute a node's parents "
+                "only if that node is needed and is not stored."
             )
         if count > 1:
-            raise Wrong(f"replayed {node!r} {count} times. Put each result in stored.")
+            raise Wrong(f"replayed {node!r} {count} times. Put each result in `stored`.")
     return {"the result": result}
 
 
@@ -78,20 +78,24 @@ RETRO_FORWARD = Exercise(
     observe=_counting_replays,
     cases=_recipes,
     hints=(
-        "If `name` is in `stored` you are done. If not, its parents may be missing too.",
-        "Call `retro_forward` on each parent, pass the results to `op`, and put that in `stored`.",
+        "If `name` is in `stored`, return that tensor. If not, you need its parents' tensors, and "
+        "they may be missing from `stored` too.",
+        "Call `retro_forward` on each parent, and pass the results to the node's op. Put the op's "
+        "result in `stored`, and return it.",
     ),
     mistakes={
-        "The parents reach the op in the wrong order.": [
+        "The op gets its parents in the wrong order. Keep the order that the recipe gives.": [
             _with_parents(reversed),
             _with_parents(sorted),
         ]
     },
     errors={
-        "KeyError": "A stored node may have no recipe, and a parent may not be stored yet.",
-        "not str": "The parents are names. The op needs their tensors.",
-        "not list": "The op takes one argument for each parent: op(*tensors).",
-        "TypeError: addcmul": "An op may have any number of parents, and the same one twice.",
+        "KeyError": "A name was not found. A stored node may have no recipe, so look in stored "
+        "first. A parent may not be stored yet, so compute it before you use it.",
+        "not str": "A recipe lists the parents' names. Pass their tensors to the op instead.",
+        "not list": "The op takes one argument for each parent, and not a list. Call op(*tensors).",
+        "TypeError: addcmul": "An op may have any number of parents, and may have the same one "
+        "twice. Pass all of them.",
     },
 )
 
@@ -132,26 +136,28 @@ N_REQUIRED = Exercise(
         *map(_random_graph, (6, 8, 10, 12)),
     ],
     hints=(
-        "Start from the requests. A node's count is final once all its children have been seen, "
-        "so go from the last node to the first.",
-        "A node adds 1 to each parent only if it is Recompute *and* its own count is above 0.",
+        "First count each node's requests. A node's count also depends on the later nodes that "
+        "read it, so go from the last node to the first.",
+        "Node i adds 1 to the count of each parent only if `recompute[i]` is true *and* its own "
+        "count is above 0.",
     ),
     mistakes={
-        "Only the requests are counted. A replay reads its parents too.": _counts_but(lambda *_: 0),
-        "A Recompute node that nobody reads is never replayed, so it reads no parent.": _counts_but(
-            lambda _, recompute: recompute
-        ),
-        "A Computed node is stored, so it reads no parent.": _counts_but(lambda n, _: n > 0),
-        "A node is replayed once however many read it, so it adds 1 to a parent.": _counts_but(
-            lambda n, recompute: n * recompute
-        ),
-        "Going first to last misses a node that only a later replay needs. Walk backwards.": (
+        "Only the requests are counted. A node that is replayed reads its parents, so add 1 to the "
+        "count of each parent.": _counts_but(lambda *_: 0),
+        "A Recompute node that nothing reads is never replayed. Add to a node's parents only if "
+        "its own count is above 0.": _counts_but(lambda _, recompute: recompute),
+        "A Computed node is stored, so it is never replayed. Add to the parents of node i only if "
+        "recompute[i] is true.": _counts_but(lambda n, _: n > 0),
+        "A node is replayed once, even if it is read many times. Add 1 to each parent, and not the "
+        "node's whole count.": _counts_but(lambda n, recompute: n * recompute),
+        "You go from the first node to the last, so you miss the nodes that only a later replay "
+        "needs. Go from the last to the first.": (
             _counts_but(lambda n, recompute: n > 0 and recompute, order=iter)
         ),
         "A node that is requested twice is read twice. Count every request.": (
             lambda parents, recompute, requests: n_required(parents, recompute, [*{*requests}])
         ),
-        "The requests themselves are not counted. Each one reads its node.": (
+        "The requests themselves are not counted. Add 1 to a node's count for each request.": (
             lambda parents, recompute, requests: [
                 count - requests.count(node)
                 for node, count in enumerate(n_required(parents, recompute, requests))

@@ -11,8 +11,8 @@ from sparsegrad_lab.exercises.exercise import Exercise, between
 from sparsegrad_lab.exercises.verdict import Function
 
 Actions = Sequence[tuple[str, int]]
-RANGE = "m goes from 1 to n − 1, which is range(1, n)."
-X_0 = "The input x_0 is stored from the start."
+RANGE = "The number of stages that you run first, m, goes from 1 to n − 1, which is range(1, n)."
+X_0 = "The input x_0 is stored from the start, so begin with its size, sizes[0]."
 
 
 def T(n: int, c: int) -> float:
@@ -41,27 +41,31 @@ RECURRENCE = Exercise(
         *((between(6, 10), slots) for slots in range(1, 5)),
     ],
     hints=(
-        "There are two ends: one stage costs 1 with any slots, and more stages with no slot "
-        "cannot be done. Test for the first one first.",
-        'Return `float("inf")` for what cannot be done, and `min` will avoid it. m is 1 to n − 1.',
+        "The recursion has two base cases. If `n == 1`, the result is 1 for any c. Otherwise, if "
+        "`c == 0`, no schedule is possible. Test them in this order.",
+        'Return `float("inf")` if no schedule is possible, so that `min` prefers any other choice. '
+        "Take the minimum of the formula over m from 1 to n − 1.",
     ),
     mistakes={
-        "The slots never run out. The far part has one slot less, and T(n, 0) is infinite.": (
-            _T_but(far=0)
+        "Your number of slots never decreases. After you run m stages and store the result, the "
+        "last n − m stages have one slot less: use T(n - m, c - 1).": _T_but(far=0),
+        "The first m stages can use all c slots, because the later stages are finished by then. "
+        "Use T(m, c), and not T(m, c - 1).": _T_but(near=1),
+        "The term m is missing. Running the first m stages costs m calls, so add m.": (
+            _T_but(ahead=lambda _: 0)
         ),
-        "The near part gets all c slots back, since the far part is over by then.": _T_but(near=1),
-        "Running m stages ahead costs m calls.": _T_but(ahead=lambda _: 0),
-        "T(1, c) is 1: a stage must be recorded before it is reversed.": lambda n, c: T(n, c) - n,
-        "That has one slot too few. Only c == 0 cannot be done, and one stage needs no spare "
-        "slot, so test n == 1 before c == 0.": lambda n, c: T(n, c - 1),
-        "That has one slot too many. The slot that holds x_0 is one of the c.": (
-            lambda n, c: T(n, c + 1)
+        "T(1, c) is 1, and not 0. A stage needs one forward call before its backward pass.": (
+            lambda n, c: T(n, c) - n
         ),
-        f"It finds no way to reverse even two stages. {RANGE}": lambda n, c: T(n, 0),
+        "Your result is for one slot too few. A schedule is impossible only if c == 0 and n > 1, "
+        "so test n == 1 before c == 0.": lambda n, c: T(n, c - 1),
+        "Your result is for one slot too many. The input x_0 already takes one of the c slots, so "
+        "no schedule is possible if c == 0 and n > 1.": lambda n, c: T(n, c + 1),
+        f"Your function finds no schedule, even for two stages. {RANGE}": lambda n, c: T(n, 0),
     },
     errors={
-        "RecursionError": f"Both parts must be shorter than n. {RANGE}",
-        "empty": f"There was no m to choose. {RANGE} With n == 1, return 1 before you get there.",
+        "RecursionError": f"Both recursive calls must have fewer than n stages. {RANGE}",
+        "empty": f"min() got no values. {RANGE} If n == 1, return 1 before you call min().",
     },
 )
 
@@ -114,8 +118,9 @@ STORED_BYTES = Exercise(
         (OLDER_FIRST, [30, 10, 20]),
     ],
     hints=(
-        "Only two kinds of move change what is stored. Note the total after *every* move.",
-        "Start from `sizes[0]`. `store` adds `sizes[i]`, and `free` takes it away.",
+        "Only `store` and `free` change what is stored. But append the total to your list after "
+        "*every* move.",
+        "Start from `sizes[0]`. `store` adds `sizes[i]` to the total, and `free` subtracts it.",
     ),
     mistakes={
         X_0: [
@@ -123,32 +128,38 @@ STORED_BYTES = Exercise(
             lambda actions, sizes: [max(n - sizes[0], 0) for n in stored_bytes(actions, sizes)],
             _bytes_but(starts=()),
         ],
-        "x_0 is never given back. Its free move counts like any other.": lambda actions, sizes: [
-            sizes[0] + held for held in _bytes_but(starts=())(actions, sizes)
-        ],
-        "Recorded stages are counted. Only a store move takes a slot.": [
+        'x_0 is never released. Subtract sizes[0] at the move ("free", 0), as for any other '
+        "free.": (
+            lambda actions, sizes: [
+                sizes[0] + held for held in _bytes_but(starts=())(actions, sizes)
+            ]
+        ),
+        "You add bytes for a `record` move too. Add them only for a `store` move.": [
             _bytes_but(starts=[0], stores=("store", "record")),
             lambda actions, sizes: stored_bytes(
                 [("store" if kind == "record" else kind, i) for kind, i in actions], sizes
             ),
         ],
-        "That lists only the moves that change the total. Note it after every move.": (
+        "You list a total only after `store` and `free`. Append one after every move.": (
             lambda actions, sizes: stored_bytes(
                 [action for action in actions if action[0] in ("store", "free")], sizes
             )
         ),
-        "Nothing is ever given back. A free move does that.": lambda actions, sizes: list(
-            accumulate((sizes[i] * (kind == "store") for kind, i in actions), initial=sizes[0])
-        )[1:],
-        "A free move gives back the slot of x_i, which need not be the newest.": _as_a_stack,
-        "That counts slots, as Revolve does. Add up their sizes.": (
+        "Nothing is ever released. Subtract sizes[i] at each `free` move.": (
+            lambda actions, sizes: list(
+                accumulate((sizes[i] * (kind == "store") for kind, i in actions), initial=sizes[0])
+            )[1:]
+        ),
+        'You always release the newest slot. The move ("free", i) releases x_i, which may be an '
+        "older one, so subtract sizes[i].": _as_a_stack,
+        "You count slots, as Revolve does. Add up their sizes in bytes instead.": (
             lambda actions, sizes: stored_bytes(actions, [1] * len(sizes))
         ),
-        "Those are the totals before each move. Note them after it.": (
+        "Those are the totals before each move. Append the total after the move instead.": (
             lambda actions, sizes: [sizes[0], *stored_bytes(actions, sizes)[:-1]]
         ),
     },
     errors=dict.fromkeys(
-        ["KeyError: 0", "not in list"], f"{X_0} No move stores it, but one frees it."
+        ["KeyError: 0", "not in list"], f"{X_0} It has a `free` move, but no `store` move."
     ),
 )

@@ -26,30 +26,34 @@ KEEP_LARGEST = Exercise(
         *((numbers(b, N), torch.randint(1, N, (b,))) for b, N in [(1, 9), (8, 8), (6, 50)]),
     ],
     hints=(
-        "Go by magnitude, one row at a time, and keep the sign. A loop with `topk` will do.",
-        "Without a loop: `argsort` twice gives each entry's rank in its row. Compare that with "
-        "`K[:, None]`.",
+        "In each row, choose the entries with the largest absolute values, and keep their signs. "
+        "You can loop over the rows and use `topk`.",
+        "Without a loop: call `argsort` twice to get each entry's rank in its row, counted from 0. "
+        "Keep the entries whose rank is below `K[:, None]`.",
     ),
     mistakes={
-        "That ranks by value, so large negative entries are lost. Rank by g.abs().": (
+        "You keep the largest values, so large negative entries are lost. Choose by g.abs().": (
             lambda g, K: _keeping(g, g, K)
         ),
-        "The right entries are kept, but their signs are lost.": (
+        "The right entries are kept, but their signs are lost. Use g.abs() only to choose them.": (
             lambda g, K: keep_largest(g, K).abs()
         ),
         "That keeps the smallest entries. Sort with descending=True.": (
             lambda g, K: _keeping(-g.abs(), g, K)
         ),
         "That is the mask itself. Multiply g by it.": lambda g, K: keep_largest(g, K) != 0,
-        "Each row keeps one entry too many.": lambda g, K: keep_largest(g, K + 1),
-        "Each row keeps one entry too few: the K-th largest belongs in.": (
+        "Each row keeps one entry too many. Row i must keep exactly K[i] entries.": (
+            lambda g, K: keep_largest(g, K + 1)
+        ),
+        "Each row keeps one entry too few. Keep the K[i]-th largest entry of row i too.": (
             lambda g, K: keep_largest(g, K - 1)
         ),
-        "Every row keeps the same number of entries. Row i has its own, K[i].": [
+        "Every row keeps the same number of entries. Row i must keep K[i] entries.": [
             lambda g, K: keep_largest(g, K[:1]),
             lambda g, K: keep_largest(g, K.max()[None]),
         ],
-        "One argsort says which entry has each rank. A second turns that into each entry's rank.": (
+        "One argsort tells you which entry has each rank, but you need the rank of each entry. "
+        "Call argsort again on its result.": (
             lambda g, K: g * (g.abs().argsort(dim=1, descending=True) < K[:, None])
         ),
     },
@@ -97,41 +101,47 @@ TINYPROP_K = Exercise(
         _errors(5, 200, 70.0, 0.3, 1.0, 0.8, 0),
     ],
     hints=(
-        "Start from `Y = g.abs().sum(dim=1)`. This batch may raise `Y_max`.",
-        "Then follow the formula: the line, times `zeta**depth`, times N. Finish with `round()` "
-        "and `clamp(1, N)`.",
+        "Each sample's error is `Y = g.abs().sum(dim=1)`. If the largest Y is above `Y_max`, use "
+        "it as the new `Y_max`.",
+        "Then compute `S_min + (S_max - S_min) * Y / Y_max`. Multiply it by `zeta**depth` and by "
+        "N, the length of a row. Finish with `round()` and `clamp(1, N)`.",
     ),
     mistakes={
-        "Y sums magnitudes. Without abs(), positive and negative entries cancel.": _K_but(
-            error=lambda g: g.sum(1)
-        ),
-        "Y is the sum of a row's magnitudes, and not their mean or their norm.": [
+        "The error Y is the sum of a row's magnitudes. Use abs() before the sum, or positive and "
+        "negative entries cancel.": _K_but(error=lambda g: g.sum(1)),
+        "The error Y must be the sum of a row's magnitudes, and not their mean or their norm.": [
             _K_but(error=lambda g: g.abs().mean(1)),
             _K_but(error=lambda g: g.norm(dim=1)),
         ],
-        "Y_max must include this batch, or Y / Y_max can pass 1.": _K_but(
-            largest=lambda old, _: old
-        ),
-        "That forgets earlier batches. Use the larger of Y_max and this batch's largest Y.": _K_but(
-            largest=lambda _, Y: Y.max()
-        ),
-        "All samples share one Y_max, which includes the largest Y of the whole batch.": [
+        "Y_max must include this batch, or else Y / Y_max can be above 1. Use the larger of Y_max "
+        "and this batch's largest error Y.": _K_but(largest=lambda old, _: old),
+        "You ignore the argument Y_max, which comes from earlier batches. Use the larger of Y_max "
+        "and this batch's largest error Y.": _K_but(largest=lambda _, Y: Y.max()),
+        "Your Y_max differs between samples. They must all share one Y_max, which includes the "
+        "largest error Y of the whole batch.": [
             _K_but(largest=lambda old, Y: Y.clamp(min=old)),
             _K_but(largest=lambda old, Y: Y.cummax(0).values.clamp(min=old)),
         ],
-        "That rounds down: long() and int() cut the fraction off. Call round() first.": _K_but(
+        "Your code rounds down, as long() and int() do. Call round() first.": _K_but(
             rounded=lambda K: K.floor().clamp(min=1)
         ),
         "That rounds up. Use round(), which goes to the nearest whole number.": _K_but(
             rounded=lambda K: K.ceil().clamp(min=1)
         ),
-        "K is a number of entries, so round it.": _K_but(rounded=lambda K: K.clamp(min=1)),
-        "The line rises by S_max − S_min, so that it ends at S_max.": (
+        "Your K is not a whole number. It counts entries, so round it.": (
+            _K_but(rounded=lambda K: K.clamp(min=1))
+        ),
+        "Your shares are too large. Multiply Y / Y_max by S_max - S_min, so that the largest error "
+        "gets exactly S_max.": (
             lambda g, Y_max, S_min, S_max, *rest: tinyprop_K(g, Y_max, S_min, S_min + S_max, *rest)
         ),
-        "K must be at least 1, even for a sample with no error.": _K_but(rounded=torch.round),
-        "The share must be multiplied by zeta ** depth.": _K_but(power=lambda _: 0),
-        "zeta applies once for each layer of depth: zeta ** depth.": _K_but(power=lambda _: 1),
+        "K must be at least 1, even for a sample with no error. Use clamp(min=1).": (
+            _K_but(rounded=torch.round)
+        ),
+        "zeta is missing. Multiply the share by zeta ** depth.": _K_but(power=lambda _: 0),
+        "You multiply by zeta exactly once. Multiply by zeta ** depth instead.": (
+            _K_but(power=lambda _: 1)
+        ),
     },
 )
 
@@ -157,26 +167,29 @@ SAMPLED = Exercise(
         ),
     ],
     hints=(
-        "`p` is in proportion to `g.abs()` and adds up to K, before it is capped at 1.",
-        "Keep entry j where `u[j] < p[j]`, divided by `p[j]`. `torch.where` copes with p = 0.",
+        "`p[j]` is the probability of keeping entry j. Make `p` proportional to `g.abs()`, with a "
+        "sum of K. Then limit each entry of `p` to at most 1.",
+        "Entry j becomes `g[j] / p[j]` if `u[j] < p[j]`, and 0 otherwise. Use `torch.where`, so "
+        "that an entry with p = 0 becomes 0 and not NaN.",
     ),
     mistakes={
-        "The kept entries are not divided by p, so on average the gradient is too small.": (
-            lambda g, K, u: g * (u < _chance(g, K))
-        ),
-        "p must be capped at 1. An entry that is always kept needs no correction.": (
+        "The kept entries are not divided by their probability p, so on average the gradient is "
+        "too small. Divide them by p.": lambda g, K, u: g * (u < _chance(g, K)),
+        "Some of your probabilities p are above 1. Use clamp(max=1), so that an entry that is "
+        "always kept stays unchanged.": (
             lambda g, K, u: torch.where(u < _chance(g, K), g / _chance(g, K), 0)
         ),
-        "These p add up to 1, so about one entry is kept. Multiply them by K.": (
+        "Your probabilities add up to 1, so about one entry is kept. Multiply them by K.": (
             lambda g, _, u: sampled(g, 1, u)
         ),
-        "That keeps an entry with probability 1 − p. Compare the other way round.": (
+        "You keep an entry if u > p, which has the probability 1 − p. Keep it if u < p.": (
             lambda g, K, u: torch.where(u > _chance(g, K), g / _chance(g, K), 0)
         ),
-        "The kept entries are multiplied by p. Divide by it, to make up for the dropped ones.": (
-            lambda g, K, u: g * (u < _chance(g, K)) * _chance(g, K).clamp(max=1)
+        "The kept entries are multiplied by p. Divide them by p instead, so that the result equals "
+        "g on average.": lambda g, K, u: g * (u < _chance(g, K)) * _chance(g, K).clamp(max=1),
+        "The signs are lost. Use g.abs() only to compute the probabilities, and divide g itself.": (
+            lambda g, K, u: sampled(g, K, u).abs()
         ),
-        "The signs are lost. Only p goes by g.abs().": lambda g, K, u: sampled(g, K, u).abs(),
         "That draws new random numbers. Use the given u, so that the result can be checked.": (
             lambda g, K, u: sampled(g, K, torch.rand_like(u))
         ),
@@ -196,7 +209,7 @@ def _reads_kept_rows_only(function: Function) -> None:
     if np.isnan(as_array(work.result)).any() or work.written >= weight.numel():
         raise Wrong(
             "it also reads the rows of weight that were not kept, as a dense product does, so it "
-            "saves nothing. Pick out the rows in units first."
+            "saves no work. Select the kept rows first, with weight[units]."
         )
 
 
@@ -208,22 +221,27 @@ SUM_OF_ROWS = Exercise(
         for b, K, N, width in [(2, 2, 5, 3), (4, 1, 6, 6), (1, 3, 4, 2), (16, 5, 40, 12)]
     ],
     hints=(
-        "Sample i needs only the rows `weight[units[i]]`, each times one of its values.",
-        "`weight[units]` is (samples, K, in). Multiply by `values[:, :, None]`, and sum over K.",
+        "Sample i needs only the rows `weight[units[i]]`. Multiply each row by the matching entry "
+        "of `values[i]`, and add the rows.",
+        "`weight[units]` has the shape (samples, K, in). Multiply it by `values[:, :, None]`, and "
+        "sum over `dim=1`.",
     ),
     mistakes={
-        "The rows are right, but each must be multiplied by its value.": (
+        "The rows are right, but each must be multiplied by its value before the sum.": (
             lambda _, units, weight: weight[units].sum(1)
         ),
-        "That takes the first K rows. Each sample has its own, in units.": (
+        "You use the first K rows of weight. Sample i needs the rows that units[i] lists.": (
             lambda values, units, weight: values @ weight[: units.shape[1]]
         ),
-        "Each row replaces the one before it. Add a sample's K rows up.": (
+        "Each row replaces the one before it. Add all K rows of a sample instead.": (
             lambda values, units, weight: sum_of_rows(values[:, -1:], units[:, -1:], weight)
         ),
-        "That sums over the samples. Each keeps its own gradient: sum over its K rows.": (
+        "Your code sums over the samples. Sum over each sample's K rows instead, with dim=1.": (
             lambda values, units, weight: (values[:, :, None] * weight[units]).sum(0)
         ),
     },
-    errors={"out of bounds": "weight is (out, in), so a unit is a row of it, and not a column."},
+    errors={
+        "out of bounds": "weight has the shape (out, in), so each unit has a row of it. Use "
+        "weight[units]."
+    },
 )

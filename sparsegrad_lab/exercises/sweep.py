@@ -21,20 +21,20 @@ BACKWARD_WORK = Exercise(
     solution=backward_work,
     cases=lambda: [_layers(*size) for size in [(2, 3), (1, 4), (3, 3), (5, 32)]],
     hints=(
-        "Count the multiply-adds of all kept entries, then those of all entries, and divide.",
-        "Layer i keeps `K[i].sum()` entries out of `samples * N[i]`, and each costs `cost[i]`.",
+        "Compute the cost of all the kept entries, and divide it by the cost of all the entries.",
+        "Layer i keeps `K[i].sum()` of its `samples * N[i]` entries. Each entry costs `cost[i]`.",
     ),
     mistakes={
-        "That is the mean of the layers' shares. A layer with more products must weigh more.": (
+        "That is the mean of the layers' shares, but a layer with more work must count more. Add "
+        "up the kept work and the dense work of all the layers, and then divide.": (
             lambda K, N, cost: (K / N[:, None]).mean()
         ),
-        "That counts entries. Those of a layer with more inputs cost more: weigh them by cost.": (
-            lambda K, N, cost: backward_work(K, N, torch.ones_like(cost))
-        ),
-        "A layer's dense work is N times its cost, and not its cost alone.": (
-            lambda K, N, cost: ((K / N[:, None]).mean(1) * cost).sum() / cost.sum()
-        ),
-        "The kept entries are of all samples, and the dense ones of a single sample.": (
+        "You count entries, but their cost differs between layers. Multiply each layer's counts by "
+        "its cost.": lambda K, N, cost: backward_work(K, N, torch.ones_like(cost)),
+        "You weight each layer's share by its cost alone. Weight it by its dense work, which is N "
+        "times its cost.": lambda K, N, cost: ((K / N[:, None]).mean(1) * cost).sum() / cost.sum(),
+        "You count the kept entries of all the samples, but the dense entries of a single sample. "
+        "Also divide by the number of samples.": (
             lambda K, N, cost: backward_work(K, N, cost) * K.shape[1]
         ),
     },
@@ -72,29 +72,32 @@ PARETO_FRONT = Exercise(
         *map(_runs, (1, 12, 40)),
     ],
     hints=(
-        "Take one run at a time, and look for another that beats it. Two loops will do.",
-        "Run i beats run j if it is no worse in both, and better in one. `work[:, None] <= work` "
-        "compares all pairs at once.",
+        "Take one run at a time, and look for another run that beats it. You can use two loops.",
+        "Run i beats run j if it is at least as good in both work and accuracy, and better in one "
+        "of them. `work[:, None] <= work` compares all pairs at once.",
     ),
     mistakes={
-        "Those are the runs that are beaten. The front is the others.": (
+        "Those are the runs that are beaten. Return True for the other runs instead.": (
             lambda work, accuracy: ~pareto_front(work, accuracy)
         ),
-        "That takes more work to be better. Less is.": (
+        "You treat more work as better. A run is better if it needs less work.": (
             lambda work, accuracy: pareto_front(-work, accuracy)
         ),
-        "Those runs beat no other. Ask whether another beats them.": (
+        "You return the runs that beat no other run. Return those that no other run beats.": (
             lambda work, accuracy: pareto_front(-work, -accuracy)
         ),
-        "Every run beats itself here. To beat one, a run must be better in at least one way.": (
+        "No run is on your front, probably because each run beats itself. To beat another run, a "
+        "run must be strictly better in work or in accuracy.": (
             lambda work, accuracy: torch.zeros_like(work, dtype=torch.bool)
         ),
-        "A run is also beaten by one that ties with it in one way and is better in the other.": [
+        "You keep too many runs. A run is also beaten by one with equal work and higher accuracy, "
+        "or with equal accuracy and less work.": [
             lambda w, a: ~((w[:, None] < w) & (a[:, None] > a)).any(0),
             lambda w, a: ~((w[:, None] <= w) & (a[:, None] > a)).any(0),
             lambda w, a: ~((w[:, None] < w) & (a[:, None] >= a)).any(0),
         ],
-        "Of two runs with the same work, the more accurate one wins, whichever comes first.": [
+        "Your result depends on the order of the runs. If two have the same work, the more "
+        "accurate one beats the other, whichever comes first.": [
             _in_order(1),
             _in_order(-1),
         ],

@@ -13,11 +13,19 @@ from typing import Any
 
 from IPython.display import Markdown, display
 
-from sparsegrad_lab.exercises.pictures import Bars, Budgets, Grids, draw
+from sparsegrad_lab.exercises.pictures import SCREEN, Bars, Budgets, Grids, draw
+from sparsegrad_lab.labs._shared.script import UNBROKEN
 from sparsegrad_lab.labs._shared.style import DROPPED, RECOMPUTED, WRONG, in_hex
 
 Function = Callable[..., Any]  # an answer or a solution, which may take and return anything
 Picture = Bars | Budgets | Grids
+# These rules are for the next output. Its picture scrolls before its text gets too small to read,
+# and turns dark with JupyterLab's theme.
+PICTURE = ".jp-OutputArea-child:has(.sg-verdict) + * img"
+RULES = (
+    f"<style>{PICTURE} {{ min-width: 495px }} [data-jp-theme-light=false] {PICTURE} "
+    "{ filter: invert(0.93) hue-rotate(180deg) }</style>"
+)
 
 
 class Wrong(Exception):
@@ -49,17 +57,22 @@ class Verdict:
         """Shows plain outputs and no widget, so that a saved notebook keeps them."""
         unwritten = self.message.endswith("not written yet.")
         colour = RECOMPUTED if self.passed else DROPPED if unwritten else WRONG
-        case = f"\n\nThe picture is for\n{html.escape(self.case)}" if self.case else ""
+        case = (
+            f"\n\nThe picture below shows the result for these arguments:\n{html.escape(self.case)}"
+            if self.case
+            else ""
+        )
         box = (
-            '<pre class="mathjax_ignore tex2jax_ignore" style="white-space: pre-wrap; '
+            '<pre class="sg-verdict mathjax_ignore tex2jax_ignore" style="white-space: pre-wrap; '
             f'word-break: normal; border-left: 4px solid {in_hex(colour)}; padding-left: 8px">'
-            f"<b>{html.escape(self.message)}</b>{case}</pre>"
+            f"<b>{html.escape(self.message)}</b>{case}</pre>{RULES}"
         )
         display({"text/html": box, "text/plain": self.message}, raw=True)
         if self.png:
-            display({"image/png": self.png, "text/plain": "<picture>"}, raw=True)
+            size = {"image/png": {"width": SCREEN.width}}
+            display({"image/png": self.png, "text/plain": "<picture>"}, raw=True, metadata=size)
         if not self.passed and (help := self._help()):
-            display(Markdown(help))
+            display(Markdown(f"{help}\n\n{UNBROKEN}"))
 
     def _help(self) -> str:
         """Returns the hints as Markdown, each folded inside the one before it."""

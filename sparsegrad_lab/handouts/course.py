@@ -41,6 +41,8 @@ def files(url: str | None) -> dict[str, bytes]:
         if any(EXERCISE.fullmatch(cell.source) for cell in notebook.cells):
             notebook.cells = _assignment(notebook.cells)
             found[f"source/{path.stem}/{path.name}"] = lessons.saved(notebook, url)
+            unlinked = re.sub(r" The course begins at .*", "", lessons.glossary())
+            found[f"source/{path.stem}/{lessons.GLOSSARY}"] = unlinked.encode()
     return found
 
 

@@ -8,6 +8,7 @@ from nbformat import NotebookNode
 
 from sparsegrad_lab.data import bundled
 
+GLOSSARY = "glossary.md"
 SKIPPED = "skip-execution"  # nbgrader passes over a cell with this tag, and JupyterLab does not
 SET_UP = """\
 # Set-up for Colab and hubs. It installs sparsegrad-lab, unless that is there already.
@@ -42,6 +43,10 @@ def paths() -> list[Path]:
     return sorted(bundled("notebooks").glob("*.ipynb"))
 
 
+def glossary() -> str:
+    return (bundled("notebooks") / GLOSSARY).read_text(encoding="utf-8")
+
+
 def saved(notebook: NotebookNode, url: str | None) -> bytes:
     """Returns the notebook's file. With a URL, it starts with a cell that installs from there."""
     if url is not None:
@@ -52,8 +57,8 @@ def saved(notebook: NotebookNode, url: str | None) -> bytes:
 
 
 def files(url: str | None) -> dict[str, bytes]:
-    """Returns the content of each lesson by its file's name."""
-    return {
+    """Returns the content of each lesson, and of the glossary, by its file's name."""
+    return {GLOSSARY: glossary().encode()} | {
         path.name: path.read_bytes() if url is None else saved(nbformat.read(path, 4), url)
         for path in paths()
     }

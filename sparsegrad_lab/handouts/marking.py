@@ -7,6 +7,8 @@ rename files, and editors lose metadata, so this module goes by what the cells s
 2. `Runner` runs it in the `running_order`, which tries each test on every version of its answer.
 3. `Export` writes the marks, and leaves the score empty for work that could not be marked.
 
+`Points` and `Feedback` tell the students what each exercise is worth, and what it got.
+
 The released notebook is the one that the students were given. A stub is its cell for an answer.
 """
 
@@ -19,7 +21,7 @@ from typing import Any
 
 import nbformat
 from IPython.core.inputtransformer2 import TransformerManager
-from nbconvert.exporters import NotebookExporter
+from nbconvert.exporters import HTMLExporter, NotebookExporter
 from nbconvert.preprocessors import Preprocessor
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell, new_markdown_cell, upgrade
@@ -27,7 +29,7 @@ from nbgrader.api import Gradebook
 from nbgrader.converters import Autograde
 from nbgrader.coursedir import CourseDirectory
 from nbgrader.plugins import CsvExportPlugin
-from nbgrader.preprocessors import Execute
+from nbgrader.preprocessors import Execute, NbGraderPreprocessor
 from nbgrader.utils import is_grade, is_solution
 
 from sparsegrad_lab.handouts.lessons import SKIPPED
@@ -248,6 +250,26 @@ def _folders(course: CourseDirectory, step: str, student: str, assignment: str) 
     """Returns the folders of one of nbgrader's steps. The last two arguments may be patterns."""
     pattern = Path(course.format_path(step, student, assignment)).relative_to(course.root)
     return sorted(filter(Path.is_dir, Path(course.root).glob(str(pattern))))
+
+
+class Points(NbGraderPreprocessor):
+    """Writes the points that the instructor has set into the text that the students see."""
+
+    def preprocess(self, nb: NotebookNode, resources: dict) -> tuple[NotebookNode, dict]:
+        points = [cell.metadata.nbgrader.points if is_grade(cell) else 0 for cell in nb.cells]
+        for cell, own in zip(nb.cells, points, strict=True):
+            worth = f"{own if is_grade(cell) else sum(points):g}"
+            before = r"\)  # " if is_grade(cell) else "homework, worth "
+            cell.source = re.sub(rf"(?<={before})[\d.]+(?= points)", worth, cell.source)
+        return nb, resources
+
+
+class Feedback(HTMLExporter):
+    """Writes nbgrader's page of feedback, with each exercise's name beside its score."""
+
+    def from_notebook_node(self, nb: NotebookNode, resources: Any = None, **options: Any) -> Any:
+        page, resources = super().from_notebook_node(nb, resources, **options)
+        return re.sub(r'(href="#([\w-]+?)(?:_tests)?">)Test cell', r"\1\2", page), resources
 
 
 class Export(CsvExportPlugin):

@@ -119,7 +119,7 @@ def test_slots_that_are_kept_as_a_stack():
             totals.append(sum(stack))
         return totals
 
-    assert "need not be the newest" in fault(stored_bytes, "stored_bytes")
+    assert "may be an older one" in fault(stored_bytes, "stored_bytes")
 
 
 @pytest.mark.parametrize("tie", [lambda i, a: i, lambda i, a: -i, lambda i, a: -a])
@@ -153,7 +153,7 @@ def test_a_front_by_sorting_must_put_the_more_accurate_of_two_runs_first(tie):
 )
 def test_a_result_may_have_any_type_that_holds_its_numbers(convert):
     passes(lambda g, x: convert(torch.einsum("bo,bi->boi", g, x) * len(g)), "outer_products")
-    assert "Multiply that back" in fault(
+    assert "Multiply by that number" in fault(
         lambda g, x: convert(torch.einsum("bo,bi->boi", g, x)), "outer_products"
     )
 
@@ -521,7 +521,7 @@ def test_an_answer_may_use_up_its_list_of_pairs():
     [
         (lambda steps, size: [steps], "products is 1"),
         (torch.chunk, "products is 1"),
-        (lambda steps, size: steps.tensor_split(math.ceil(len(steps) / size)), "groups' sizes"),
+        (lambda steps, size: steps.tensor_split(math.ceil(len(steps) / size)), "wrong sizes"),
     ],
 )
 def test_other_groups_fail(cut, reason):

@@ -18,7 +18,7 @@ LESSONS = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
 def test_copying_again_keeps_edits_and_restores_what_is_missing(tmp_path, capsys):
     folder = tmp_path / "my course" / "été"
     cli.main(["--copy-only", str(folder)])
-    assert sorted(path.name for path in folder.iterdir()) == LESSONS
+    assert sorted(path.name for path in folder.iterdir()) == [*LESSONS, "glossary.md"]
     edited, deleted, linked = (folder / name for name in LESSONS[:3])
     edited.write_text("my notes")
     deleted.unlink()

@@ -157,6 +157,7 @@ def test_four_students_get_the_right_marks_and_no_solution(course):
     }
     texts = {student: html.unescape(re.sub("<[^>]*>", "", page)) for student, page in pages.items()}
     assert "each must be multiplied by its value" in texts["half"]
+    assert "sum_of_rows (Score: 0.0 / 5.0)" in texts["half"]
     assert "CellTimeoutError" in texts["endless"]
     assert solutions_in("".join(texts.values())) == []
 
@@ -170,7 +171,7 @@ def test_the_students_copies_hold_every_exercise_and_no_solution(course):
     for path in (course / "release").rglob("*.ipynb"):
         assert '"outputs": [\n' not in (text := path.read_text("utf-8"))
         assert all(
-            (path.parent / link).exists() for link in re.findall(r"\(([^(]+\.ipynb)\)", text)
+            (path.parent / link).exists() for link in re.findall(r"\(([^(]+\.(?:ipynb|md))\)", text)
         )
     # No cell that is left uses a name from the reading.
     lint = [
@@ -183,6 +184,16 @@ def test_the_students_copies_hold_every_exercise_and_no_solution(course):
         course / "release",
     ]
     subprocess.run(lint, check=True, cwd=course.parent)
+
+
+def test_changed_points_are_shown_to_the_students(new_course):
+    cli.main(["--homework", "--copy-only", str(new_course)])
+    notebook = nbformat.read(path := new_course / "source" / SET / f"{SET}.ipynb", 4)
+    next(c for c in notebook.cells if c.id == "sampled_tests").metadata.nbgrader.points = 2.5
+    nbformat.write(notebook, path)
+    nbgrader(new_course, "generate_assignment", SET)
+    text = prose_and_code(new_course / "release")
+    assert re.findall(r"(?:worth|#) ([\d.]+) points", text) == ["7.5", "2.5", "5"]
 
 
 def test_the_model_answer_to_the_challenge_gets_full_marks(course):

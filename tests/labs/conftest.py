@@ -1,3 +1,4 @@
+import base64
 import io
 
 import numpy as np
@@ -66,8 +67,11 @@ class Pointer:
             return region["x"][column], region["y"][column]
         return np.mean(region["x"][column : column + 2]), np.mean(region["y"][row : row + 2])
 
+    def image(self):
+        return Image.open(io.BytesIO(base64.b64decode(self.picture.frame["png"])))
+
     def colour(self, *place):
-        image, (x, y) = Image.open(io.BytesIO(self.picture.frame["png"])), self.centre(*place)
+        image, (x, y) = self.image(), self.centre(*place)
         return image.getpixel((int(x * image.width), int(y * image.height)))[:3]
 
     def click(self, name, row, column):

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 IMPORTS = "from sparsegrad_lab.labs import *\n"
 LAPTOP = {"size": (1024, 768), "density": 2}
 SCRATCH = "scratch.ipynb"
-NOTE = "bring the lab to life"
+NOTE = "to get the lab's controls"
 # Blocks the page as it begins to load a widget's script. anywidget and JupyterLab wait for 2 s.
 STALL = """{
     const address = URL.createObjectURL;
@@ -161,14 +161,14 @@ def test_pointing_clicking_and_dragging(notebook):
     entry = place(lab, 195 + 690 * 100.5 / 256, 48 + 200 * 17.5 / 32)
     mouse.move(*entry)
     expect(lab.get_by_role("tooltip")).to_contain_text(
-        re.compile(r"sample 17, unit 100g = -?[\d.e-]+, rank \d+ of 256(kept|dropped)")
+        re.compile(r"sample 17, unit 100gradient -?[\d.e-]+, rank \d+ of 256(kept|dropped)")
     )
     mouse.click(*entry)
     expect(readout(lab, "sample")).to_have_text("17")
-    expect(lab.locator(".sg-notes")).to_contain_text("Sample 17 at fc1")
+    expect(lab.locator(".sg-notes")).to_contain_text("At fc1, sample 17")
 
     def on_the_line(share):
-        return place(lab, 72 + 220 * 1.02 / 1.04, 345 + 165 * (1 - share / 1.04))
+        return place(lab, 72 + 220 * 1.21 / 1.26, 345 + 165 * (1 - share / 1.04))
 
     mouse.move(*on_the_line(0.5))
     mouse.down()
@@ -184,13 +184,18 @@ def test_pointing_clicking_and_dragging(notebook):
     zeta.locator(HANDLE).hover()
     track = zeta.locator(TRACK).bounding_box()
     mouse.down()
-    mouse.move(track["x"] - 5, track["y"], steps=90)
+    rush = """([from, to, clientY]) => { for (let i = 1; i <= 90; i++) {
+        const at = { clientX: from + (to - from) * i / 90, clientY, buttons: 1, bubbles: true };
+        for (const kind of ["pointermove", "mousemove"])
+            document.body.dispatchEvent(new PointerEvent(kind, at));
+    }}"""
+    book.page.evaluate(rush, [track["x"] + track["width"], track["x"] - 5, track["y"]])
     mouse.up()
     alt_has(lab, "zeta 0 at")
-    assert lab.evaluate("lab => lab.frames") < 80
+    assert lab.evaluate("lab => lab.frames") < 20
 
     book.settle(game)
-    for x, y in [(305, 90), (595, 190), (305, 190)]:  # with no wait: every click counts
+    for x, y in [(305, 95), (595, 215), (305, 215)]:  # with no wait: every click counts
         mouse.click(*place(game, x, y))
     alt_has(game, "Done in 3 forward calls")
     assert errors(book) == []
@@ -203,7 +208,7 @@ def test_keys_work_the_lab_and_never_jupyterlab(notebook):
     book.settle(lab)
     lab.locator("select").nth(1).focus()
     keys.press("ArrowDown")
-    expect(lab.locator(".sg-notes")).to_contain_text("at fc2")
+    expect(lab.locator(".sg-notes")).to_contain_text("At fc2")
     keys.press("Tab")
     keys.press("r")
     alt_has(lab, "pick random")
@@ -240,13 +245,100 @@ def test_a_run_shows_from_its_start_and_a_stop_keeps_what_is_finished(notebook):
         book.wait_until_idle()
 
     stop_after(1)
-    expect(book.panel.locator(".jp-Cell").last).to_contain_text("of 12 runs done")
+    last = book.panel.locator(".jp-Cell").last
+    expect(last.locator(".jp-InputPrompt")).to_have_text("[ ]:")  # Run All has stopped too
+    assert "runs done" not in last.inner_text()
     expect(book.labs).to_have_count(1)
     first = done()
-    lab.get_by_role("button", name="Run").click()
+    lab.get_by_role("button", name="Run").dblclick()
     stop_after(first + 1)
+    book.page.wait_for_timeout(1500)  # in which the second click would start it again
+    expect(lab.get_by_role("button", name="Run")).to_be_enabled(timeout=1000)
+    assert "Stopped" in lab.inner_text()
     assert 0 < first < done() < 12
     assert errors(book) == []
+
+
+def test_a_click_counts_during_play_and_arrows_move_the_way_they_point(notebook):
+    book = notebook(IMPORTS + "RecomputeLab()", "PebbleLab()", "MaskLab(step=300)")
+    book.run_all()
+    (lab, game, masks), mouse, keys = book.labs.all(), book.page.mouse, book.page.keyboard
+    book.settle(lab)
+    exp = place(lab, 395, 140)
+    lab.locator(".widget-play button").first.click()
+    mouse.move(*exp)
+    mouse.down()  # While it is held, every frame of the playing stays a draft for long.
+    book.page.wait_for_function(
+        "lab => lab.querySelector('.sg-stage').ariaBusy == 'true'", arg=lab.element_handle()
+    )
+    mouse.up()
+    alt_has(lab, "exp Computed")
+    lab.locator(".widget-play button").nth(1).click()
+
+    book.settle(game)
+    game.locator(".sg-stage").focus()
+    for key, name in [
+        ("ArrowRight", "forward stage 0"),
+        ("Enter", "You have just made this move"),
+        ("ArrowRight", "forward stage 1"),
+        ("ArrowDown", "store x[12]"),
+        ("ArrowDown", "backward stage [012]"),
+        ("ArrowUp", "(store|free) x"),
+    ]:
+        keys.press(key)
+        expect(game.get_by_role("tooltip")).to_contain_text(re.compile(name))
+
+    book.settle(masks)
+    mouse.move(*place(masks, 72 + 220 * 0.13 / 1.26, 345 + 165 * (1 - 0.081 / 1.04)))
+    expect(masks.get_by_role("tooltip")).to_contain_text("at fc1Its error is 0%")
+    assert errors(book) == []
+
+
+def test_copy_gives_a_row_s_whole_training_step(notebook):
+    book = notebook(IMPORTS + "lab = ModelLab('MLP')\nlab", "")
+    book.command("notebook:run-all-cells")
+    book.settle(lab := book.labs.first)
+    book.page.mouse.click(*place(lab, 400, 52 + 4.5 * 62))
+    expect(lab.locator(".sg-notes")).to_contain_text("micro-batches")
+    lab.get_by_role("button", name="Copy").press("Enter")
+    expect(lab.get_by_role("button", name="Copied")).to_be_visible()
+    (cell := book.panel.locator(".jp-Cell").last).locator(".cm-content").click()
+    book.page.keyboard.press("ControlOrMeta+v")
+    book.page.keyboard.insert_text("\nprint(f'the loss is {train_step(inputs, targets):.0f}')")
+    book.page.keyboard.press("Control+Enter")
+    expect(cell.locator(".jp-OutputArea")).to_contain_text("the loss is 2")
+
+
+def test_a_narrow_dark_window_keeps_exercises_and_listings_readable(notebook):
+    listing = "from sparsegrad_lab.reference import grid\nshow_source(grid)"
+    exercise = "from sparsegrad_lab.exercises import check\ncheck(lambda g, K: g, 'keep_largest')"
+    book = notebook(IMPORTS + "MaskLab()", exercise, listing, size=(800, 900))
+    book.run_all()
+    book.settle(lab := book.labs.first)
+    lab.locator(".sg-stage").focus()
+    for key in ["ArrowDown"] + 4 * ["PageDown"]:  # to the bars, at the right edge
+        book.page.keyboard.press(key)
+    expect(lab.get_by_role("tooltip")).to_contain_text("backward work")
+    assert lab.locator(".sg-scroller").evaluate("box => box.scrollLeft") > 20
+    expect(lab.get_by_role("tooltip")).to_be_in_viewport(ratio=0.95)
+
+    picture = book.panel.locator(".jp-Cell").nth(1).locator("img")
+    picture.scroll_into_view_if_needed()
+    assert picture.bounding_box()["width"] >= 495
+    for theme, is_dark in ("Dark", True), ("Light", False):
+        book.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+        book.page.locator(f"body[data-jp-theme-name$={theme}]").wait_for(state="attached")
+        expect(book.page.locator("#jupyterlab-splash")).to_have_count(0)
+        paper = Image.open(io.BytesIO(picture.screenshot())).convert("L").getpixel((3, 3))
+        assert (paper < 40) == is_dark
+    code = book.panel.locator(".jp-Cell").last.locator(".jp-OutputArea pre")
+    assert code.evaluate("box => box.scrollWidth > box.clientWidth + 100")  # so no line is broken
+
+
+def test_a_lesson_s_link_opens_the_glossary_as_a_page(notebook):
+    book = notebook(name="01_where_memory_goes.ipynb", new=True)
+    book.panel.get_by_role("link", name="glossary").click()
+    expect(book.page.get_by_role("cell", name="micro-batch", exact=True)).to_be_attached()
 
 
 def test_a_plain_picture_can_be_asked_for(notebook):
@@ -321,7 +413,7 @@ def test_without_anywidget_the_sliders_move_a_plain_picture(browser, tmp_path):
         assert 500 < picture.bounding_box()["width"] <= lab.bounding_box()["width"]
         assert slider(lab, "S_max").locator(TRACK).bounding_box()["width"] >= 160
         assert "The controls work" in lab.inner_text()
-        assert "error" not in lab.inner_text().lower()
+        assert "error" not in lab.inner_text().lower().replace("its error", "")
         book.page_errors.clear()  # no script of ours has run, and ipywidgets 7 misses anywidget
         book.close()
 

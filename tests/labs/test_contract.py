@@ -89,7 +89,7 @@ def test_history_leaves_no_trace(lab_class):
     assert (lab.summary, lab.png) == (fresh.summary, fresh.png)
     assert lab._picture in lab.widget.children[3].children[0].children
     assert lab._picture.frame == fresh._picture.frame
-    assert lab._picture.frame["png"] == lab.png
+    assert base64.b64decode(lab._picture.frame["png"]) == lab.png
 
 
 @each_lab
@@ -116,7 +116,9 @@ def test_one_bundle_holds_the_widget_the_picture_and_the_summary(lab_class):
     picture = Image.open(io.BytesIO(base64.b64decode(bundle["image/png"])))
     assert picture.width == 900
     pixels = np.asarray(picture)
-    assert np.array_equal(pixels, lab._picture._views[STANDARD].canvas.buffer_rgba())
+    assert np.array_equal(
+        pixels, np.asarray(lab._picture._views[STANDARD].canvas.buffer_rgba())[..., :3]
+    )
     border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
     assert (border == 255).all(), "something is clipped by the picture's edge"
 

@@ -53,7 +53,9 @@ def test_masks_of_a_deep_and_wide_gpt2(pointer):
 
     sums = [result.dense_gradient[:32, unit : unit + 345].sum() for unit in range(384 - 344)]
     unit = sums.index(max(sums))
-    assert f"unit {unit}\ng = {result.signed[0, unit]:.6g}" in pointer(lab).text("entries", 0, 0)
+    assert f"unit {unit}\ngradient {result.signed[0, unit]:.6g}" in pointer(lab).text(
+        "entries", 0, 0
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         lab.set(zeta=0.5, step=1)

@@ -58,7 +58,7 @@ def test_no_cell_touches_another_s_lab_or_only_checks(path):
 def test_00_a_tenth_of_the_work_keeps_the_direction():
     lab = opened("00", "lab")
     before = lab.result.chosen
-    assert (before.work, before.cosine) == pytest.approx((0.1, 0.8), abs=0.03)
+    assert (before.work, before.cosine) == pytest.approx((0.1, 0.83), abs=0.03)
     assert notch(lab, "S_max", 1).chosen.work > before.work
     g, mask = lab.result.gradient[0], lab.result.mask[0]
     assert g[mask].min() > g[~mask].max()
@@ -67,7 +67,7 @@ def test_00_a_tenth_of_the_work_keeps_the_direction():
 def test_01_forward_piles_up_and_the_batch_moves_only_activations(pointer):
     lab = opened("01", "lab")
     forward = [text for text in pointer(lab).texts("moments") if "during forward" in text]
-    assert len(re.findall(r"\(1024, 256\).*Backward0 of", forward[-1])) == 4
+    assert len(re.findall(r"\(1024, 256\).*backward of", forward[-1])) == 4
     assert lab.result.timeline.memory.live()[0].shape == (1024, 1, 28, 28)
     whole = lab.result.timeline.by_kind.max(1)
     half = notch(lab, "batch_size", -16).timeline.by_kind.max(1)
@@ -78,15 +78,20 @@ def test_01_the_peak_moves_from_the_update_to_backward():
     lab = opened("01", "small")
     assert lab.result.timeline.peak_phase == "update"
     assert {tensor.shape for tensor in lab.result.timeline.memory.live()[:5]} == {(256, 784)}
+    assert notch(lab, "optimizer", -2).timeline.peak_phase == "backward"
+    notch(lab, "optimizer", 2)
     assert notch(lab, "batch_size", 12).timeline.peak_phase == "backward"
 
 
 def test_01_more_segments_cost_more_and_a_small_batch_gains_nothing(pointer):
     lab = opened("01", "segmented")
+    peaks = [notch(lab, "segments", by).timeline.total.max() for by in (0, 1, 1, 1, 1)]
+    assert peaks == sorted(set(peaks), reverse=True)
     timeline = lab.result.timeline
     lab.set(moment=int(timeline.offsets[timeline.by_kind[4, timeline.moments].argmax()]))
     assert "recomputed" in pointer(lab).picture.frame["notes"]
     assert notch(lab, "segments", 1).timeline.total.max() > timeline.total.max()
+    notch(lab, "segments", -1)
     small = notch(lab, "batch_size", -31)
     assert small.timeline.total.max() == small.plain.total.max()
 
@@ -113,7 +118,8 @@ def test_02_zeta_fades_the_first_layer_and_not_the_second(pointer):
     assert [layer.work for layer in before.layers[:2]] == pytest.approx([0.1, 0.2], abs=0.005)
     falls = [a.line[0] / b.line[0] for a, b in zip(after.layers, before.layers, strict=True)]
     assert falls[0] < falls[1] < 1
-    assert after.gradient[~before.mask].sum() < before.gradient[~before.mask].sum()
+    assert after.chosen.Y.mean() < before.chosen.Y.mean()
+    assert notch(lab, "zeta", -9).chosen.Y[0] < before.chosen.Y[0]
     pointer(lab).click("layers", 1, 0)
     assert np.array_equal(lab.result.signed, notch(lab, "zeta", -10).signed)
 
@@ -165,6 +171,8 @@ def test_03_a_sparse_head_collapses_and_an_outlier_sticks():
     head = opened("03", "head")
     sparse = head.result.accuracy("top 10%")
     assert sparse < head.result.accuracy("dense") - 0.15
+    (view,) = head._picture._views.values()
+    assert head.result.runs["top 10%"][0].accuracy[1:].min() > view.work.get_ylim()[0]
     head.set(dense_head=True)
     assert head.run().result.accuracy("top 10%") > sparse + 0.1
 
@@ -215,8 +223,11 @@ def gains(result):
 def test_11_adapting_pays_less_on_the_cnns_and_the_default_is_safe():
     lab = opened("11", "cnn")
     result = lab.result
+    assert "stored" in lab._shown
     assert abs(gains(result)).max() < 0.01
     assert np.median(gains(result)) < 0
+    lucky = [abs(g) < s.spread for p, s in result.scores.items() if (g := result.gain(p))]
+    assert np.mean(lucky) > 0.5
     assert result.dense.accuracy - result.scores[0.05, 0.05, 1].accuracy < 0.005
     assert np.median(gains(notch(lab, "model", -1))) == pytest.approx(0.01, abs=0.004)
     assert lab.result.front != notch(lab, "seeds", -2).front
@@ -230,7 +241,7 @@ def test_11_adapting_pays_less_on_the_cnns_and_the_default_is_safe():
 def test_04_the_bug_vanishes_in_one_tile_and_raises_on_unequal_ones():
     lab = opened("04", "lab")
     lab.set(in_segment=12, out_segment=8)
-    assert lab.result.verdict == "tiles: 1 right, 0 wrong, 0 with no gradient; dx right"
+    assert lab.result.verdict == "tiles: 1 right, 0 wrong, 0 None. The gradient of x is right"
     for variant in ("closure bug", "silent bug"):
         for width in lab.controls["in_segment"].options:
             for height in lab.controls["out_segment"].options:
@@ -249,9 +260,9 @@ def test_04_silent_tiles_are_right_and_only_slices_of_the_mlp_save():
 
 def test_05_storing_exp_frees_neg_and_two_nodes_unpin_the_products(pointer):
     lab = opened("05", "lab")
-    assert pointer(lab).text("nodes", 0, 2).startswith("neg, 1 MiB: a recipe only")
+    assert pointer(lab).text("nodes", 0, 2).startswith("node 2 (neg), 1 MiB: to be replayed")
     pointer(lab).click("nodes", 0, 3)
-    assert pointer(lab).text("nodes", 0, 2).startswith("neg, 1 MiB: not needed")
+    assert pointer(lab).text("nodes", 0, 2).startswith("node 2 (neg), 1 MiB: not needed")
 
     playback = opened("05", "diamond").result.playback
     counts = [frame.nodes[2].n_required for frame in playback.frames[len(playback.ops) :]]
@@ -271,11 +282,20 @@ def test_06_work_rises_ever_faster_and_two_strategies_cannot_follow():
     at_40 = lab.result.chosen["optimal"].work
     assert at_40 == pytest.approx(1.75)
     assert notch(lab, "budget", -1).chosen["optimal"].work > at_40
-    assert notch(lab, "budget", -4).chosen["optimal"].work > at_40 + 0.75
+    assert notch(lab, "budget", -4).chosen["optimal"].work == pytest.approx(3.8, abs=0.05)
     assert [len(lab.result.frontiers[name]) for name in ("square root", "store all")] == [1, 1]
 
 
-def test_07_blue_is_the_label_and_look_alikes_are_left(pointer):
+def test_06_only_revolve_replays_the_costliest_stage():
+    chosen = opened("06", "uneven").result.chosen
+    runs = {
+        name: sum(move in [("forward", 1), ("record", 1)] for move in point.schedule.actions)
+        for name, point in chosen.items()
+    }
+    assert (runs["optimal"], runs["Revolve"]) == (1, 2)
+
+
+def test_07_orange_is_the_label_and_look_alikes_are_left(pointer):
     lab = opened("07", "lab")
     classes = labs.per_sample.experiment.CLASSES.split()
     for place in np.ndindex(2, 10):
@@ -298,12 +318,15 @@ def test_08_shortcuts_shorten_a_band(pointer):
     assert lab.result.entries[-1][1] == 31
     pointer(lab).click("blocks", 31, 0)
     assert lab.result.steps < 12
+    lab.set(pattern="by_magnitude")
+    assert not lab.result.blocks.layout[:, [0, -1]].any()
 
 
 def test_09_replays_save_memory_and_sparse_gradients_do_not():
     lab = opened("09", "lab")
     costs = {name: row.cost for name, row in lab.result.rows.items() if row.cost}
     assert max(costs["checkpoint"].memory, costs["fit_budget"].memory) <= 0.6
+    assert min(costs, key=lambda name: costs[name].memory) == "micro-batches"
     assert costs["sparsify"].memory > 0.95
     flops = costs["sparsify"].flops, costs["BlockSparseLinear"].flops
     assert flops == pytest.approx((2 / 3, 1 / 2), abs=0.05)
@@ -320,7 +343,9 @@ def test_09_resnet_saves_more_at_a_larger_batch(monkeypatch):
     lab = opened("09", "resnet")
     small = saving()
     lab.set(batch_size=64)
-    assert small < 0.15 < saving()
+    assert small < 0.15 < (large := saving())
+    lab.set(optimizer="SGD")
+    assert saving() > large
 
 
 def test_10_the_logits_are_the_peak_and_each_remedy_has_its_part():

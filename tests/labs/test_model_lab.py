@@ -1,7 +1,7 @@
 import copy
-import html
 import io
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision import datasets, models, transforms
 
 import sparsegrad_lab as sg
-from sparsegrad_lab import labs
+from sparsegrad_lab import batches, labs
 from sparsegrad_lab._internal.torch_private import backward_pass
 from sparsegrad_lab.labs import ModelLab
 from sparsegrad_lab.labs.model import experiment as survey
@@ -79,7 +79,7 @@ def test_resnet_18_on_an_image_folder(folder):
     model = models.resnet18(num_classes=2)
     lab = ModelLab(model, data=data, batch_size=4, technique="fit_budget").run()
     assert costs(lab)["fit_budget"].exact
-    assert "batch norm, dropout or" in lab.result.rows["micro-batches"].note
+    assert "Batch norm, dropout or" in lab.result.rows["micro-batches"].note
     either = "optimizer's state are most of the peak|scratch, from convolution"  # by processor
     assert re.search(either, lab.result.rows["checkpoint"].note)
     assert "batch norm" in lab.result.rows["clipped_grads"].note
@@ -140,7 +140,7 @@ def test_a_technique_that_fails_gives_its_reason_as_text_and_the_rest_go_on():
     model = nn.Sequential(nn.Linear(32, 32), Fussy(), nn.Linear(32, 32))
     lab = ModelLab(model, regression(), nn.HuberLoss(), technique="checkpoint").run()
     assert "Does not run: RuntimeError: <b>" in lab.result.rows["checkpoint"].note
-    assert html.escape("<b>not like this") in lab.widget.children[-1].value
+    assert "<b>not" not in lab._picture.frame["notes"]
     assert costs(lab)["recompute"].exact
     assert "clipped_grads" in costs(lab)
 
@@ -165,7 +165,7 @@ def test_an_interrupt_keeps_what_was_measured_and_only_changed_rows_run_again(mo
     count = len(lab.run() and timed)
     lab.set(pick="shared")
     lab.run()
-    assert timed[count:] == ["Shared 10% in 1 layer"]
+    assert timed[count:] == ["Keeps a shared 10% of the gradient in 1 layer"]
 
 
 @pytest.mark.parametrize("lab_class", TAKE_A_MODEL)
@@ -198,7 +198,7 @@ def test_why_a_technique_does_not_pay_is_measured():
     model = nn.Sequential(stem, *(nn.LayerNorm(64) for _ in range(6)), nn.Linear(64, 2))
     rows = ModelLab(model, (torch.randn(512, 64), torch.randint(2, (512,)))).run().result.rows
     assert re.search(
-        r"Does not pay: \d+% of the peak stays stored, from layer_norm", rows["recompute"].note
+        r"no memory: \d+% of the peak is still stored, from layer_norm", rows["recompute"].note
     )
     assert not any("ReLU" in row.note for row in rows.values())
     wide = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4)))
@@ -213,16 +213,16 @@ def test_why_a_technique_does_not_pay_is_measured():
 def test_the_reason_for_no_gain_in_time_is_where_the_time_goes():
     model = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 2))
 
-    def reason(layers, forward_too, seconds=0.015):
+    def reason(layers, forward_too, time=1.5):
         def step():
             model(torch.ones(4, 8)).sum().backward()
 
-        return reasons.for_time(step, layers, forward_too, (0.010, seconds))
+        return reasons.for_time(step, layers, forward_too, time)
 
     assert reason(["0"], False) == "backward never reaches those layers"
-    before, after = map(float, re.findall(r"([\d.]+) ms", reason(["0", "1"], True)))
-    assert (before < 10, after - before) == (True, pytest.approx(5, abs=0.11))
-    assert "gain only 0.4 ms" in reason(["0", "1"], True, 0.0096)
+    share, factor = map(float, re.findall(r"[\d.]+", reason(["0", "1"], True)))
+    assert share / 100 * (factor - 1) == pytest.approx(0.5, abs=0.06)
+    assert "the whole step by only 4%" in reason(["0", "1"], True, 0.96)
 
 
 def test_the_optimizer_s_state_is_counted():
@@ -256,7 +256,7 @@ def test_a_language_model_with_a_tokenizer_s_batch():
     assert found["fit_budget"].peak_bytes <= 0.4 * found["plain"].peak_bytes
     assert found["micro-batches"].exact  # though one text is padded
     assert {"sparsify", "clipped_grads"} <= {*found}
-    assert "Around each of 4 blocks" in lab.result.rows["checkpoint"].note  # the last is a norm
+    assert "Replays each of 4 blocks" in lab.result.rows["checkpoint"].note  # the last is a norm
 
 
 def test_repeated_samples_do_not_hide_what_micro_batches_do_to_batch_norm():
@@ -280,3 +280,56 @@ def test_micro_batches_add_the_whole_batch_s_gradient_to_what_is_there(loss_fn):
     expected = [2 * p.grad for p in model.parameters()]
     micro_backward(model, x, labels, loss_fn)
     torch.testing.assert_close([p.grad for p in model.parameters()], expected)
+
+
+def awkward():
+    """It has sparse gradients, a lazy layer, batch norm, and names that must not be broken."""
+    model = nn.Sequential(nn.Embedding(9, 8, sparse=True), nn.Flatten(), nn.LazyLinear(32))
+    for i in range(6):
+        model.add_module(f"it's FORWARD-block {i}", nn.Sequential(nn.Linear(32, 32), nn.GELU()))
+    return model.extend([nn.BatchNorm1d(32), nn.Linear(32, 5)])
+
+
+def own_models():
+    text, tokens, _ = real_models.llama(depth=2)
+    pairs, l1 = (regression(), torch.randn(8, 32)), lambda y, t: F.l1_loss(y["state"], t)
+    images = TensorDataset(*sg.load_dataset("mnist")[0][:24])
+    return {
+        "built in": {"model": "transformer", "batch_size": 8},
+        "reused": {"model": Reused(), "batch": pairs, "loss_fn": l1},
+        "own loss": {"model": text, "batch": tokens, "optimizer": "SGD + momentum"},
+        "data set": {"model": sg.models.cnn2d(), "data": images, "batch_size": 24},
+        "awkward": {"model": awkward(), "batch": (torch.randint(9, (32, 2)), torch.arange(32) % 5)},
+    }
+
+
+@pytest.mark.filterwarnings("ignore:sparsify left")
+@pytest.mark.parametrize("case", ["built in", "reused", "own loss", "data set", "awkward"])
+def test_each_row_s_training_step_trains_and_costs_what_the_row_says(case):
+    given = own_models()[case]
+    lab = ModelLab(**given).run()
+    plain, flops = costs(lab)["plain"], {}
+    for name, cost in costs(lab).items():
+        assert cost.seconds == pytest.approx(cost.time * plain.seconds)
+        lab.set(technique=name)
+        exec(code := lab.training_step(), names := copy.deepcopy(given))
+        assert len(code.splitlines()) < 60
+        step = partial(names["train_step"], names["inputs"], names["targets"])
+        before = copy.deepcopy([*names["model"].parameters()])
+        assert step().isfinite()
+        assert not all(map(torch.equal, before, names["model"].parameters()))
+        report = sg.measure(step, repeats=1)
+        flops[name] = report.flops
+        copies = 2048  # of inputs that the model overwrites, which only the lab makes
+        assert report.peak_bytes == pytest.approx(cost.peak_bytes, rel=0.03, abs=copies), name
+        assert flops[name] / flops["plain"] == pytest.approx(cost.flops, rel=0.03), name
+        last = batches.take((names["inputs"], names["targets"]), slice(3))
+        assert names["train_step"](*last).isfinite()
+
+
+def test_the_step_for_a_budget_also_starts_from_a_longer_batch_of_the_loader():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.GELU()) for _ in range(6)))
+    short, long = ([(torch.randn(4, n, 32), torch.randn(4, n, 32))] for n in (50, 400))
+    lab = ModelLab(model, data=DataLoader(short, None), technique="fit_budget", budget=30).run()
+    exec(lab.training_step(), names := {"model": model, "data": DataLoader(long, None)})
+    assert names["train_step"](*long[0]).isfinite()

@@ -1,14 +1,12 @@
 """What the pictures say under the pointer, and what a click does, without a browser."""
 
 import html
-import io
 import re
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import nn
 
 import sparsegrad_lab as sg
@@ -26,8 +24,8 @@ def test_every_place_lies_in_the_picture_and_can_be_clicked(lab_class, pointer):
     lab, chooser = lab_class(), np.random.default_rng(0)
     mouse, light = pointer(lab), lab.png
     mouse.picture.screen = [592, 2, True]
-    frame = Image.open(io.BytesIO(mouse.picture.frame["png"]))
-    assert (frame.width, frame.getpixel((0, 0)), lab.png) == (1184, (17, 17, 17, 255), light)
+    frame = mouse.image()
+    assert (frame.width, frame.getpixel((0, 0)), lab.png) == (1184, (17, 17, 17), light)
     assert lab.summary in mouse.picture.frame["alt"]
     for region in mouse.picture.frame["regions"]:
         assert all(-0.01 <= share <= 1.01 for share in region["x"] + region["y"])
@@ -78,7 +76,7 @@ def test_a_row_a_dot_and_a_bar_select_and_the_formula_follows(pointer):
     python = arithmetic.translate(str.maketrans({"×": "*", "−": "-", "^": "**"}))
     assert eval(python) == int(K) == lab.result.mask[4].sum()
     mouse.click("layers", 2, 0)
-    assert "K = N = 10" in mouse.picture.frame["notes"]
+    assert "all 10 of its entries" in mouse.picture.frame["notes"]
 
 
 def test_the_line_s_ends_follow_the_pointer(pointer):
@@ -96,7 +94,7 @@ def test_a_drag_gets_drafts_and_its_rest_a_sharp_frame(pointer):
     mouse = pointer(lab)
 
     def width():
-        return Image.open(io.BytesIO(mouse.picture.frame["png"])).width
+        return mouse.image().width
 
     mouse.picture.screen = [840, 2, False]
     lab.controls["S_max"].value = 0.3
@@ -110,7 +108,7 @@ def test_a_moment_lists_its_tensors_and_a_click_pins_it(pointer):
     lab = labs.MemoryLab(depth=2, width=64, batch_size=512, optimizer="SGD")
     mouse, timeline = pointer(lab), lab.result.timeline
     assert timeline.total[lab.result.pinned] == timeline.total.max()
-    row = "128.0 KiB\t(512, 64)\tfloat32\tfc1\tlinear\tGeluBackward0 of act1"
+    row = "128.0 KiB\t(512, 64)\tfloat32\tfc1\tlinear\tbackward of act1"
     texts = mouse.texts("moments")
     first = next(i for i, text in enumerate(texts) if row in text)
     assert "during forward" in texts[first]
@@ -172,7 +170,9 @@ def test_revolve_s_game_can_be_played_on_the_board(pointer):
     assert ["Then" in text for text in mouse.texts("forward")] == [True] + 5 * [False]
     for kind, stage in sg.revolve(6, 3).actions:
         if kind not in ("record", "free"):  # a player records in backward, and frees after it
-            assert re.match(rf"{kind} x?{stage}\nThen", mouse.text(rows.get(kind, kind), 0, stage))
+            assert re.match(
+                rf"{kind} (x|stage ){stage}\nThen", mouse.text(rows.get(kind, kind), 0, stage)
+            )
             mouse.click(rows.get(kind, kind), 0, stage)
             if kind == "backward" and stage and stage in game.result.machine.stored:
                 mouse.click("values", 0, stage)
@@ -259,7 +259,7 @@ def test_a_sequence_s_entry_is_named_by_sample_and_position(order, pointer):
         sample, position, unit, value, _, _ = numbers(mouse.text("entries", row, 9))
         assert value == pytest.approx(g[int(sample), int(position), int(unit)], rel=1e-4)
     mouse.click("entries", 19, 0)
-    assert lab.result.formula.startswith("Sample 3, position 0 at body")
+    assert lab.result.formula.startswith("At body, sample 3, position 0 keeps")
     assert lab.result.chosen.Y[lab.result.row] == pytest.approx(abs(g[3, 0]).sum(), rel=1e-4)
 
 
@@ -291,7 +291,8 @@ def test_a_gradient_that_is_not_a_number_is_called_so(pointer):
     batch = torch.randn(8, 6), torch.randint(3, (8,))
     batch[0][2, 1] = torch.nan
     text = pointer(labs.MaskLab(model, batch)).text("entries", 2, 0)
-    assert ("g = nan" in text, text.endswith("kept")) == (True, True)
+    assert ("gradient nan" in text, text.endswith("kept")) == (True, True)
+    assert pointer(labs.MaskLab(model, batch)).colour("entries", 2, 0) == (213, 94, 0)
     with pytest.raises(ValueError, match=r"finite gradients.*samples \[2\]"):
         labs.PerSampleLab(model, batch)
 
@@ -323,3 +324,54 @@ def test_a_click_makes_a_change_and_a_bar_gives_its_parts(pointer):
         "Adafactor",
         True,
     )
+
+
+def test_only_a_slider_on_show_has_a_handle_and_no_dot_lies_under_one(pointer):
+    def names(lab):
+        return {region["name"] for region in pointer(lab).picture.frame["regions"]}
+
+    assert names(labs.MaskLab(show=["S_max"])) & {"S_min", "S_max"} == {"S_max"}
+    mouse = pointer(labs.MaskLab(step=300))
+    for screen in SCREENS:
+        mouse.picture.screen = list(screen)
+        handles = [mouse.centre(name, 0, 0)[0] for name in ("S_min", "S_max")]
+        gaps = np.subtract.outer(handles, mouse.region("samples")["x"])
+        assert abs(gaps).min() * mouse.picture.frame["width"] > 10
+
+
+def test_a_step_with_other_settings_starts_at_its_peak(pointer):
+    lab = labs.MemoryLab(depth=4, segments=2, show=["segments", "zoom"])
+    pointer(lab).click("moments", 0, 3)
+    chosen = lab.result.pinned
+    lab.controls["zoom"].value = True
+    assert lab.result.pinned == chosen != lab.result.timeline.peak
+    lab.controls["segments"].value = 3
+    assert lab.result.pinned == lab.result.timeline.peak
+    lab.set(segments=4, moment=-2)
+    assert lab.result.pinned == lab.result.timeline.moments[-2 - lab.result.timeline.offsets[0]]
+
+
+def test_an_image_s_rows_have_class_names_and_a_planted_one_its_true_label(pointer):
+    lab, labels = labs.PerSampleLab(), sg.load_dataset("fashion-mnist")[0].tensors[1]
+    assert pointer(lab).text("product", 9, 0).startswith("boot, input 0")
+    for i, text in enumerate(pointer(lab).texts("images")):
+        really = re.findall(r"really: (.*)", text)
+        truth = lab.result.classes[labels[lab.result.order[i]]]
+        assert really == [truth] * (truth != lab.result.labels[i])
+
+
+def test_a_drag_of_the_budget_plans_and_runs_nothing_until_it_rests(pointer, monkeypatch):
+    lab = labs.ScheduleLab(sg.models.mlp([32] * 20, activation=nn.GELU))  # too long to plan ahead
+    mouse = pointer(lab)
+    mouse.picture.screen = [900, 1, False]
+    with monkeypatch.context() as patch:
+        patch.setattr(labs.schedules.recipe, "prepared", None)
+        patch.setattr(sg.checkpointing.budget.chains, "optimal", None)
+        frames = set()
+        for percent in (100, 88, 76):
+            lab.controls["budget"].value = percent
+            frames.add(mouse.picture.frame["png"])
+    assert len(frames) == 3
+    mouse.send(rest=True)
+    assert lab.summary in mouse.picture.frame["alt"]
+    assert lab.result.measured["optimal"] <= lab.result.budget_bytes

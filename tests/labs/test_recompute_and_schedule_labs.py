@@ -1,4 +1,5 @@
 import copy
+import math
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from torch.testing import assert_close
 
 import sparsegrad_lab as sg
 from sparsegrad_lab.labs import PebbleLab, RecomputeLab, ScheduleLab
+from sparsegrad_lab.labs.pebbles.experiment import MOVES, Game
 from sparsegrad_lab.labs.recompute.experiment import FUNCTIONS
 
 
@@ -92,15 +94,14 @@ def test_an_illegal_move_is_explained_and_not_made():
     assert "stage 4 is next" in game.summary
     assert game.result.moves == ()
     game.move("free", 0)
-    assert "undo" in game.summary
-    game.undo()
+    assert "x0 must stay" in game.summary
     assert "Stored: x0" in game.summary
 
 
 def test_refusals_give_true_reasons_and_a_win_stands():
     game = PebbleLab(steps=2, slots=1)
     game.move("forward", 0)
-    assert "1 call so far" in game.summary
+    assert "1 forward call so far" in game.summary
     game.move("store", 1)
     assert "the only slot holds x0" in game.summary
     game.move("backward", 1)
@@ -114,12 +115,30 @@ def test_refusals_give_true_reasons_and_a_win_stands():
         assert game.summary.startswith("Done in 3 forward calls. That is optimal.")
 
 
-def test_a_game_is_lost_as_soon_as_x0_is_freed():
-    game = PebbleLab()
-    for move in [("forward", 0), ("store", 1), ("free", 0)]:
-        assert "undo" not in game.summary
-        game.move(*move)
-    assert "undo" in game.summary
+@pytest.mark.parametrize(("steps", "slots"), [(2, 1), (5, 1), (5, 2), (6, 3), (8, 3)])
+def test_every_move_on_offer_leaves_a_game_that_can_be_finished_and_one_the_best(steps, slots):
+    """A search through all positions, which follows only the moves that the game accepts."""
+    fewest, queue = {}, [Game(steps, slots)]
+    for game in queue:
+        machine = game.machine
+        position = machine.next_backward, machine.in_hand, frozenset(machine.stored)
+        if game.schedule.forward_calls >= fewest.get(position, math.inf):
+            continue
+        fewest[position] = game.schedule.forward_calls
+        tried = (game.after(kind, stage) for kind in MOVES for stage in range(steps))
+        offered = [after for after in tried if not after.refusal]
+        runs = [after.moves[-1] for after in offered if after.moves[-1].kind in MOVES[::3]]
+        assert len(runs) == (machine.next_backward >= 0)  # the only choices are what to store
+        queue += offered
+    best = min(calls for (turn, *_), calls in fewest.items() if turn < 0)
+    assert best == sg.revolve(steps, slots).forward_calls
+
+
+def test_the_move_under_the_pointer_is_not_called_wrong_once_it_is_made(pointer):
+    mouse = pointer(PebbleLab(steps=2))
+    for kind, stage in ("forward", 0), ("backward", 1), ("backward", 0):
+        mouse.click(kind, 0, stage)
+        assert mouse.text(kind, 0, stage).endswith("You have just made this move.")
 
 
 @pytest.mark.parametrize("chain", ["equal", "uneven"])

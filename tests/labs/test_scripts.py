@@ -278,10 +278,14 @@ def test_the_lines_under_the_picture_run_and_say_which_names_are_yours(technique
     model, batch = sg.models.transformer(32, 2), (torch.rand(4, 1, 28, 28), torch.arange(4))
     yours = {"model": model, "batch": batch, "loss_fn": nn.CrossEntropyLoss()}
     lab = labs.ModelLab(**yours, technique=technique)
-    lines = html.unescape(re.sub("</?pre.*?>", "", lab.widget.children[-1].value))
-    (named,) = re.findall(r"# These names are yours.*: (.*)", lines)
-    _, names = run(lines, **{name: yours[name] for name in named.split(", ")})
-    assert names["changed"](batch[0]).shape == (4, 10)
+    if technique == "fit_budget":
+        assert "Press Run first" in lab.training_step()
+        lab.run()
+    notes = lab._picture._view().notes(lab.result)
+    lines = html.unescape(re.search("<pre.*?>(.*)</pre>", notes, re.S)[1])
+    (named,) = re.findall(r"# These names are yours: (.*)\.", lines)
+    exec(lines, names := {name: yours[name] for name in named.split(", ")})
+    assert names["train_step"](*batch) == pytest.approx(2.3, abs=1)
 
 
 @pytest.mark.parametrize(
@@ -330,6 +334,7 @@ INNER_NAMES = {
     "from sparsegrad_lab.reference.tiled_loss import TiledLoss",
     "from sparsegrad_lab.sparse.observers import tally",
     "from sparsegrad_lab.sparse.paths import fastest_products, force_path",
+    "from sparsegrad_lab.sparse.paths import fastest_products",
     "from sparsegrad_lab.sparse.paths import force_path",
     "from sparsegrad_lab.training import first_batch",
 }

@@ -75,7 +75,8 @@ def test_an_installed_copy_runs_its_first_lesson_offline(wheel, tmp_path):
     assert list(site.rglob("LICENSE-mnist.txt"))
 
     run(site / "bin" / "sparsegrad-lab", "--copy-only", **there)
-    lessons = sorted((tmp_path / "sparsegrad-lessons").iterdir())
+    lessons = sorted((tmp_path / "sparsegrad-lessons").glob("*.ipynb"))
+    assert (tmp_path / "sparsegrad-lessons/glossary.md").is_file()
     assert [p.name for p in lessons] == sorted(p.name for p in ROOT.glob("notebooks/*.ipynb"))
     run(site / "bin" / "sparsegrad-lab", "--copy-only", "--homework", **there)
     assert (tmp_path / "sparsegrad-course/nbgrader_config.py").is_file()

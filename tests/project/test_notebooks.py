@@ -3,6 +3,7 @@
 import pkgutil
 import re
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 
 import nbformat
@@ -23,7 +24,7 @@ def test_a_lesson_is_stored_as_run_from_the_top(path):
     assert not any(output.get("name") == "stderr" or "ename" in output for output in outputs)
     assert not any("NBVAL" in cell.source or cell.metadata.get("tags") for cell in code)
     assert "widgets" not in notebook.metadata
-    for link in re.findall(r"\]\((\w+\.ipynb)\)", path.read_text(encoding="utf-8")):
+    for link in re.findall(r"\]\((\w+\.(?:ipynb|md))\)", path.read_text(encoding="utf-8")):
         assert path.with_name(link).exists()
 
 
@@ -44,3 +45,17 @@ def test_each_reading_is_shown_after_its_lesson_s_exercises():
         source = labs.show_source(import_module(f"{reference.__name__}.{module.name}")).data
         assert source in shown, f"run `make notebooks`: no lesson shows {module.name} as it is now"
         assert not any("check(" in cell.source for cell in shown[source])
+
+
+def test_the_course_has_one_order_and_each_lesson_links_to_the_glossary_and_the_next():
+    def listed(path):
+        return re.findall(
+            r"\| \[\d\d [^]]*\]\((?:notebooks/)?(\w+\.ipynb)\)", path.read_text("utf-8")
+        )
+
+    order = listed(LESSONS[0])
+    assert listed(LESSONS[0].parents[1] / "README.md") == [LESSONS[0].name, *order]
+    assert all("(glossary.md)" in path.read_text("utf-8") for path in LESSONS)
+    for name, following in pairwise(order):
+        ending = LESSONS[0].with_name(name).read_text("utf-8").rpartition("## Next")[2]
+        assert f"({following})" in ending

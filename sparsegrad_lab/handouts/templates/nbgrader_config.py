@@ -28,3 +28,7 @@ c.Autograde.exporter_class = "sparsegrad_lab.handouts.marking.Reader"
 c.ExportApp.plugin_class = "sparsegrad_lab.handouts.marking.Export"
 c.Execute.timeout_func = seconds_for
 c.IgnorePattern.enabled, c.IgnorePattern.pattern = True, "^"  # a warning costs no points
+
+# These show the students the points that you have set, and each exercise's name in their feedback.
+c.GenerateAssignment.preprocessors.prepend(["sparsegrad_lab.handouts.marking.Points"])
+c.GenerateFeedback.exporter_class = "sparsegrad_lab.handouts.marking.Feedback"

@@ -91,7 +91,8 @@ def schedule_region(panel: Panel, schedule: Schedule, least_moves: int = 0) -> R
         return ", ".join(names if len(names) <= 8 else [*names[:7], f"{len(names) - 7} more"])
 
     texts = [
-        f"{kind} of stage {i}\nstored: {listed(stored, 'x')}\nrecorded: {listed(recorded)}"
+        f"{kind} of stage {i}\nstored inputs: {listed(stored, 'x')}\n"
+        f"recorded stages: {listed(recorded)}"
         for kind, i, stored, recorded in _moves(schedule)
     ]
     edges = np.arange(len(texts) + 1) / max(len(texts) + 1, least_moves)

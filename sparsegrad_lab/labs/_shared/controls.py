@@ -10,10 +10,13 @@ from sparsegrad_lab._internal import checks
 TOOLTIP = "tooltip" if "tooltip" in widgets.IntSlider.class_trait_names() else "description_tooltip"
 
 # These are the tooltips of controls that several labs have.
-BATCH = "Samples in one step"
+BATCH = "The number of samples in one step"
 RATE = "The learning rate at the start. It falls to 0 by the end"
-DENSE_HEAD = "Leave the last layer's gradient whole"
-PICK = "Which entries: the largest, any, drawn by size and rescaled, or the same for all samples"
+DENSE_HEAD = "If this is ticked, the last layer keeps every entry of its gradient"
+PICK = (
+    "Which entries are kept. top: the largest. random: any. sampled: at random, but more often "
+    "the large ones. shared: the same units for all samples"
+)
 
 
 def _texts(label: str, about: str) -> dict[str, str]:

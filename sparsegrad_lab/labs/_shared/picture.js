@@ -24,32 +24,47 @@ function between(edges, value) {
   return edges.findIndex((edge, i) => edge !== edges[i + 1] && (edge - value) * (edges[i + 1] - value) <= 0);
 }
 
-// x and y are shares of the picture's size.
+// x and y are shares of the picture's size. The nearest dot within reach wins, and else the first cell.
 function spotAt(regions, x, y, { width, height }) {
-  for (const region of regions) {
-    let row = 0, column;
-    if (region.dots) {
-      const gaps = region.x.map((left, i) => Math.hypot((left - x) * width, (region.y[i] - y) * height));
-      column = gaps.indexOf(Math.min(REACH, ...gaps));
-    } else {
-      [row, column] = [between(region.y, y), between(region.x, x)];
-    }
-    if (row >= 0 && column >= 0 && textOf({ region, row, column })) return { region, row, column };
+  let found, nearest = REACH;
+  for (const region of regions.filter(({ dots }) => dots)) {
+    region.x.forEach((left, column) => {
+      const gap = Math.hypot((left - x) * width, (region.y[column] - y) * height);
+      if (gap < nearest) [found, nearest] = [{ region, row: 0, column }, gap];
+    });
   }
+  const cells = regions.filter(({ dots }) => !dots).map((region) => ({ region, row: between(region.y, y), column: between(region.x, x) }));
+  return found ?? cells.find((spot) => spot.row >= 0 && spot.column >= 0 && textOf(spot));
 }
 
-// An arrow moves within a region, and from its edge to the next one. A page key moves a region.
+function centreOf({ region: { x, y, dots }, row, column }) {
+  return dots ? [x[column], y[column]] : [(x[column] + x[column + 1]) / 2, (y[row] + y[row + 1]) / 2];
+}
+
+function spotsOf(region) {
+  const [rows, columns] = region.shape;
+  return Array.from({ length: rows * columns }, (_, i) => ({ region, row: Math.floor(i / columns), column: i % columns }));
+}
+
+// An arrow key goes to the nearest spot in its direction, in the same region if that has one.
+// A page key goes to the next region.
 function spotAfter(regions, spot, key) {
   const step = ["ArrowLeft", "ArrowUp", "PageUp"].includes(key) ? -1 : 1;
-  if (spot && key.startsWith("Arrow")) {
-    const { region } = spot, [rows, columns] = region.shape;
-    const down = region.dots || region.y[0] < region.y[1] ? step : -step;
-    const vertical = rows > 1 && (key === "ArrowUp" || key === "ArrowDown");
-    const row = spot.row + (vertical ? down : 0), column = spot.column + (vertical ? 0 : step);
-    if (row >= 0 && row < rows && column >= 0 && column < columns) return { region, row, column };
+  if (!spot || key.startsWith("Page")) {
+    const region = regions.at(((spot ? regions.indexOf(spot.region) + step : 0)) % regions.length);
+    return spotsOf(region).find(textOf) ?? { region, row: 0, column: 0 };
   }
-  const next = spot ? regions.indexOf(spot.region) + step : 0;
-  return { region: regions.at(next % regions.length), row: 0, column: 0 };
+  const along = Number(key === "ArrowUp" || key === "ArrowDown"), from = centreOf(spot);
+  if (spot.region.dots && !along && spot.column + step in spot.region.x) return { ...spot, column: spot.column + step }; // dots may hide each other
+  const reach = ({ region: { x, y, dots }, row, column }) => dots ? 0 : Math.abs(along ? x[column + 1] - x[column] : y[row + 1] - y[row]) / 2;
+  for (const among of [[spot.region], regions]) {
+    const ahead = among.flatMap(spotsOf).map((each) => [each, centreOf(each).map((to, i) => to - from[i])])
+      .filter(([, way]) => way[along] * step > 1e-6)
+      .map(([each, way]) => [each, Math.abs(way[along]) + 3 * Math.max(Math.abs(way[1 - along]) - 0.99 * reach(each), 0)]);
+    const next = ahead.sort((a, b) => a[1] - b[1]).find(([each]) => textOf(each));
+    if (next) return next[0];
+  }
+  return spot;
 }
 
 function isDark(element) {
@@ -80,14 +95,15 @@ async function render({ model: viewer, el }) {
   const image = add(stage, "img"), mark = add(stage, "div", "sg-mark"), tip = add(stage, "table", "sg-tip");
   const notes = add(el, "div", "sg-notes mathjax_ignore tex2jax_ignore"), hint = add(el, "div", "sg-hint");
   const ended = new AbortController(), until = { signal: ended.signal };
-  let frame, regions = [], spot, pointer, dragging, held, timer, reported, lab;
+  let frame, regions = [], spot, pointer, dragging, held, timer, reported, noted, lab;
   Object.assign(stage, { tabIndex: 0, role: "application", ariaLabel: "Arrows and page keys move in the picture, and Enter chooses" });
   Object.assign(tip, { role: "tooltip", ariaLive: "polite" });
   image.draggable = false;
 
   function point(at) {
     spot = at;
-    tip.hidden = mark.hidden = !spot || !textOf(spot);
+    mark.hidden = !spot || !textOf(spot);
+    tip.hidden = mark.hidden || frame.draft; // a draft has no texts of its own, but takes clicks
     stage.style.cursor = { click: "pointer", drag: "ns-resize" }[spot?.region.action] ?? "";
     if (!spot) return;
     tip.replaceChildren();
@@ -103,7 +119,8 @@ async function render({ model: viewer, el }) {
     mark.style.cssText = `left:${left}px; top:${top}px; width:${right - left}px; height:${bottom - top}px; border-radius:${dots ? 7 : 0}px`;
     // The tip keeps off its spot: below it if there is room, or else above it, or else at the foot.
     const lowest = height - tip.offsetHeight, above = top - 8 - tip.offsetHeight;
-    tip.style.left = `${Math.max(0, Math.min((left + right) / 2 + 12, width - tip.offsetWidth))}px`;
+    const seen = scroller.scrollLeft, leftmost = Math.min(width, seen + scroller.clientWidth) - tip.offsetWidth;
+    tip.style.left = `${Math.max(seen, Math.min((left + right) / 2 + 12, leftmost))}px`;
     tip.style.top = `${bottom + 8 > lowest && above >= 0 ? above : Math.min(bottom + 8, lowest)}px`;
   }
 
@@ -131,14 +148,12 @@ async function render({ model: viewer, el }) {
   function show() {
     frame = model.get("frame");
     if (!frame.png) return fit(); // the kernel answers the report with a frame
-    regions = frame.regions.filter(({ shape }) => shape[0] * shape[1]);
-    const old = image.src;
-    image.src = URL.createObjectURL(new Blob([frame.png], { type: "image/png" }));
-    URL.revokeObjectURL(old);
+    if (!frame.draft) regions = frame.regions.filter(({ shape }) => shape[0] * shape[1]);
+    image.src = `data:image/png;base64,${frame.png}`; // a blob would have to pass through another process
     image.alt = frame.alt;
     stage.style.width = `${frame.width}px`;
-    notes.innerHTML = frame.notes;
-    hint.textContent = frame.hint;
+    if (frame.notes !== noted) notes.innerHTML = noted = frame.notes; // or a table loses its scroll position
+    hint.textContent ||= frame.hint;
     const region = regions.find(({ name }) => name === spot?.region.name);
     if (pointer) follow();
     else point(region && spot.row < region.shape[0] && spot.column < region.shape[1] ? { ...spot, region } : undefined);
@@ -168,6 +183,8 @@ async function render({ model: viewer, el }) {
         if (!lab.parentElement.dispatchEvent(new KeyboardEvent("keydown", event))) event.preventDefault();
       }
     }, until);
+    // A second click on Run would wait in the kernel's queue, and start again after a stop.
+    lab.addEventListener("click", ({ target }) => target.closest(".mod-primary")?.toggleAttribute("disabled", true), until);
     lab.addEventListener("pointerdown", () => (held = true), { ...until, capture: true });
     addEventListener("pointerup", () => held && ((held = false), awaitRest()), { ...until, capture: true });
     lab.querySelectorAll(".sg-controls > *").forEach((control, i) => {
@@ -195,6 +212,8 @@ async function render({ model: viewer, el }) {
     else if (/^(Arrow|Page)/.test(event.key) && regions.length) {
       pointer = undefined;
       point(spotAfter(regions, spot, event.key));
+      mark.scrollIntoView({ block: "nearest", inline: "nearest" });
+      point(spot); // the tip stays in the part that is now on show
     } else return;
     event.preventDefault();
   };
@@ -210,7 +229,6 @@ async function render({ model: viewer, el }) {
     sizes.disconnect();
     clearInterval(watch);
     clearTimeout(timer);
-    URL.revokeObjectURL(image.src);
   };
 }
 

@@ -11,6 +11,7 @@ to that widget. So the traits belong to a box of ipywidgets' own, which has no s
 anywidget inside it never changes: it only brings the script, and tells it which box to show.
 """
 
+import base64
 import math
 from collections.abc import Callable
 from importlib.resources import files
@@ -90,17 +91,18 @@ class Picture(widgets.VBox, Generic[Result]):
 
     def _publish(self, result: Result, pngs: dict[Screen, bytes], draft: bool) -> None:
         screen = self._screen._replace(density=1) if draft else self._screen
-        png, view = self._png(result, pngs, screen), self._view_for(screen)
+        view = self._view_for(screen)
+        png = view.render(result, is_draft=True) if draft else self._png(result, pngs, screen)
         if not draft:
             self.regions = {region.name: region for region in view.regions(result)}
         self._pngs = pngs
         self.frame = {
-            "png": png,
+            "png": base64.b64encode(png).decode(),
             "width": screen.width,
             "screen": self.screen,
             "dark": screen.dark,
             "draft": draft,
-            "alt": f"{view.about} {result}",
+            "alt": self.frame["alt"] if draft else f"{view.about} {result}",
             "hint": view.hint,
             "notes": view.notes(result),
             "regions": [] if draft else [region.packed() for region in self.regions.values()],

@@ -27,7 +27,7 @@ class Region:
 
     Places are in the axes' data coordinates, and are numbered row by row. `text` is a template
     such as "unit {0}" for the `fields`, or else a text for each place. A place with no text, or
-    an index of -1, is not there. Tabs make a table. Where regions overlap, the first one counts.
+    an index of -1, is not there. Tabs make a table. Where regions overlap, a dot counts first.
     """
 
     name: str

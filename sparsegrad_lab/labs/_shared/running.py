@@ -35,7 +35,7 @@ class RunningLab(Lab[Shown]):
         self, panel: Mapping[str, widgets.Widget], view: type[View[Shown]], given: dict[str, Any]
     ) -> None:
         self._found = Cache()
-        self._progress = widgets.FloatProgress(max=1, layout={"width": "auto", "flex": "1"})
+        self._progress = widgets.FloatProgress(max=1, layout={"width": "auto", "flex": "1 0 9em"})
         self._status = widgets.Label()
         super().__init__(panel, view, given)
         about = "Measure these settings. The ■ in JupyterLab's toolbar stops a run"
@@ -49,6 +49,8 @@ class RunningLab(Lab[Shown]):
 
     def _press(self) -> None:
         """Runs in the main thread, which alone can be stopped. JupyterLab may call from another."""
+        if self.button.disabled:  # the second half of a double click
+            return
         if threading.current_thread() is threading.main_thread() or not in_notebook():
             self.run()
             return
@@ -65,7 +67,7 @@ class RunningLab(Lab[Shown]):
         shell.kernel.io_loop.add_callback(stoppable)
 
     def run(self) -> Self:
-        """Presses the button. A stop keeps what was measured, and in a notebook is no error."""
+        """Presses the button. A stop keeps what was measured, and in a notebook shows no error."""
         settings, next_frame = self._values, 0.0
 
         def progress(done: float) -> None:
@@ -81,15 +83,22 @@ class RunningLab(Lab[Shown]):
         with meanwhile(self.widget) if is_hidden else nullcontext():
             try:
                 self.button.disabled, self._progress.value = True, 0
-                self._status.value = "Running. The toolbar's ■ stops it."
+                self._status.value = "Running. To stop it, press ■ in JupyterLab's toolbar."
                 with self._reporting(), private_rng(0), torch.enable_grad(), catch_warnings():
                     filterwarnings("ignore", "sparsify left")  # it would come once for each run
                     self._run(settings).measure(self._found, progress)
                 self._progress.value = 1
-            except KeyboardInterrupt:
-                status, self._message.value = "Stopped. What was finished is kept.", ""
+            except KeyboardInterrupt as stop:
+                status, self._message.value = (
+                    "Stopped. What was finished is kept, and Run does the rest.",
+                    "",
+                )
                 if not in_notebook():  # Ctrl+C should end a script
                     raise
+                # The cell goes on to show the lab, but Jupyter then skips the cells that wait.
+                shell: Any = get_ipython()
+                if cell := shell.displayhook.exec_result:
+                    cell.error_in_exec = stop.with_traceback(None)
             finally:
                 self.button.disabled, self._status.value = False, status
                 self._draw(self._run(self._values))

@@ -22,12 +22,18 @@ from sparsegrad_lab.labs._shared.calls import Call, Each, Yours
 # A call may use the functions in these. A script gets the imports for them from this very file.
 NAMESPACES = {"sg": sg, "sg.models": sg.models, "sg.layouts": sg.layouts, "F": F}
 LABS, LINE = "sparsegrad_lab.labs.", 100
+# JupyterLab breaks the lines of code in an output at any letter. After this, they scroll instead.
+UNBROKEN = (
+    '<style class="sg-code">.jp-OutputArea-output:has(.sg-code) :is(pre, pre code) '
+    "{ white-space: pre; overflow-x: auto; margin-inline: 0; font-size: clamp(11px, 1vw, 13px) }"
+    "</style>"
+)
 
 
 def show_source(*objects: Callable[..., object] | ModuleType) -> Markdown:
     """Returns the source of functions, classes or modules, highlighted."""
     code = "\n".join(textwrap.dedent(inspect.getsource(item)) for item in objects)
-    return Markdown(f"```python\n{code}```")
+    return Markdown(f"```python\n{code}```\n{UNBROKEN}")
 
 
 def script(*calls: Call[object]) -> str:
@@ -66,6 +72,15 @@ def script(*calls: Call[object]) -> str:
     if yours:
         lines.insert(0, f"# These names are yours, and stand for what you gave the lab: {yours}")
     return "\n\n\n".join([source.imports(), *source.definitions, "\n".join(lines)]) + "\n"
+
+
+def completed(text: str, *modules: ModuleType, **values: object) -> str:
+    """Returns the code after all that it needs: these values, and what it uses of the modules."""
+    source = _Source()
+    lines = [f"{name} = {source.refer_to(value)}" for name, value in values.items()]
+    for module in modules:
+        source._add(module.__name__, _names(ast.parse(text), ast.Load))
+    return "\n\n\n".join([source.imports(), *source.definitions, "\n".join([*lines, text])]) + "\n"
 
 
 def _wrapped(left: str, items: list[str], right: str) -> str:

@@ -27,7 +27,7 @@ RULES = (
     f"{OUTPUT}:not(:has(.sg-lab)) + * .sg-still {{ display: block }}"
     ".sg-still img { width: 100%; height: auto }"
 )
-NOTE = "This is a still picture. Choose <b>Run → Run All Cells</b> to bring the lab to life."
+NOTE = "This is a still picture. Choose <b>Run → Run All Cells</b> to get the lab's controls."
 NO_POINTING = "The controls work. Pointing at the picture needs anywidget, which has not loaded."
 
 
@@ -84,7 +84,8 @@ def with_stand_in(picture: Picture) -> widgets.VBox:
         if picture.screen:
             widget.value = ""
         else:  # with its size given, the page does not jump while the next frame is decoded
-            shown = _html(picture.frame, *struct.unpack(">II", picture.frame["png"][16:24]))
+            header = base64.b64decode(picture.frame["png"][:32])
+            shown = _html(picture.frame, *struct.unpack(">II", header[16:]))
             widget.value = (
                 f'<style>{CSS}</style><div class="mathjax_ignore tex2jax_ignore">{shown}</div>'
                 f"<p>{NO_POINTING}</p>"
@@ -103,5 +104,5 @@ def _html(frame: dict[str, Any], width: int, height: int) -> str:
     """Returns a frame's image and its notes as HTML."""
     return (
         f'<img width="{width}" height="{height}" alt="{html.escape(frame["alt"])}" '
-        f'src="data:image/png;base64,{base64.b64encode(frame["png"]).decode()}">{frame["notes"]}'
+        f'src="data:image/png;base64,{frame["png"]}">{frame["notes"]}'
     )

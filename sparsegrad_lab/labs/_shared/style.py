@@ -1,10 +1,11 @@
 """Every lab has one look, in Okabe and Ito's colour-blind-safe palette, on light or dark paper."""
 
 import html
+from functools import cache
 from typing import Any
 
 from cycler import cycler
-from matplotlib.colors import Colormap, LinearSegmentedColormap
+from matplotlib.colors import Colormap, LinearSegmentedColormap, to_hex
 
 Look = dict[str, Any]  # keywords for one of matplotlib's artists
 _PALETTE: list[tuple[str, str]] = []
@@ -53,6 +54,11 @@ KIND_COLOURS = {
 DASHED: Look = {"color": DENSE, "linestyle": "--", "linewidth": 1}  # a budget or a baseline
 THIN: Look = {"color": DENSE, "linewidth": 0.8}
 
+_COPY = (
+    "getSelection().selectAllChildren(this.nextElementSibling); "
+    "this.textContent = document.execCommand('copy') ? 'Copied' : 'Now press Ctrl+C'"
+)
+
 _RC = {
     "font.size": 9.5,
     "text.parse_math": False,  # a "$" in a user's layer name stays a "$"
@@ -90,6 +96,11 @@ def in_hex(colour: str, dark: bool = False) -> str:
 
 def shades(*colours: str) -> Colormap:
     """Returns a scale through these colours. Call it while drawing, when the theme is known."""
+    return _scale(*map(to_hex, colours))
+
+
+@cache
+def _scale(*colours: str) -> Colormap:
     return LinearSegmentedColormap.from_list("shades", colours)
 
 
@@ -102,6 +113,13 @@ def verbatim(text: str, style: str, attributes: str = "") -> str:
 def code_note(text: str) -> str:
     """Returns HTML for a few lines of code under a picture."""
     return verbatim(text, "white-space: pre-wrap; word-break: normal; font-size: 12px; margin: 0")
+
+
+def code_to_copy(title: str, code: str) -> str:
+    """Returns HTML for code under a picture, with a button that copies all of it."""
+    button = f'<button class="sg-copy" onclick="{_COPY}">Copy</button>'
+    box = "white-space: pre; overflow-x: auto; font-size: 12px; line-height: 1.35; margin: 6px 0"
+    return f"<b>{html.escape(title)}</b> {button}{verbatim(code, box)}"
 
 
 def shorten(name: str, length: int = 14) -> str:

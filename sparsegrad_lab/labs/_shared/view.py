@@ -15,12 +15,14 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import matplotlib.style
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from PIL import Image
 
 from sparsegrad_lab.labs._shared.panel import Box, Key, Panel, handles
 from sparsegrad_lab.labs._shared.regions import Region
@@ -55,6 +57,7 @@ class View(ABC, Generic[Result]):
     narrow_height = 0  # if it differs
     about = ""  # what the picture shows, for those who cannot see it
     hint = ""  # what the pointer can do in it
+    is_draft = False  # True during a drag, when a frame may leave out what is slow to work out
 
     def __init__(self, screen: Screen = STANDARD) -> None:
         self.dark, self.narrow = screen.dark, screen.width < LEAST_WIDE
@@ -105,8 +108,9 @@ class View(ABC, Generic[Result]):
         place = {"ncols": len(key), "loc": "upper right", **place}
         self.figure.legend(handles=handles(key), **place)
 
-    def render(self, result: Result) -> bytes:
+    def render(self, result: Result, is_draft: bool = False) -> bytes:
         """Returns the result's frame as a PNG."""
+        self.is_draft = is_draft
         with self._styled():
             self.prepare(result)
             assert self._kept
@@ -147,8 +151,22 @@ class View(ABC, Generic[Result]):
     @contextmanager
     def _styled(self) -> Iterator[None]:
         """Inside the block, matplotlib has the labs' settings and none of the user's."""
-        with drawing, matplotlib.style.context(rc(self.dark), after_reset=True):
-            yield
+        with drawing:  # Only those that differ are set, since matplotlib checks each of them.
+            now = matplotlib.rcParams
+            ours = {key: value for key, value in _settings(self.dark) if now[key] != value}
+            theirs = {key: now[key] for key in ours}
+            try:
+                now.update(ours)
+                yield
+            finally:
+                now.update(theirs)
+
+
+@cache
+def _settings(dark: bool) -> list[tuple[Any, object]]:
+    """Returns all of matplotlib's settings that affect a picture, as the labs have them."""
+    with matplotlib.style.context(rc(dark), after_reset=True):
+        return [(key, matplotlib.rcParams[key]) for key in matplotlib.rcParams if key != "backend"]
 
 
 def _png(rgba: np.ndarray) -> bytes:
@@ -157,8 +175,9 @@ def _png(rgba: np.ndarray) -> bytes:
     Pillow tries filters on every row, which triples the time and gains nothing on a plot.
     """
     height, width, _ = rgba.shape
-    rows = np.pad(rgba.reshape(height, -1), ((0, 0), (1, 0)))  # a leading 0 means "no filter"
-    header = struct.pack(">IIBBBBB", width, height, 8, 6, 0, 0, 0)  # 8-bit RGBA
-    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(rows.data, 1), b"IEND"
+    # A stride that is one byte longer ends each row with a 0, and that tells the next "no filter".
+    rows = Image.fromarray(rgba).tobytes("raw", "RGB", 3 * width + 1)
+    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)  # 8-bit RGB
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(b"\0" + rows[:-1], 1), b"IEND"
     framed = (struct.pack(f">I{len(c)}sI", len(c) - 4, c, zlib.crc32(c)) for c in chunks)
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)

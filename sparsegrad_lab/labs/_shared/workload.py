@@ -75,7 +75,7 @@ class Models:
             checks.module("model", model)
             limits.check_model(model)
             if any(map(is_lazy, model.buffers())):  # torch cannot copy such a layer
-                raise ValueError("model must have no lazy norm; call it on one batch first")
+                raise ValueError("model has a lazy normalisation layer; call it on one batch first")
             self.name, self.models = YOURS, {YOURS: self.yours("model", copy.deepcopy(model))}
 
     def yours(self, name: str, value: Kind) -> Yours[Kind]:
@@ -133,7 +133,8 @@ def _pair(data: Data) -> Data:
         if len(data[0]) and not isinstance(data[1], Iterator):
             return data
     raise ValueError(
-        f"{wanted}, the first with a length of at least 1, and no iterator, got {data!r:.80}"
+        f"{wanted}. train needs a length of at least 1, and test cannot be an iterator; "
+        f"got {data!r:.80}"
     )
 
 
@@ -224,7 +225,7 @@ def _drawn(data: Yours[Data], samples: int) -> Call[Batch]:
         raise ValueError(
             "data must give (input, target) pairs or mappings of tensors, all of one size. For "
             "images, give it transform=Compose([Resize((128, 128)), ToTensor()]), and for text "
-            f"pass a DataLoader whose collate_fn pads. Got: {error!r:.200}"
+            f"pass a DataLoader whose collate_fn pads. The error was: {error!r:.200}"
         ) from error
     return batch
 
@@ -240,7 +241,7 @@ def count_samples(inputs: Batch, targets: Batch) -> int:
     samples = count(inputs if targets is None else targets)
     if not samples or all(x.shape[:1] != (samples,) for x in tensors(inputs)):
         raise ValueError(
-            "batch must hold tensors with as many targets as inputs, and at least one, "
+            "batch must hold tensors with as many targets as inputs, and at least one sample, "
             f"got {count(inputs)} inputs and {samples} targets"
         )
     return samples

@@ -22,7 +22,7 @@ class BlockSparseLab(RunningLab[BlocksResult]):
             "pattern": controls.menu("pattern", "small_world", PATTERNS, "Which blocks exist"),
             "block_size": controls.ladder("block size", 32, sizes, "The side of a square block"),
             "density": controls.share("density", 0.15, "The share of blocks that exist", low=0.01),
-            "row": controls.count("block row", 3, 0, rows - 1, "Whose lookup table to show"),
+            "row": controls.count("block row", 3, 0, rows - 1, "The row for the lookup table"),
         }
         super().__init__(panel, BlocksView, settings)
         undo = controls.button("restore blocks", "Undo your clicks on this layout", self._restore)

@@ -12,9 +12,10 @@ from torch.utils.data import TensorDataset
 import sparsegrad_lab as sg
 from sparsegrad_lab.labs._shared.recipe import fashion, seed
 from sparsegrad_lab.meters.timing import side_by_side
+from sparsegrad_lab.sparse.paths import fastest_products
 
 WIDTH, BATCH_SIZE = 1024, 128
-RIVALS = ("blocks", "single weights (CSR)", "dense with a mask")
+RIVALS = ("blocks", "single weights", "dense with a mask")
 
 
 def layout_by(pattern: Callable[..., Tensor], block_size: int, density: float) -> Tensor:
@@ -78,7 +79,7 @@ def single_weights(density: float, x: Tensor, g: Tensor) -> Callable[[], object]
 
 class Speeds(NamedTuple):
     density: float
-    speeds: dict[str, float]  # of each rival, as a multiple of nn.Linear's
+    speeds: dict[str, float]  # of each rival, as a multiple of the fastest dense speed
 
     def __str__(self) -> str:
         speeds = (f"{name} {speed:.2f} times" for name, speed in self.speeds.items())
@@ -90,12 +91,14 @@ def time_layout(layout: Tensor, density: float) -> Speeds:
     plain = nn.Linear(WIDTH, WIDTH, bias=False)
     x, g = torch.randn(BATCH_SIZE, WIDTH, requires_grad=True), torch.randn(BATCH_SIZE, WIDTH)
     layer = sg.BlockSparseLinear(layout, WIDTH // len(layout), bias=False)
-    mask = (layer.to_dense() != 0).float()
+    mask, W = (layer.to_dense() != 0).float(), plain.weight
     works = (
         lambda: torch.autograd.grad(layer(x), [x, layer.weight], g),
         single_weights(density, x.detach(), g),
         lambda: torch.autograd.grad(F.linear(x, plain.weight * mask), [x, plain.weight], g),
         lambda: torch.autograd.grad(plain(x), [x, plain.weight], g),
+        torch.no_grad()(lambda: (fastest_products(x, None, W.T), fastest_products(g, x, W))),
     )
-    times = side_by_side(dict(zip((*RIVALS, "dense"), works, strict=True)), 5, min)
-    return Speeds(density, {name: times["dense"] / times[name] for name in RIVALS})
+    times = side_by_side(dict(zip((*RIVALS, "dense", "oneDNN"), works, strict=True)), 5, min)
+    best = min(times["dense"], times["oneDNN"])
+    return Speeds(density, {name: best / times[name] for name in RIVALS})

@@ -34,10 +34,10 @@ class BlocksView(View[BlocksResult]):
         self.table = self.blank((334, 52, 184, 290), (345, 52, 200, 290))
         self.table.set(title="One row's lookup table", ylim=(MOST_LINES + 1, 0))
         self.plot = self.panel((598, 52, 280, 256), (66, 467, 285, 160), xlabel="density")
-        self.plot.set(title="A step of this pattern, timed here", ylabel="speed against dense")
+        self.plot.set(title="Speed of forward and backward", ylabel="speed, as a multiple of dense")
         speed_axes(self.plot)
         key = {name: {"color": colour, "marker": "o"} for name, colour in COLOURS.items()}
-        key["the limit, 1 / density"] = LIMIT_LINE
+        key["ideal: 1 / density"] = LIMIT_LINE
         self.plot.key(key, ncols=1, loc=(1.04, 0.3) if self.narrow else (0, -0.5))
 
     def foreground(self, result: BlocksResult) -> None:
@@ -45,7 +45,7 @@ class BlocksView(View[BlocksResult]):
         cells = layout.astype(int)
         cells[row] *= 2
         colours = ListedColormap([style.PALE, style.KEPT, style.STORED])
-        self.grid.image(cells, colours, vmin=0, vmax=2, interpolation="none")
+        self.grid.image(cells, colours, (0, 2))
         self.grid.outline((0, row, len(layout), 1), style.STORED)
         if result.switched:
             y, x = np.transpose(result.switched) + 0.5
@@ -53,11 +53,11 @@ class BlocksView(View[BlocksResult]):
         self.grid.caption(f"{len(result.blocks):,} of {layout.size:,} blocks of {b} × {b}")
         ours, dense = (4 * count / KIB for count in (len(result.blocks) * b * b, WIDTH**2))
         notes = f"Weights: {ours:,.0f} KiB, against {dense:,.0f} dense.\n"
-        notes += f"Reused over time, {result.mixing}."
+        notes += f"Applied repeatedly, {result.mixing}."
         self.grid.remark(notes, -0.12, -0.22, ha="left", va="top", linespacing=1.6)
 
         self.table.caption(f"y[{row * b}:{(row + 1) * b}] is the sum of")
-        lines = [f"W[{block}] @ x[{c * b}:{(c + 1) * b}]" for block, c in result.entries]
+        lines = [f"x[{c * b}:{(c + 1) * b}] @ W[{block}].T" for block, c in result.entries]
         if len(lines) > MOST_LINES:
             lines[MOST_LINES - 1 :] = [f"and {len(lines) - MOST_LINES + 1} more"]
         text = "\n".join(lines) or "nothing: only\nthe bias is left"
@@ -72,8 +72,8 @@ class BlocksView(View[BlocksResult]):
             visible = np.clip(speeds[name], 1.1 * SLOWEST, None)
             self.plot.plot(densities, visible, "o-", color=COLOURS[name], markersize=4)
         even = break_even(densities, speeds[RIVALS[0]])
-        verdict = f"; blocks break even at {even:.0%}" if even else ""
-        self.plot.caption(f"batch {BATCH_SIZE}{verdict}")
+        verdict = f"; blocks beat dense below {even:.0%}" if even else ""
+        self.plot.caption(f"batch {BATCH_SIZE}{verdict}", size=9)
         if not result.speeds:
             self.plot.remark("Press Run", 0.78, 0.25, backgroundcolor=style.PALE)
 

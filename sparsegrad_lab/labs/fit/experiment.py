@@ -87,7 +87,7 @@ class FitResult(SlowResult):
             if self._settings["size"] != "125M" or tokens > MOST_REAL_TOKENS:
                 raise ValueError(
                     f"a real run must have 125M parameters and at most {MOST_REAL_TOKENS:,} "
-                    f"tokens, got {self.title}"
+                    f"tokens, got {self.title}; choose a smaller step, and press Run again"
                 )
             if self.peaks.total > room:
                 raise ValueError(
@@ -118,13 +118,13 @@ class FitResult(SlowResult):
             return "Press Run to estimate it"
         left = self.ram - self.peaks.total
         amount = size_text(abs(left))
-        return f"Tensors leave {amount} free" if left >= 0 else f"Tensors need {amount} more"
+        return f"It leaves {amount} of RAM free" if left >= 0 else f"It needs {amount} more RAM"
 
     @property
     def advice(self) -> str:
         if self.peaks and self.best:
             saved = 1 - self.after[self.best].total / self.peaks.total
-            return f"The change that saves most: {self.best}, {saved:.0%}"
+            return f"The best change is {self.best}, which saves {saved:.0%}"
         is_whole = self.after.keys() == self.steps.keys()
         return "No single change saves more than 1%" if is_whole else "Some are not estimated yet"
 

@@ -17,11 +17,11 @@ from sparsegrad_lab.labs.fit.view import FitView
 
 RAMS = 1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128
 ABOUT = {
-    "precision": "Autocast computes in 16 bits and keeps 32-bit weights. The last has 16 in all",
-    "optimizer": "AdamW keeps two numbers a weight, Adafactor almost none, and this SGD none",
-    "trained": "The other weights are frozen. LoRA adds thin matrices to each block's MLP",
-    "checkpoints": "Each block forgets its activations, and makes them again in backward",
-    "tiles": "Make the logits of 128 tokens at a time",
+    "precision": "Autocast multiplies with 2-byte numbers. bfloat16 weights are also stored in 2",
+    "optimizer": "For each weight AdamW keeps two numbers, Adafactor almost none, and SGD none",
+    "trained": "What is trained. LoRA trains only thin matrices that it adds to each block",
+    "checkpoints": "Each block saves only its input, and is run again in backward",
+    "tiles": "Compute the scores of only 128 tokens at a time",
     "in_backward": "Update each weight as soon as its gradient is complete",
 }
 

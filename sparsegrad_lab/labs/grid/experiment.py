@@ -7,9 +7,9 @@ from sparsegrad_lab.labs._shared.results import Result, Settings, Table
 from sparsegrad_lab.labs.grid import recipe
 
 VARIANTS = {
-    "closure bug": "A closure over the loop's weight, in a reentrant checkpoint",
-    "silent bug": "The same closure, in a non-reentrant checkpoint",
-    "fix": "The weight passed as an argument: GridLinear",
+    "closure bug": "Every replay uses the last tile's weight, with use_reentrant=True",
+    "silent bug": "The same mistake, with use_reentrant=False",
+    "fix": "Each replay gets its own tile's weight, as in GridLinear",
 }
 
 

@@ -18,10 +18,12 @@ class GridLab(Lab[GridResult]):
         widths, heights = [2, 3, 4, 5, 6, INPUTS], [2, 3, 4, OUTPUTS]
         panel = {
             "in_segment": controls.ladder("tile width", 4, widths, "Inputs that one tile reads"),
-            "out_segment": controls.ladder("tile height", 4, heights, "Outputs that it adds to"),
-            "tile": controls.count("lit tile", 0, 0, 5, "The tile to show, column by column"),
+            "out_segment": controls.ladder(
+                "tile height", 4, heights, "Outputs that one tile adds to"
+            ),
+            "tile": controls.count("chosen tile", 0, 0, 5, "The tile to show in detail"),
             "variant": controls.switch(VARIANTS, "The code that runs"),
-            "hidden_segment": controls.ladder("MLP slice", 256, slices, "Hidden units at a time"),
+            "hidden_segment": controls.ladder("MLP slice", 256, slices, "Hidden units in a slice"),
         }
         super().__init__(panel, GridView, settings)
 

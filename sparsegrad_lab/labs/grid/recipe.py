@@ -86,7 +86,7 @@ class Errors:
         right, missing = (tiles < 1e-9).sum(), np.isnan(tiles).sum()
         wrong = tiles.size - right - missing
         inputs = "right" if (self.input_errors < 1e-9).all() else "wrong"
-        return f"tiles: {right} right, {wrong} wrong, {missing} with no gradient; dx {inputs}"
+        return f"tiles: {right} right, {wrong} wrong, {missing} None. The gradient of x is {inputs}"
 
 
 class MemoryBar(NamedTuple):

@@ -15,7 +15,7 @@ from sparsegrad_lab.labs.grid.recipe import BATCH_SIZE, FEATURES, HIDDEN, INPUTS
 # The slices of x lie above the weight, those of dx below it, and those of y to its right.
 X_ROW, DX_ROW, Y_COLUMN = -1.5, OUTPUTS + 0.5, INPUTS + 0.5
 ERRORS = {"right": style.KEPT, "wrong": style.WRONG, "no gradient": style.DROPPED}
-BARS = {"saved for backward": style.STORED, "peak": style.DENSE}
+BARS = {"stored for backward": style.STORED, "peak": style.DENSE}
 
 
 def _pair(result: GridResult) -> tuple[np.ndarray | None, np.ndarray]:
@@ -37,19 +37,24 @@ def _verdict(error: float) -> str:
 class GridView(View[GridResult]):
     height, narrow_height = 540, 740
     about = "A weight matrix in tiles with each gradient's error, and the memory that tiling takes."
-    hint = "Click a tile to light its slices, and to see its gradient beside the true one."
+    hint = "Click a tile to highlight its slices, and to see its gradient beside the true one."
 
     def layout(self, result: GridResult) -> Hashable:
         return result.linear_bars[0], result.mlp_bars[0]
 
     def background(self, result: GridResult) -> None:
         self.grid = self.blank((15, 50, 496, 300), (15, 50, 530, 270))
-        self.grid.set(xlim=(-1.4, INPUTS + 2.6), ylim=(DX_ROW + 1.2, -1.7))
-        self.grid.set_title("Gradient error of each tile, against plain autograd")
-        for row, label in ((X_ROW + 0.5, "x"), (OUTPUTS / 2, "dW"), (DX_ROW + 0.5, "dx")):
-            self.grid.text(-0.4, row, label, ha="right", va="center", weight="bold")
+        self.grid.set(xlim=(-2.8, INPUTS + 2.6), ylim=(DX_ROW + 1.2, -1.7))
+        self.grid.set_title("How far each gradient is from the true one")
+        names = {
+            X_ROW + 0.5: "input x",
+            OUTPUTS / 2: "gradient\nof W",
+            DX_ROW + 0.5: "gradient\nof x",
+        }
+        for row, label in names.items():
+            self.grid.text(-0.3, row, label, ha="right", va="center", weight="bold")
         self.grid.text(Y_COLUMN + 1.4, OUTPUTS / 2, "y", va="center", weight="bold")
-        self.grid.key(ERRORS | {"this tile's slices": style.YELLOW}, loc=(0.07, -0.09))
+        self.grid.key(ERRORS | {"this tile's slices": style.YELLOW}, loc=(0.1, -0.09))
         self.pair = [self.blank((x, 415, 195, 110), (x, 378, 210, 88)) for x in (58, 290)]
         for panel in self.pair:
             panel.set_ylim(1, 0)
@@ -105,7 +110,7 @@ class GridView(View[GridResult]):
 
     def _cell(self, box: Box, fill: str, text: str, font: style.Look) -> None:
         left, top, width, height = box
-        self.grid.box(box, fill, edgecolor=style.PAPER, linewidth=2)
+        self.grid.box(box, fill, edge=style.PAPER, linewidth=2)
         self.grid.centred(left + width / 2, top + height / 2, text, **font)
 
     def _draw_pair(self, result: GridResult) -> None:
@@ -118,7 +123,7 @@ class GridView(View[GridResult]):
             if values is None:
                 panel.centred(0.5, 0.5, "None")
                 continue
-            panel.image(values, colours, vmin=-largest, vmax=largest)
+            panel.image(values, colours, (-largest, largest))
             if len(values) <= 4 and values.shape[1] <= 6:
                 for index, value in np.ndenumerate(values):
                     y, x = (np.array(index) + 0.5) / values.shape
@@ -136,7 +141,10 @@ class GridView(View[GridResult]):
         tiles = numbers.ravel().tolist()
         yield Region("tiles", self.grid, lefts, tops, texts, click=lambda i: {"tile": tiles[i]})
         verdicts = map(_verdict, result.input_errors)
-        texts = [f"dx[{lefts[i]}:{lefts[i + 1]}]\n{text}" for i, text in enumerate(verdicts)]
+        texts = [
+            f"the gradient of x[{lefts[i]}:{lefts[i + 1]}]\n{text}"
+            for i, text in enumerate(verdicts)
+        ]
         yield Region("dx", self.grid, lefts, (DX_ROW, DX_ROW + 1), texts)
         ours, true = _pair(result)
         y, x = (np.linspace(0, 1, size + 1) for size in true.shape)
@@ -145,5 +153,5 @@ class GridView(View[GridResult]):
             yield Region(name, panel, x, y, "this tile\t{0}\ntrue\t{1}", fields)
         charts = ("linear", self.linear, result.linear_bars), ("mlp", self.mlp, result.mlp_bars)
         for name, panel, bars in charts:
-            texts = [f"{n}\nsaved\t{a / MIB:.2f} MiB\npeak\t{b / MIB:.2f} MiB" for n, a, b in bars]
+            texts = [f"{n}\nstored\t{a / MIB:.2f} MiB\npeak\t{b / MIB:.2f} MiB" for n, a, b in bars]
             yield rows(name, panel, texts)

@@ -15,7 +15,7 @@ class GroupingLab(Lab[GroupingResult]):
         lengths = [1, 2, 3, 5, 7, 10, STEPS]
         panel = {
             "group_size": controls.count("group size", 8, 1, MOST_GROUP, "Pairs in one product"),
-            "segment": controls.ladder("gate lasts", STEPS, lengths, "Steps that share a gate"),
+            "segment": controls.ladder("steps per gate", STEPS, lengths, "How often gates change"),
             "batch_size": controls.ladder("batch", 8, [1, 8, 32, 128], controls.BATCH),
         }
         super().__init__(panel, GroupingView, settings)

@@ -32,8 +32,8 @@ class GroupingView(View[GroupingResult]):
         name, self.unit = bytes_unit(result.axis_bytes)
         top = 1.2 * result.axis_bytes / self.unit
         self.memory = self.panel((65, 325, 820, 125), (58, 325, 492, 125), ylim=(0, top))
-        self.memory.set(title="Memory that the step holds", ylabel=name)
-        self.memory.set_xlabel("time step: backward starts from the last")
+        self.memory.set(title="Memory in use", ylabel=name)
+        self.memory.set_xlabel("time step; backward starts from the last")
         self.memory.key(CURVES, loc="lower right", bbox_to_anchor=(1.01, 1.12))
         for panel in (self.pairs, self.memory):
             panel.set_xlim(0, STEPS)
@@ -41,12 +41,12 @@ class GroupingView(View[GroupingResult]):
 
     def foreground(self, result: GroupingResult) -> None:
         groups, panel = result.grouped.groups, self.pairs
-        for segment in range(groups[0].segment + 1):
+        for segment in range(groups[0].segment + 1) if groups[0].segment else ():
             steps = [step for group in groups if group.segment == segment for step in group.steps]
             left, right = STEPS - 1 - steps[0], STEPS - steps[-1]
             if segment % 2:
                 panel.axvspan(left, right, color=style.PALE, linewidth=0, zorder=0)
-            label = f"gate {segment}" if len(steps) > 1 + self.narrow else str(segment)
+            label = f"gates #{segment + 1}" if len(steps) > 2 + self.narrow else str(segment + 1)
             panel.text((left + right) / 2, MOST_GROUP + 2, label, ha="center", size=9)
         seams = []  # the lines between the pairs of a column
         for group in groups:
@@ -54,17 +54,17 @@ class GroupingView(View[GroupingResult]):
                 x, is_last = STEPS - 0.5 - step, count == len(group.steps)
                 panel.box((x - 0.4, 0, 0.8, count), style.KEPT if is_last else style.STORED)
                 seams += [(level, x - 0.4, x + 0.4) for level in range(1, count)]
-            panel.text(x, count + 0.3, str(group.samples), ha="center", color=style.KEPT, size=9)
+            panel.text(x, count + 0.3, str(len(group.steps)), ha="center", color=style.KEPT, size=9)
         if seams:
             panel.hlines(*np.transpose(seams), color=style.PAPER, linewidth=1.2)
-        products = f"{len(groups)} products for {STEPS} steps, with their rows"
-        panel.caption(f"{products}. At most {result.waiting_bytes // KIB:,} KiB wait")
+        products = f"{len(groups)} products in place of {STEPS}"
+        panel.caption(f"{products}. Waiting pairs take up to {result.waiting_bytes // KIB:,} KiB")
 
         grouped, plain = result.grouped, result.plain
         self.memory.fill_steps(grouped.time, grouped.bytes / self.unit, style.STORED)
         self.memory.step(plain.time, plain.bytes / self.unit, where="post", **style.THIN)
         peaks = (run.bytes.max() / MIB for run in (grouped, plain))
-        self.memory.caption("peak {:.2f} MiB, against {:.2f} plain".format(*peaks))
+        self.memory.caption("The peak is {:.2f} MiB, and the plain one {:.2f}".format(*peaks))
 
     def regions(self, result: GroupingResult) -> Iterator[Region]:
         texts = []
@@ -75,7 +75,7 @@ class GroupingView(View[GroupingResult]):
             )
             for count, step in enumerate(group.steps, 1):
                 state = product if count == size else f"pair {count} of {size} waits"
-                texts.append(f"step {step}, under gate {group.segment}\n{state}")
+                texts.append(f"time step {step}, with gates #{group.segment + 1}\n{state}")
         yield strips("pairs", self.pairs, range(STEPS + 1), texts)
         peaks = [
             [run.bytes[run.time // 1 == step].max() / MIB for step in range(STEPS)]

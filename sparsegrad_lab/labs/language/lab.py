@@ -13,12 +13,14 @@ class LanguageLab(Lab[LanguageResult]):
     """Runs `sg.models.decoder` on 8 × 128 tokens. `budget` is in percent of the plain peak."""
 
     def __init__(self, **settings: object) -> None:
-        percent = "For fit_budget, in percent of the plain step's peak"
+        percent = "The memory that fit_budget may use, in percent of the plain step's peak"
         ends = PERCENTS[0], PERCENTS[-1]
         panel = {
-            "vocabulary": controls.ladder("vocabulary", 4096, VOCABULARIES, "Words that it knows"),
+            "vocabulary": controls.ladder("vocabulary", 4096, VOCABULARIES, "The number of words"),
             "budget": controls.count("budget, %", 25, *ends, percent, PERCENTS.step),
-            "step": controls.menu("follow", FITTED, [*REMEDIES, FITTED], "Whose timeline to draw"),
+            "step": controls.menu(
+                "draw", FITTED, [*REMEDIES, FITTED], "The step to draw over time"
+            ),
         }
         controls.on_release(panel.values())
         super().__init__(panel, LanguageView, settings)

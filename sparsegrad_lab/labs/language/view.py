@@ -29,31 +29,33 @@ def _plan(result: LanguageResult) -> list[tuple[str, str]]:
 class LanguageView(View[LanguageResult]):
     height, narrow_height = 485, 750
     about = "The peak of each remedy, one step's memory over time, and the plan for the budget."
-    hint = "Click a bar to follow its step, and the timeline to set the budget at that height."
+    hint = "Click a bar to see its step over time. Click in that chart to set the budget."
 
     def layout(self, result: LanguageResult) -> Hashable:
         return result.vocabulary
 
     def background(self, result: LanguageResult) -> None:
         peak = result.costs["plain"].peak_bytes / MIB
-        self.bars = self.panel((125, 50, 400, 255), (125, 50, 420, 230), xlim=(0, 1.5 * peak))
+        self.bars = self.panel((125, 50, 400, 255), (125, 50, 420, 230), xlim=(0, 1.62 * peak))
         self.bars.label_rows(list(result.costs))
-        self.bars.set_xlabel("peak memory (MiB), and work against plain")
+        self.bars.set_xlabel("peak memory (MiB)")
         self.bars.set_title(f"A vocabulary of {result.vocabulary:,} words", pad=24)
         self.bars.key(COLOURS, loc=(0, 1.0), borderpad=0.2)
 
         self.time = self.panel((605, 50, 280, 255), (62, 385, 483, 170), ylim=(0, 1.1 * peak))
-        self.time.set(xticks=[], xlabel="forward, then backward", ylabel="memory (MiB)")
+        self.time.set(xticks=[], xlabel="time, in tensors made and freed", ylabel="memory (MiB)")
         self.time.set_title("The step over time", pad=24)
-        self._draw_timeline(result.costs["plain"].timeline, style.DROPPED)
 
         self.plan = self.blank((20, 407, 865, 40), (12, 640, 533, 62))
         self.plan.set_title("The plan that fit_budget made")
         self.plan.key(ACTIONS, loc="upper left", bbox_to_anchor=(0, 0))
 
-    def _draw_timeline(self, timeline: list[int], colour: str) -> None:
-        sizes = np.array([0, *timeline]) / MIB
-        self.time.plot(np.linspace(0, 1, len(sizes)), sizes, color=colour, linewidth=1.3)
+    def _draw_timelines(self, result: LanguageResult) -> None:
+        """Draws the plain step and the chosen one to one scale, so a longer step looks longer."""
+        both = [result.costs[name].timeline for name in ("plain", result.chosen)]
+        for timeline, colour in zip(both, (style.DROPPED, style.KEPT), strict=True):
+            times = np.arange(len(timeline) + 1) / max(map(len, both))
+            self.time.plot(times, np.array([0, *timeline]) / MIB, color=colour, linewidth=1.3)
 
     def foreground(self, result: LanguageResult) -> None:
         budget = result.budget_bytes / MIB
@@ -62,12 +64,12 @@ class LanguageView(View[LanguageResult]):
                 self.bars.axhspan(y - 0.5, y + 0.5, xmin=0.003, color=style.PALE, zorder=0)
             sizes = np.array([cost.parts.get(part, 0) for part in PARTS]) / MIB
             self.bars.barh(y, sizes, 0.62, sizes.cumsum() - sizes, color=[*COLOURS.values()])
-            text = f"{cost.peak_bytes / MIB:.0f} MiB, {result.work(name):.2f}×"
+            text = f"{cost.peak_bytes / MIB:.0f} MiB; work {result.work(name):.0%}"
             end = max(cost.peak_bytes / MIB, budget * (name == FITTED))
             self.bars.annotate(text, (end, y), (4, 0), "data", "offset points", va="center")
         self.bars.plot([budget] * 2, [y - 0.5, y + 0.5], **style.DASHED)
 
-        self._draw_timeline(result.costs[result.chosen].timeline, style.KEPT)
+        self._draw_timelines(result)
         self.time.axhline(budget, **style.DASHED)
         beside = "" if result.chosen == "plain" else ", with plain in grey"
         self.time.caption(f"{result.chosen}{beside}")
@@ -81,7 +83,7 @@ class LanguageView(View[LanguageResult]):
         least = result.costs[FITTED].plan.predicted_peak_bytes / MIB
         text = f"The budget (dashed) is {budget:.1f} MiB"
         if least > budget:
-            text += f", but a step and its output need {least:.1f} MiB"
+            text += f", but the smallest plan needs {least:.1f} MiB"
             self.plan.caption(text, color=style.WRONG)
         else:
             self.plan.caption(text)
@@ -91,7 +93,7 @@ class LanguageView(View[LanguageResult]):
         for name, cost in result.costs.items():
             sizes = {"peak": cost.peak_bytes} | {part: cost.parts.get(part, 0) for part in PARTS}
             table = "".join(f"\n{part}\t{size / MIB:.1f} MiB" for part, size in sizes.items())
-            texts.append(f"{name}{table}\nwork\t{result.work(name):.2f}×")
+            texts.append(f"{name}{table}\nwork\t{result.work(name):.0%} of the plain FLOPs")
         yield rows("steps", self.bars, texts, lambda i: {"step": names[i]})
 
         budgets = np.array([result.budget_at(percent) for percent in PERCENTS]) / MIB

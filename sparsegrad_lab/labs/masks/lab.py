@@ -2,6 +2,7 @@
 
 import copy
 
+import torch
 from torch import nn
 
 import sparsegrad_lab as sg
@@ -21,9 +22,9 @@ from sparsegrad_lab.sparse.advice import STARVING_FACTOR, gentle_zeta
 from sparsegrad_lab.sparse.policies import PICKS, Pick, check_policy
 
 SLIDERS = {
-    "S_min": "The share kept of a sample with no error",
-    "S_max": "The share kept at the largest error so far",
-    "zeta": "Multiplies the share once for each later layer",
+    "S_min": "The share of its entries that a sample keeps if it has no error",
+    "S_max": "The share of its entries that a sample keeps if it has the largest error so far",
+    "zeta": "A layer's share is multiplied by this, once for each layer after it",
 }
 
 
@@ -63,12 +64,14 @@ class MaskLab(Lab[MaskResult]):
             **{name: controls.share(name, getattr(given, name), sliders[name]) for name in sliders},
             "model": controls.menu("model", work.name, work.models, "The network"),
             "layer": controls.menu(
-                "layer", layers[0], layers, "Whose gradient the top panel shows"
+                "layer", layers[0], layers, "The layer whose output gradient is shown at the top"
             ),
             "pick": controls.menu("pick", pick, self._picks, controls.PICK),
             "dense_head": controls.tick("dense head", len(layers) > 1, controls.DENSE_HEAD),
-            "step": controls.ladder("step", step, training.steps, "Steps of dense training so far"),
-            "sample": controls.count("sample", 0, 0, work.samples - 1, "Which input to follow"),
+            "step": controls.ladder("step", step, training.steps, "How many steps it has trained"),
+            "sample": controls.count(
+                "sample", 0, 0, work.samples - 1, "The sample to show in detail"
+            ),
         }
         if work.is_large:
             controls.on_release(panel.values())
@@ -94,4 +97,10 @@ class MaskLab(Lab[MaskResult]):
         if type(own) is sg.TinyProp:
             numbers = settings.S_min, settings.S_max, settings.zeta
             policy = call(sg.TinyProp, *numbers, pick=pick, decay=own.decay)
-        return MaskResult(Training(self._workload, settings.model), policy, settings)
+        settings.shown = self._shown
+        threads = torch.get_num_threads()
+        try:  # In tiny products, more threads only wait for each other, and slow the browser down.
+            torch.set_num_threads(1 if self._workload.is_built_in else threads)
+            return MaskResult(Training(self._workload, settings.model), policy, settings)
+        finally:
+            torch.set_num_threads(threads)

@@ -64,8 +64,8 @@ class GradientMap:
         first, unit = (part.start if len(shape) == 2 else 0 for part in window(result))
         x, y = self.edges = around(width, unit), around(height, first)
         panel = self.panel = view.panel(WIDE_BOX, NARROW_BOX, xlim=x[[0, -1]], ylim=y[[-1, 0]])
-        panel.locator_params(integer=True)
-        which, most = ("the busiest", MOST_UNITS) if len(shape) == 2 else ("first", MOST_CHANNELS)
+        panel.locator_params(integer=True, min_n_ticks=1)
+        which, most = ("only", MOST_UNITS) if len(shape) == 2 else ("first", MOST_CHANNELS)
         part = f" ({which} {most} of {shape[1]:,})" if shape[1] > most else ""
         if len(shape) == 2:
             row = "row (a position)" if result.chosen.is_sequence else "sample"
@@ -75,8 +75,9 @@ class GradientMap:
         else:
             panel.set(xticks=[], yticks=[], frame_on=False, aspect="equal", anchor="W")
             panel.set_xlabel(f"one {shape[2]}×{shape[3]} feature map per channel{part}", loc="left")
-        name = brief(result.settings.layer or "0", 9 if view.narrow else 30)
-        title = f"|g| at {name}; {'brighter' if view.dark else 'darker'} is larger"
+        name = brief(result.settings.layer or "0", 14 if view.narrow else 22)
+        title = f"Gradient at {name}"
+        title += "" if view.narrow else f"; {'brighter' if view.dark else 'darker'} is larger"
         left = 10 if view.narrow else WIDE_BOX[0]
         view.figure.text(left / view.width, 1 - 22 / view.height, title, weight="bold", size=10)
         view.key(KEY, handletextpad=0.4)
@@ -91,12 +92,14 @@ class GradientMap:
         dropped = style.shades(*style.DROPPED_SHADES)(ramp, bytes=True)
         flat = 255 * to_rgba_array([style.KEPT_ZERO, style.DROPPED_ZERO, style.PAPER])
         kept[values == 0], dropped[values == 0], dropped[values < 0] = flat.round()
-        panel.image(np.where(mask[..., None], kept, dropped))
+        pixels = np.where(mask[..., None], kept, dropped)
+        pixels[_flat(np.isnan(result.signed[part]), False)] = 255 * to_rgba_array(style.WRONG)
+        panel.image(pixels)
         if result.gradient.ndim > 2:
             return
         panel.outline((panel.get_xlim()[0], result.row - 0.5, values.shape[1], 1))
         if result.gradient.shape[1] <= NUMBERED_UNITS:
-            panel.caption(f"|g| in percent of {largest:.2g}")
+            panel.caption(f"Magnitudes, in percent of {largest:.2g}")
             for (row, unit), value in np.ndenumerate(values):
                 ink = style.PAPER if mask[row, unit] and value > 0.05 else style.DENSE
                 panel.centred(unit, part[0].start + row, f"{100 * value:.0f}", color=ink)
@@ -114,6 +117,6 @@ class GradientMap:
         fields: list[Field] = [(fate, FATES), g, rank, sample, *place]
         where = ("unit {5}", "channel {5}, position {6}", "channel {5}, at ({6}, {7})")
         whose = "sample {3}" + ", position {4}" * layer.is_sequence
-        text = f"{whose}, {where[len(index) - 1]}\ng = {{1}}, rank {{2}} of {layer.N:,}\n{{0}}"
+        text = f"{whose}, {where[len(index) - 1]}\ngradient {{1}}, rank {{2}} of {layer.N:,}\n{{0}}"
         click = (lambda i: {"sample": int(sample.flat[i])}) if gradient.ndim == 2 else None
         return Region("entries", self.panel, *self.edges, text, fields, click=click)

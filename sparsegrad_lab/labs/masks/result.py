@@ -58,8 +58,8 @@ class MaskResult(Result):
 
     `signed` is that gradient before masking, and `gradient` holds its magnitudes.
     `dense_gradient` is what they would be if no later layer masked. `image` is the chosen sample's
-    input, and `row` is the first of its rows that has a gradient. `settings` also has the `policy`,
-    and `line` is that policy if the three sliders set it, or else None.
+    input, and `row` is the first of its rows that has a gradient. `settings` also has the `policy`
+    and the controls that are `shown`. `line` is that policy if the sliders set it, or else None.
     """
 
     @force_path("masked")  # a slider must not wait for the kernels to compile
@@ -90,9 +90,12 @@ class MaskResult(Result):
     def formula(self) -> str:
         """Returns the rule for K, and then again with the chosen sample's numbers."""
         layer, policy = self.chosen, self.line
-        whose, K = f"{layer.whose(self.row).capitalize()} at {layer.name}", layer.K[self.row]
+        K, shown = layer.K[self.row], {*self.settings.shown}
+        whose = f"At {layer.name}, {layer.whose(self.row)} keeps"
         if layer.dense:
-            return f"{whose}:\nthe head is dense, so\nK = N = {layer.N:,}"
+            return f"{whose} all {layer.N:,} of its entries, because the head is dense."
+        if not shown & {"S_min", "zeta", "sample"}:  # the learner has not met the rule yet
+            return f"{whose} {K:,} of its {layer.N:,} entries."
         exact = layer.N * layer.ratio[self.row]
         rounded, Y = np.clip(np.rint(exact), 1, layer.N), layer.Y[self.row]
         if policy:
@@ -106,7 +109,8 @@ class MaskResult(Result):
             rule = f"{type(self.settings.policy).__name__}.share({arguments})"
             numbers = f"{layer.ratio[self.row]:.4g}"
         return (
-            f"{whose}:\nK = round(N × {rule})\n  = round({layer.N:,} × {numbers}) = "
+            f"{whose} K of its N entries. Y is its error, and Y_max the largest in training.\n"
+            f"K = round(N × {rule})\n  = round({layer.N:,} × {numbers}) = "
             + (f"{rounded:,.0f}" if np.rint(exact) else "0, and K is at least 1")
             + (f"; `{self.settings.pick}` kept {K:,} here" if rounded != K else "")
         )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch import nn
 
@@ -38,22 +39,32 @@ class MemoryLab(Lab[MemoryResult]):
         self._workload, self._model, samples = work, work.models[work.name].run(), work.samples
         step = 32 if samples % 32 == 0 and samples > 128 else 1
         least = min(max(step, 2), samples)  # batch norm cannot train on one sample
+        self._moments: dict[MemorySettings, int] = {}  # what was chosen in each kind of step
         panel = {}
         if model is None:
-            panel["depth"] = controls.count("depth", 12, 1, experiment.MOST_DEPTH, "Hidden layers")
+            panel["depth"] = controls.count(
+                "depth", 12, 1, experiment.MOST_DEPTH, "Linear layers before the last"
+            )
             panel["width"] = controls.count(
-                "width", 256, 32, experiment.MOST_WIDTH, "Their units", 32
+                "width",
+                256,
+                32,
+                experiment.MOST_WIDTH,
+                "The number of outputs of each of those layers",
+                32,
             )
         panel["batch_size"] = controls.count("batch", samples, least, samples, controls.BATCH, step)
-        panel["optimizer"] = controls.menu("optimizer", "Adam", OPTIMIZERS, "Updates the weights")
+        panel["optimizer"] = controls.menu(
+            "optimizer", "Adam", OPTIMIZERS, "The rule of the update"
+        )
         if is_chain(self._model):
-            about = "Parts that are checkpointed, all but the last. With 1 there are none"
+            about = "The layers are cut into this many parts. All but the last get a checkpoint"
             panel["segments"] = controls.count("segments", 1, 1, MOST_SEGMENTS, about)
         elif blocks := experiment.blocks(work):
-            about = f"Each one after the first checkpoints one more of the {len(blocks)} blocks"
+            about = f"Each step to the right puts one more of {len(blocks)} blocks in a checkpoint"
             panel["segments"] = controls.count("segments", 1, 1, len(blocks) + 1, about)
         panel["zoom"] = controls.tick("zoom to fit", False, "Scale the axis to these settings")
-        about = "The pinned moment, in allocations and releases after the peak"
+        about = "The moment that the table shows. 0 is the peak, and higher numbers are later"
         panel["moment"] = controls.count("moment", 0, 0, 0, about)
         if work.is_large:
             controls.on_release(panel.values())
@@ -72,15 +83,23 @@ class MemoryLab(Lab[MemoryResult]):
             self._offer_moments()
             super()._assign({"moment": settings["moment"]})
 
-    def _offer_moments(self) -> None:
-        """Gives the `moment` slider the range of the step that the other controls describe."""
-        timeline = experiment.timeline_of(self._workload, MemorySettings(**vars(self._values)))
-        with self._holding():
-            slider = self.controls["moment"]
-            slider.min, slider.max = map(int, timeline.offsets[[0, -1]])
-            slider.value = self._meant.get("moment", slider.value)
+    def _offer_moments(self) -> MemorySettings:
+        """Gives `moment` the range of the step that the other controls describe, and returns that.
+
+        A moment of one step means nothing in another, so a new step starts at its peak.
+        """
+        step = replace(MemorySettings(**vars(self._values)), moment=0, zoom=False)
+        if step != next(reversed(self._moments), None):
+            offsets = experiment.timeline_of(self._workload, step).offsets
+            with self._holding():
+                slider = self.controls["moment"]
+                slider.min, slider.max = map(int, offsets[[0, -1]])
+                self._moments[step] = self._moments.pop(step, 0)
+                self._reset("moment", self._moments[step])
+        return step
 
     def _run(self, settings: Settings) -> MemoryResult:
-        self._offer_moments()  # this may move the slider, so the values are read again
+        step = self._offer_moments()  # this may move the slider, so the values are read again
         chosen = MemorySettings(**vars(self._values))
+        self._moments[step] = chosen.moment
         return MemoryResult(self._workload, chosen, can_zoom="zoom" in self._shown)

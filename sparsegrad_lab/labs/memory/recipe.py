@@ -55,6 +55,6 @@ def extra_flops(report: Any, plain: Any) -> float:
 def describe(report: Any, plain: Any) -> str:
     peak = max(report.timeline, key=lambda event: event.live_bytes)
     return (
-        f"saved {report.saved_bytes / 2**20:.1f} MiB; peak {peak.live_bytes / 2**20:.0f} MiB in "
+        f"stored {report.saved_bytes / 2**20:.1f} MiB; peak {peak.live_bytes / 2**20:.0f} MiB in "
         f"all, during {peak.phase}; extra FLOPs {extra_flops(report, plain):.0%}"
     )

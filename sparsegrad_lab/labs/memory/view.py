@@ -25,7 +25,7 @@ def _positions(timeline: Timeline) -> np.ndarray:
 class MemoryView(View[MemoryResult]):
     height, narrow_height = 400, 490
     about = "The memory of a training step over time, stacked by kind, and one moment's parts."
-    hint = "Point at any moment to see its largest tensors, and click to pin it."
+    hint = "Point at any moment to see its largest tensors, and click to choose it for the table."
 
     def layout(self, result: MemoryResult) -> Hashable:
         return result.axis_bytes
@@ -35,7 +35,7 @@ class MemoryView(View[MemoryResult]):
         top = result.axis_bytes / self.unit
         left = 67 if top > 850 else 58  # ticks of four digits need more room
         self.time = self.panel((left + 7, 50, 578 - left, 295), (left, 50, 548 - left, 210))
-        self.time.set(title="One training step", xlabel="allocations and releases, in order")
+        self.time.set(title="One training step", xlabel="time, counted in tensors made and freed")
         self.time.set(ylim=(0, 1.17 * top), ylabel=f"memory in use ({self.unit_name})")
         self.time.label_spans(PHASE_EDGES, PHASES)
         self.time.tick_params("x", labelsize=10)
@@ -45,22 +45,23 @@ class MemoryView(View[MemoryResult]):
         self.parts.set(xlim=(0, 1.25 * top), ylim=(-0.6, len(KINDS) - 0.4))
         self.parts.set_yticks(range(len(KINDS)), KINDS)
         self.parts.tick_params("y", length=0, pad=18)
-        x, beside = -0.03 if self.narrow else -0.08, self.parts.get_yaxis_transform()
         for row, colour in enumerate(COLOURS):  # the bars' labels are the legend too
-            self.parts.mark(x, row, "s", 9, color=colour, transform=beside)
+            self.parts.beside_row(row, -0.03 if self.narrow else -0.08, "s", 9, colour)
 
     def foreground(self, result: MemoryResult) -> None:
         timeline, plain, panel = result.timeline, result.plain, self.time
         positions, totals = _positions(timeline), timeline.total / self.unit
         panel.stack(np.append(positions, 1), timeline.by_kind / self.unit, COLOURS)
-        saved = f"{self._size(timeline.saved_bytes)} saved"
+        saved = f"{self._size(timeline.saved_bytes)} stored"
         if result.settings.segments > 1:
             panel.step(_positions(plain), plain.total / self.unit, where="post", **style.THIN)
-            panel.caption(f"{saved}, for {result.extra_flops:.0%} more FLOPs. Line: no checkpoints")
+            panel.caption(
+                f"{saved}, {result.extra_flops:.0%} more FLOPs. Thin line: no checkpoints"
+            )
         else:
             panel.caption(f"{saved} for backward")
         if result.can_zoom and plain.total.max() < 0.1 * result.axis_bytes:
-            panel.remark('Small: tick "zoom to fit"')
+            panel.remark('To enlarge this, tick "zoom to fit"')
 
         x, peak = positions[timeline.peak], totals[timeline.peak]
         where = f" in {style.shorten(timeline.peak_layer, 20)}" if timeline.peak_layer else ""
@@ -79,7 +80,9 @@ class MemoryView(View[MemoryResult]):
         panel.plot([x, x], [0, height], color=style.DENSE, linewidth=1.5, clip_on=False)
         panel.mark(x, 0, "o", 5)
         at_peak = result.pinned == timeline.peak
-        self.parts.caption("At the peak" if at_peak else "At the pin", weight="bold", size=10)
+        self.parts.caption(
+            "At the peak" if at_peak else "At the vertical line", weight="bold", size=10
+        )
         for row, size in enumerate(timeline.by_kind[:, result.pinned] / self.unit):
             self.parts.box((0, row - 0.35, size, 0.7), COLOURS[row])
             self.parts.text(size, row, f" {size:.1f}", va="center")

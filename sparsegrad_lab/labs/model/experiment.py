@@ -11,12 +11,13 @@ from torch import Tensor, nn
 import sparsegrad_lab as sg
 from sparsegrad_lab._internal.state import private_rng, untouched
 from sparsegrad_lab.batches import count, forward
+from sparsegrad_lab.checkpointing.budget.fitted import plan_of
 from sparsegrad_lab.labs._shared.calls import Cache, Call, call
 from sparsegrad_lab.labs._shared.limits import BUTTON, PROBE
 from sparsegrad_lab.labs._shared.recipe import Batch, first, resized
 from sparsegrad_lab.labs._shared.results import Progress, Settings, SlowResult, Table
 from sparsegrad_lab.labs._shared.workload import Workload
-from sparsegrad_lab.labs.model import reasons, recipe
+from sparsegrad_lab.labs.model import reasons, recipe, take_home
 from sparsegrad_lab.labs.model.techniques import TECHNIQUES, DoesNotApply, Recipe, Techniques
 from sparsegrad_lab.meters import Report
 from sparsegrad_lab.meters.timing import seconds
@@ -39,6 +40,7 @@ class Row(NamedTuple):
     recipe: Recipe | None  # None if the technique does not apply
     note: str
     cost: Cost | None = None  # None until it is measured
+    budget: int = 0  # that `fit_budget` was given, once it is measured
 
 
 class SurveyResult(SlowResult):
@@ -48,6 +50,7 @@ class SurveyResult(SlowResult):
     """
 
     def __init__(self, work: Workload, settings: Settings, found: Cache) -> None:
+        self._work = work
         self._techniques = techniques = Techniques(work, settings)
         weights = sum(p.numel() for p in techniques.anatomy.model.parameters())
         self.title = f"{settings.model}: {weights:,} parameters, batch {settings.batch_size}"
@@ -60,10 +63,29 @@ class SurveyResult(SlowResult):
             else:
                 measured: Row | None = found.get(applied.step)
                 self.rows[name] = measured or Row(applied, f"{applied.about}.")
+        # Each ratio comes from runs in turn with the plain step, so all times follow from one.
+        plain = self.rows["plain"].cost
+        for name, row in self.rows.items():
+            if plain and row.cost:
+                cost = row.cost._replace(seconds=row.cost.time * plain.seconds)
+                self.rows[name] = row._replace(cost=cost)
         self.chosen = settings.technique
         self.recipe = self.rows[self.chosen].recipe or techniques.plain()
         after = call(recipe.cost_of, self.recipe.step).named("after")
         self.calls = [call(recipe.describe, techniques.before, after)]
+
+    def training_step(self) -> str:
+        """Returns the chosen row as a short training step, or the plain one if it has none."""
+        change, budget = self.recipe.change, self.rows[self.chosen].budget
+        if change == take_home.FREEZING:
+            change = take_home.freezing(self.recipe.changed.run())
+        elif change.startswith(take_home.BUDGET) and not budget:
+            return "# Press Run first. This row's budget comes from the measured plain step.\n"
+        change, settings = (
+            change.replace(take_home.BUDGET, f"budget = {budget:_}"),
+            self._techniques.settings,
+        )
+        return take_home.training_step(self._work, settings, change, self.recipe.passes)
 
     def measure(self, found: Cache, progress: Progress) -> None:
         """Measures the rows that have no cost yet, and stores each under its step."""
@@ -76,7 +98,7 @@ class SurveyResult(SlowResult):
             try:
                 ours = plain if applied == plain.recipe else Measurement(applied, model)
                 cost = ours.against(plain)
-                row = Row(applied, _note(ours, cost, plain), cost)
+                row = Row(applied, _note(ours, cost, plain), cost, ours.budget)
             except Exception as error:  # one technique that a model defeats must not hide the rest
                 cause = error.__cause__ or error  # a failed replay wraps the model's own error
                 row = Row(None, f"Does not run: {type(cause).__name__}: {cause}")
@@ -114,6 +136,7 @@ class Measurement:
     ) -> None:
         model = applied.changed.run()
         self.recipe, self.step = applied, applied.step.run(model=model)
+        self.budget = plan.budget if (plan := plan_of(model)) else 0
         with private_rng(0):  # the same dropout for all
             self.best = seconds(self.step)
         self.gradients = _gradients(model, original)
@@ -178,17 +201,20 @@ def _note(ours: Measurement, cost: Cost, plain: Measurement) -> str:
         return f"{applied.about}. {shares}."
     if not applied.saves:
         return f"{applied.about}."
-    about = f"{applied.about}; {cost.flops:.0%} of the FLOPs."
+    about = f"{applied.about}. It does {cost.flops:.0%} of the FLOPs."
     if applied.how is recipe.micro_backward and not cost.exact:
-        about = f"{applied.about}; batch norm, dropout or an unusual loss can change them."
+        about = f"{applied.about}. Batch norm, dropout or an unusual loss changes the gradient."
     ratio = getattr(cost, applied.saves)
     if ratio <= reasons.WORTH_IT:
-        return f"{about} Saves {1 - ratio:.0%} of the {applied.saves}."
+        return f"{about} It saves {1 - ratio:.0%} of the {applied.saves}."
     if applied.saves == "memory":
-        return f"{about} Does not pay: {reasons.for_memory(ours.report)}."
+        is_idle = not any(event.kind == "recomputed" for event in ours.report.timeline)
+        if is_idle and applied.changed.function is recipe.with_recompute:
+            about = f"{applied.about}, but finds none to replay."
+        return f"{about} It saves little or no memory: {reasons.for_memory(ours.report)}."
     forward_too = applied.changed.function is recipe.with_blocks or applied.how is not None
-    why = reasons.for_time(plain.step, applied.layers, forward_too, (plain.best, ours.best))
-    return f"{about} Does not pay: {why}."
+    why = reasons.for_time(plain.step, applied.layers, forward_too, cost.time)
+    return f"{about} It {'is slower' if cost.time > 1 else 'saves little time'}: {why}."
 
 
 def batch_sizes(model: nn.Module, batch: Batch) -> list[int]:

@@ -2,7 +2,6 @@
 
 import textwrap
 
-import ipywidgets as widgets
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -15,8 +14,6 @@ from sparsegrad_lab.labs._shared.limits import BUTTON
 from sparsegrad_lab.labs._shared.recipe import OPTIMIZERS, Batch, Data, built_in
 from sparsegrad_lab.labs._shared.results import Settings
 from sparsegrad_lab.labs._shared.running import RunningLab
-from sparsegrad_lab.labs._shared.script import script
-from sparsegrad_lab.labs._shared.style import verbatim
 from sparsegrad_lab.labs._shared.workload import CLASSIFIERS, Workload, fashion
 from sparsegrad_lab.labs.model.experiment import SurveyResult, batch_sizes
 from sparsegrad_lab.labs.model.techniques import TECHNIQUES
@@ -59,39 +56,33 @@ class ModelLab(RunningLab[SurveyResult]):
         whole = "batch_size" not in settings and work.own_batch
         sizes = batch_sizes(work.models[work.name].run(), work.batch.run())
         settings["batch_size"] = start = work.samples if whole else min(asked, sizes[-1])
-        self._code = widgets.HTML()
         shares, optimizers = [0.02, 0.05, 0.1, 0.2, 0.5], ["none", *OPTIMIZERS]
-        about_batch = f"{controls.BATCH}. Beyond those given, they repeat"
-        about_optimizer = "Its state and its update count too"
-        about_budget = "For fit_budget, in percent of the plain peak"
-        about_technique = "Whose code stands under the picture"
+        about_batch = f"{controls.BATCH}. If you gave fewer, they are repeated"
+        about_optimizer = "The optimizer. Its state counts as memory, and its update as time"
+        about_budget = "The memory that fit_budget may use, in percent of the plain step's peak"
+        about_share = (
+            "The share of gradients that sparsify keeps, and of blocks in BlockSparseLinear"
+        )
+        about_technique = "The row whose training step is shown under the picture"
         panel = {
             "model": controls.menu("model", work.name, work.models, "The network"),
             "batch_size": controls.ladder("batch", start, sorted({start, *sizes}), about_batch),
             "optimizer": controls.menu("optimizer", "Adam", optimizers, about_optimizer),
             "budget": controls.count("budget, %", 60, 10, 90, about_budget, 10),
-            "share": controls.ladder("share kept", 0.1, shares, "Of gradients, and of blocks"),
+            "share": controls.ladder("share kept", 0.1, shares, about_share),
             "pick": controls.menu("pick", "top", PICKS, controls.PICK),
             "technique": controls.menu("code for", "checkpoint", TECHNIQUES, about_technique),
         }
         super().__init__(panel, SurveyView, settings)
-        self.widget.children = (*self.widget.children, self._code)
 
     def _run(self, settings: Settings) -> SurveyResult:
         return SurveyResult(self._workload, settings, self._found)
 
-    def _noted(self, code: str) -> str:
-        """Returns the code, with the chosen row's note above it as a comment."""
-        note = self.result.rows[self.result.chosen].note
-        return f"{textwrap.fill(note, 96, initial_indent='# ', subsequent_indent='# ')}\n{code}"
-
-    def _draw(self, result: SurveyResult, draft: bool = False) -> None:
-        """Also shows the lines that make the changed model, or the step if that is what changes."""
-        super()._draw(result, draft)
-        lines = script(result.recipe.step if result.recipe.how else result.recipe.changed)
-        # A reversed column starts scrolled to its end, where the technique and its call are.
-        style = "display: flex; flex-direction: column-reverse; max-height: 26em; overflow: auto"
-        self._code.value = verbatim(self._noted(lines), f"{style}; line-height: 1.35")
+    def training_step(self) -> str:
+        """Returns the code under the picture: the chosen row as a short, complete training step."""
+        return self.result.training_step()
 
     def code(self) -> str:
-        return self._noted(super().code())
+        note = self.result.rows[self.result.chosen].note
+        comment = textwrap.fill(note, 96, initial_indent="# ", subsequent_indent="# ")
+        return f"{comment}\n{super().code()}"

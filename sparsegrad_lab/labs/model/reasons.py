@@ -12,7 +12,7 @@ from sparsegrad_lab.meters.memory import Memory
 from sparsegrad_lab.meters.tracing import trace
 
 WORTH_IT = 0.9  # of the plain step's memory or time
-FATES = {"activations": "stays stored", "recomputed": "is replayed at once"}
+FATES = {"activations": "is still stored", "recomputed": "is replayed at once"}
 
 
 def for_memory(report: Memory) -> str:
@@ -28,7 +28,7 @@ def for_memory(report: Memory) -> str:
     share = size / kinds.total()
     if kind == "gradients":
         what = "gradients and the optimizer's state" if state else "gradients"
-        return f"{what} are {'most' if share > 0.5 else f'{share:.0%}'} of the peak, and stay"
+        return f"{what} are {'most' if share > 0.5 else f'{share:.0%}'} of the peak"
     what = FATES.get(kind, "is scratch")
     makers = [op for (each, op), part in ops.most_common() if each == kind and part >= size / 5]
     return f"{share:.0%} of the peak {what}" + f", from {' and '.join(makers[:2])}" * bool(makers)
@@ -49,25 +49,23 @@ class _Clock(Ledger):
 
 
 def for_time(
-    plain_step: Callable[[], object],
-    layers: Collection[str],
-    forward_too: bool,
-    seconds: tuple[float, float],
+    plain_step: Callable[[], object], layers: Collection[str], forward_too: bool, time: float
 ) -> str:
     """Returns the reason why time was not saved: what share of the step the layers take.
 
-    `seconds` are the plain step's and the changed one's, which differ only in those layers.
+    `time` is the changed step's, as a multiple of the plain one's. They differ only in the layers.
     """
     clock = _Clock()
     clock.read(trace(plain_step)[0])
-    times, (plain, changed) = clock.times, seconds
+    times = clock.times
     theirs = sum(times[layer, True] + forward_too * times[layer, False] for layer in layers)
     share, work = theirs / times.total(), "those layers" if forward_too else "their backward passes"
     if not theirs:
         return "backward never reaches those layers"
     if share <= 1 - WORTH_IT:
         return f"{work} are only {share:.0%} of the plain step's time"
-    before, after = 1e3 * share * plain, 1e3 * (share * plain + changed - plain)
-    if after < before:
-        return f"{work} gain only {before - after:.1f} ms, under a tenth of the step"
-    return f"{work} take about {before:.1f} ms in the plain step, and {after:.1f} ms this way"
+    if time < 1:
+        return f"{work} get faster, but the whole step by only {1 - time:.0%}"
+    return (
+        f"{work} took {share:.0%} of the step, and now take {1 + (time - 1) / share:.1f}× as long"
+    )

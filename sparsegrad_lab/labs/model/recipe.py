@@ -29,16 +29,19 @@ def bfloat16_backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: 
     loss.backward()
 
 
-def micro_backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: LossFn) -> None:
-    """Adds the batch's gradients to .grad, from four parts of it.
+def micro_backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: LossFn) -> Tensor:
+    """Adds the batch's gradients to .grad, from up to four parts, and returns its mean loss.
 
     Each part is weighted by what its mean loss divides by, such as its tokens without padding.
     """
     samples, average, total = count((inputs, targets)), LossAverage(model, loss_fn), 0.0
     earlier = {parameter: parameter.grad for parameter in model.parameters()}
     model.zero_grad()
-    for start in range(0, samples, size := math.ceil(samples / 4)):
-        loss, weight = average.add(*take((inputs, targets), slice(start, start + size)))[1:]
+    least = 1 + any(hasattr(layer, "running_mean") for layer in model.modules())  # for batch norm
+    parts = max(min(4, samples // least), 1)
+    for i in range(parts):
+        rows = slice(i * samples // parts, (i + 1) * samples // parts)
+        loss, weight = average.add(*take((inputs, targets), rows))[1:]
         if weight:
             (loss if average.is_a_sum else weight * loss).backward()
             total += weight
@@ -47,10 +50,11 @@ def micro_backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: Los
             parameter.grad /= total
         if grad is not None:
             parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
+    return torch.tensor(average.mean)
 
 
-def clipped_backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: Any) -> None:
-    """Leaves in .grad the mean of the samples' gradients, each clipped to a norm of 1."""
+def clipped_backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: Any) -> Tensor:
+    """Returns the mean loss. Leaves in .grad the mean gradient, with each sample's clipped to 1."""
 
     def losses(outputs: object, targets: Tensor) -> Tensor:
         if hasattr(loss_fn, "reduction"):
@@ -61,8 +65,10 @@ def clipped_backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: A
         return unreduced(outputs, targets).unsqueeze(-1).flatten(1).mean(1)
 
     each = None if loss_fn is None else losses  # None stands for the model's own
-    for name, total in sg.clipped_grads(model, each, inputs, targets, max_norm=1.0).items():
+    clipped = sg.clipped_grads(model, each, inputs, targets, max_norm=1.0)
+    for name, total in clipped.items():
         model.get_parameter(name).grad = total.div_(count((inputs, targets)))
+    return clipped.losses.mean()
 
 
 def step_of(
@@ -70,7 +76,7 @@ def step_of(
     batch: Batch,
     loss_fn: LossFn,
     optimizer: str = "none",
-    how: Callable[..., None] = backward,
+    how: Callable[..., object] = backward,
     fresh_inputs: bool = False,  # for a model that overwrites them
 ) -> Callable[[], None]:
     """Returns a function that runs forward, backward and an update, at a rate of 0."""
@@ -143,16 +149,20 @@ def with_recompute(model: nn.Module) -> nn.Module:
     return model
 
 
-def with_budget(model: Any, batch: Batch, loss_fn: LossFn, plain: Any, percent: int) -> nn.Module:
-    """Returns a copy within this percentage of the plain peak, for batches up to this size."""
-    model, (inputs, targets) = copy.deepcopy(model), batch
-    fit = partial(sg.fit_budget, model, inputs, loss_fn=lambda y: loss_fn(y, targets))
+def within(model: Any, inputs: Batch, budget: int, loss_fn: Any) -> nn.Module:
+    """Returns the model with a plan for this budget, or for the least that these inputs allow."""
     try:
-        return fit(plain.peak_bytes * percent // 100)
+        return sg.fit_budget(model, inputs, budget, loss_fn=loss_fn)
     except ValueError as error:
         if not hasattr(error, "smallest"):
             raise
-        return fit(error.smallest)  # as near as can be
+        return sg.fit_budget(model, inputs, error.smallest, loss_fn=loss_fn)
+
+
+def with_budget(model: Any, batch: Batch, loss_fn: LossFn, plain: Any, percent: int) -> nn.Module:
+    """Returns a copy within this percentage of the plain peak, for batches up to this size."""
+    (inputs, targets), budget = batch, plain.peak_bytes * percent // 100
+    return within(copy.deepcopy(model), inputs, budget, lambda y: loss_fn(y, targets))
 
 
 def with_grid_mlps(model: Any, names: Sequence[str]) -> nn.Module:

@@ -17,6 +17,7 @@ from sparsegrad_lab.labs._shared.results import Settings
 from sparsegrad_lab.labs._shared.workload import Workload
 from sparsegrad_lab.labs.model import recipe
 from sparsegrad_lab.labs.model.anatomy import Anatomy
+from sparsegrad_lab.labs.model.take_home import BUDGET, FREEZING, PLAIN, for_each, inside
 from sparsegrad_lab.per_sample.refusals import refuse_batch_norm
 from sparsegrad_lab.sparse.convert import convertible
 
@@ -36,6 +37,8 @@ class Recipe:
     step: Call[Callable[[], None]]  # makes the training step of that copy
     saves: str  # "memory", "time" or nothing
     layers: Sequence[str]  # in which it is to save time
+    change: str  # the code that makes the same change by hand, for `take_home`
+    passes: str  # and the code of its forward and backward pass
 
     @property
     def how(self) -> object:
@@ -51,6 +54,7 @@ class Techniques:
 
     def __init__(self, work: Workload, settings: Settings) -> None:
         self.model, batch, self.loss_fn = work[settings.model]
+        self._is_drawn = batch.name == "drawn"
         self.anatomy = call(Anatomy, self.model, batch, self.loss_fn).kept(8).run()
         self.batch = call(resized, batch, settings.batch_size).named("part")
         self.settings, self.unchanged = settings, call(recipe.unchanged, self.model)
@@ -62,11 +66,18 @@ class Techniques:
         self.before = before.named("before").kept(32)
 
     def _recipe(
-        self, about: str, change: Call[nn.Module], saves: str, *layers: str, **of_step: object
+        self,
+        about: str,
+        made: Call[nn.Module],
+        saves: str,
+        *layers: str,
+        change: str = "",
+        passes: str = PLAIN,
+        **of_step: object,
     ) -> Recipe:
-        changed = change.named("changed")
+        changed = made.named("changed")
         step = self.step.having(model=changed, **of_step).named("step")
-        return Recipe(about, changed, step, saves, layers)
+        return Recipe(about, changed, step, saves, layers, change, passes)
 
     def plain(self) -> Recipe:
         update = "no update" if self.settings.optimizer == "none" else self.settings.optimizer
@@ -76,59 +87,81 @@ class Techniques:
         model, blocks = self.anatomy.model, tuple(self.anatomy.blocks)
         if self.anatomy.is_a_row and isinstance(model, nn.Sequential):
             size = math.isqrt(len(model)) + 1
-            change = call(recipe.with_segments, self.model, size=size)
-            return self._recipe(f"Around every {size} modules", change, "memory")
+            made = call(recipe.with_segments, self.model, size=size)
+            change = f"model.forward = partial(in_segments, nn.Sequential(*model), {size})"
+            return self._recipe(f"Replays {size} modules at a time", made, "memory", change=change)
         if len(blocks) < 2:
             advice = "Call sg.checkpoint on parts of your forward yourself"
             raise DoesNotApply(f"no repeated blocks were found. {advice}")
-        change = call(recipe.with_checkpoints, self.model, blocks)
-        return self._recipe(f"Around each of {len(blocks)} blocks", change, "memory")
+        made = call(recipe.with_checkpoints, self.model, blocks)
+        change = for_each(blocks, "layer.forward = partial(sg.checkpoint, layer.forward)")
+        return self._recipe(f"Replays each of {len(blocks)} blocks", made, "memory", change=change)
 
     def recompute(self) -> Recipe:
-        return self._recipe("Replays cheap ops", call(recipe.with_recompute, self.model), "memory")
+        made, passes = call(recipe.with_recompute, self.model), inside("sg.recompute()")
+        return self._recipe("Replays the cheap ops", made, "memory", passes=passes)
 
     def fit_budget(self) -> Recipe:
-        change = call(recipe.with_budget, self.model, self.batch, self.loss_fn, self.before)
-        about = f"Within {self.settings.budget}% of the peak, or as near as can be"
-        return self._recipe(about, change.having(percent=self.settings.budget), "memory")
+        percent = self.settings.budget
+        made = call(recipe.with_budget, self.model, self.batch, self.loss_fn, self.before)
+        about = f"Plans for {percent}% of the peak, or for the least that it can reach"
+        fit = "within" if self._is_drawn else "sg.fit_budget"  # a loader's next batch may be longer
+        change = (
+            f"{BUDGET}  # in bytes, without the weights and the optimizer's state\n"
+            f"model = {fit}(model, inputs, budget, loss_fn=lambda y: loss_fn(y, targets))"
+        )
+        return self._recipe(about, made.having(percent=percent), "memory", change=change)
 
     def micro_batches(self) -> Recipe:
         if self.settings.batch_size == 1:
             raise DoesNotApply("one sample cannot be split")
-        about = f"In parts of {math.ceil(self.settings.batch_size / 4)}, whose gradients add up"
-        return self._recipe(about, self.unchanged, "memory", how=recipe.micro_backward)
+        about = "Runs the batch in up to four parts"
+        how, passes = (
+            recipe.micro_backward,
+            "loss = micro_backward(model, inputs, targets, loss_fn)",
+        )
+        return self._recipe(about, self.unchanged, "memory", how=how, passes=passes)
 
     def grid_mlp(self) -> Recipe:
         if not (names := tuple(self.anatomy.wide_mlps)):
             raise DoesNotApply("there is no wide Sequential(Linear, activation, Linear) inside")
-        change = call(recipe.with_grid_mlps, self.model, names)
-        return self._recipe(f"{_count(names, 'block')}, in 4 slices", change, "memory")
+        made = call(recipe.with_grid_mlps, self.model, names)
+        change = for_each(
+            names,
+            "quarter = math.ceil(layer[0].out_features / 4)",
+            "model.set_submodule(name, sg.GridMLP.from_sequential(layer, quarter))",
+        )
+        about = f"Runs {_count(names, 'wide block')} in 4 slices"
+        return self._recipe(about, made, "memory", change=change)
 
     def sparsify(self) -> Recipe:
+        layers, share, pick = self._body(), self.settings.share, self.settings.pick
+        made = call(
+            recipe.with_sparse_gradients, self.model, self.batch, sg.Fixed(share, pick=pick)
+        )
+        which = "the largest" if pick == "top" else f"a {pick}"
+        about = f"Keeps {which} {share:.0%} of the gradient in {_count(layers, 'layer')}"
+        change = f'sg.sparsify(model, sg.Fixed({share}, pick="{pick}"), example=inputs)'
+        return self._recipe(about, made, "time", *layers, change=change)
+
+    def _body(self) -> list[str]:
+        """Returns the names of the layers before the head that can be sparse."""
         if not (layers := convertible(self.anatomy.model)):
             raise DoesNotApply("there is no plain Linear, Conv1d or Conv2d layer before the head")
-        share, pick = self.settings.share, self.settings.pick
-        policy = sg.Fixed(share, pick=pick)
-        change = call(recipe.with_sparse_gradients, self.model, self.batch, policy)
-        about = f"{pick.capitalize()} {share:.0%} in {_count(layers, 'layer')}"
-        return self._recipe(about, change, "time", *self._names(layers))
-
-    def _names(self, layers: Sequence[nn.Module]) -> list[str]:
         return [name for name, module in self.anatomy.modules.items() if module in layers]
 
     def frozen_body(self) -> Recipe:
-        if not (layers := convertible(self.anatomy.model)):
-            raise DoesNotApply("there is no plain Linear, Conv1d or Conv2d layer before the head")
-        change = call(with_frozen_body, self.model, self.batch, 0.33)
-        about = "Only the last third of the layers learns"
-        return self._recipe(about, change, "time", *self._names(layers))
+        made = call(with_frozen_body, self.model, self.batch, 0.33)
+        about = "Trains only the last third of the layers"
+        return self._recipe(about, made, "time", *self._body(), change=FREEZING)
 
     def bfloat16(self) -> Recipe:
-        if not multiplies_bfloat16(next(self.anatomy.model.parameters()).device):
+        if not multiplies_bfloat16(device := next(self.anatomy.model.parameters()).device):
             raise DoesNotApply("this processor has no instructions for it, so it is far slower")
-        layers = [m for m in self.anatomy.modules.values() if [*m.parameters(recurse=False)]]
-        about, how = "Dense products under autocast", recipe.bfloat16_backward
-        return self._recipe(about, self.unchanged, "time", *self._names(layers), how=how)
+        layers = [n for n, m in self.anatomy.modules.items() if [*m.parameters(recurse=False)]]
+        about, how = "Multiplies with numbers of 2 bytes", recipe.bfloat16_backward
+        passes = inside(f'torch.autocast("{device.type}", torch.bfloat16)')
+        return self._recipe(about, self.unchanged, "time", *layers, how=how, passes=passes)
 
     def block_sparse(self) -> Recipe:
         names = tuple(
@@ -138,20 +171,24 @@ class Techniques:
         )
         if not names:
             raise DoesNotApply(
-                f"no free-standing Linear has sizes that are multiples of {BLOCK_SIZE}"
+                f"no Linear layer that can be replaced has sizes that are multiples of {BLOCK_SIZE}"
             )
         share = self.settings.share
-        change = call(recipe.with_blocks, self.model, names, BLOCK_SIZE, density=share)
-        about = f"Prunes {_count(names, 'layer')} to {share:.0%}: another model"
-        return self._recipe(about, change, "time", *names)
+        made = call(recipe.with_blocks, self.model, names, BLOCK_SIZE, density=share)
+        about = f"Changes the model: {_count(names, 'layer')} with {share:.0%} of the weights left"
+        pruned = f"sg.BlockSparseLinear.from_linear(layer, {BLOCK_SIZE}, {share})"
+        change = for_each(names, f"model.set_submodule(name, {pruned})")
+        return self._recipe(about, made, "time", *names, change=change)
 
     def group_param_grads(self) -> Recipe:
         modules, calls = self.anatomy.modules, self.anatomy.calls
         names = [name for name, module in modules.items() if calls[name] > 1 and can_group(module)]
         if not names:
             raise DoesNotApply("no linear layer is called more than once in a step")
-        about = f"{_count(names, 'reused layer')}, in groups of 8"
-        return self._recipe(about, call(recipe.with_groups, self.model), "time", *names)
+        about = f"Joins the weight gradients of 8 calls, in {_count(names, 'reused layer')}"
+        made = call(recipe.with_groups, self.model)
+        passes = inside("sg.group_param_grads(model, group_size=8)")
+        return self._recipe(about, made, "time", *names, passes=passes)
 
     def clipped_grads(self) -> Recipe:
         try:
@@ -163,8 +200,12 @@ class Techniques:
         loss_fn = None if self.loss_fn is models_own_loss else self.loss_fn
         if loss_fn is not None and not _has_a_reduction(value_of(loss_fn)):
             raise DoesNotApply("it needs a loss for each sample, and loss_fn has no `reduction`")
-        about = "Not a saving: the price of clipping each sample's gradient"
-        return self._recipe(about, self.unchanged, "", how=recipe.clipped_backward, loss_fn=loss_fn)
+        about = (
+            "Clips each sample's gradient. It is not meant to save anything, and this is its cost"
+        )
+        passes = f"loss = clipped_backward(model, inputs, targets, {loss_fn and 'loss_fn'})"
+        how = recipe.clipped_backward
+        return self._recipe(about, self.unchanged, "", how=how, loss_fn=loss_fn, passes=passes)
 
 
 TECHNIQUES: dict[str, Callable[[Techniques], Recipe]] = {

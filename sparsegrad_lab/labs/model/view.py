@@ -18,9 +18,9 @@ ROWS, TOP, BAR = len(TECHNIQUES), 52, 15  # the last two are in pixels
 WIDE_COLUMNS = (
     ("Peak memory", 172, 110, 1.3),
     ("Time of a step", 455, 55, 2.6),
-    ("Gradient: cosine to plain", 690, 110, 1),
+    ("Gradient, against plain", 690, 110, 1),
 )
-NARROW_COLUMNS = (("Peak memory", 165, 60, 1.3), ("Time", 300, 30, 2.4), ("Cosine", 430, 50, 1))
+NARROW_COLUMNS = (("Peak memory", 165, 60, 1.3), ("Time", 300, 30, 2.4), ("Gradient", 420, 40, 1))
 
 
 def _colour(ratio: float) -> str:
@@ -38,7 +38,7 @@ def _size(cost: Cost) -> str:
 class SurveyView(View[SurveyResult]):
     height, narrow_height = TOP + ROWS * 62 + 8, TOP + ROWS * 76 + 8
     about = "Each technique's peak memory, time and gradient, against the plain step's."
-    hint = "Point at a row for its figures, and click it for its code."
+    hint = "Point at a row for its figures, and click it for its training step."
 
     def background(self, result: SurveyResult) -> None:
         width, height = self.width, self.height
@@ -56,8 +56,8 @@ class SurveyView(View[SurveyResult]):
             ink = style.DENSE if row.recipe else style.MUTED
             page.plot([6, self.width - 6], [top, top], color=style.DROPPED, linewidth=0.5)
             if name == result.chosen:
-                page.box((6, top, self.width - 12, height), style.PALE, edgecolor=style.PALE)
-                page.box((6, top, 2, height), style.DENSE, edgecolor=style.DENSE)
+                page.box((6, top, self.width - 12, height), style.PALE)
+                page.box((6, top, 2, height), style.DENSE)
             page.text(14, top + 18, name, weight="bold", color=ink)
             note = textwrap.fill(row.note, letters, max_lines=lines, placeholder=" …")
             page.text(14, top + 27, note, va="top", color=ink, size=9, linespacing=1.25)
@@ -71,7 +71,7 @@ class SurveyView(View[SurveyResult]):
         if self.narrow:
             memory = _size(cost) if is_plain else f"{cost.memory:.2f}×"
         time = f"{1e3 * cost.seconds:,.1f} ms" if is_plain else f"{cost.time:.2f}×"
-        cosine = "the same" if cost.exact else f"{cost.cosine:.3f}"
+        cosine = "the same" if cost.exact else f"cosine {cost.cosine:.2f}"
         bars = (
             (cost.memory, memory, _colour(cost.memory)),
             (cost.time, time, _colour(cost.time)),
@@ -82,6 +82,10 @@ class SurveyView(View[SurveyResult]):
             self.page.box((left, top, length, BAR), fill)
             self.page.plot([left + one] * 2, [top - 1, top + BAR + 1], **style.THIN)
             self.page.text(left + max(length, one) + 5, top + 12, text, size=9)
+
+    def notes(self, result: SurveyResult) -> str:
+        name = result.chosen if result.rows[result.chosen].recipe else "plain"
+        return style.code_to_copy(f"The training step of the row “{name}”", result.training_step())
 
     def regions(self, result: SurveyResult) -> Iterator[Region]:
         names, texts = list(result.rows), []

@@ -51,13 +51,21 @@ class Game(Result):
         """Returns the game after this move, or else the same game with a `refusal`."""
         if self.machine.next_backward < 0:
             return replace(self, refusal="The game is over. Undo, or start again.")
+        if kind == "free" and stage == 0:
+            return replace(self, refusal="x0 must stay, since nothing can compute it again.")
+        if kind == "forward" and self.machine.next_backward <= stage < self.steps:
+            return replace(self, refusal=f"Nothing needs x{stage + 1}, so this would waste a call.")
+        held = self.machine.stored | {self.machine.in_hand or 0}
+        latest = max(i for i in held if i <= self.machine.next_backward)
+        if kind == "forward" and stage < latest:
+            return replace(self, refusal=f"You have x{latest} already, so this would waste a call.")
         game = replace(self, moves=(*self.moves, Action(kind, stage)), refusal="")
         try:
             if kind == "backward" and stage != self.machine.next_backward:
                 self.machine.play(kind, stage)  # raises: the order is the first thing to explain
             game.machine  # noqa: B018 (plays the moves)
         except rules.IllegalMove as error:
-            return replace(self, refusal=f"Not allowed: {error}.")
+            return replace(self, refusal=f"Not now, because {error}.")
         return game
 
     @property
@@ -67,9 +75,7 @@ class Game(Result):
         if machine.next_backward < 0:
             verdict = "That is optimal." if calls == best else f"The optimum is {best}."
             return f"Done in {calls} forward calls. {verdict}"
-        if 0 not in machine.stored:
-            return "Without x0, stage 0 can never be reversed: undo."
-        return f"{calls} call{'s' * (calls != 1)} so far; the optimum is {best}."
+        return f"{calls} forward call{'s' * (calls != 1)} so far; the optimum is {best}."
 
     def table(self) -> Table:
         yield "move", "stage"

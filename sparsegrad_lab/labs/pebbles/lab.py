@@ -18,8 +18,10 @@ class PebbleLab(Lab[Game]):
         self._games: dict[tuple[int, int], Game] = {}
         panel = {
             "steps": controls.count("stages", 5, 2, 8, "The length of the chain"),
-            "slots": controls.count("slots", 2, 1, 4, "Values that can be stored, x0 included"),
-            "show_best": controls.tick("show Revolve's way", False, "Draw an optimal game below"),
+            "slots": controls.count(
+                "slots", 2, 1, 4, "How many values can be stored, including x0"
+            ),
+            "show_best": controls.tick("show a best game", False, "Draw Revolve's moves below"),
         }
         super().__init__(panel, PebbleView, settings)
         self._bar.children = (

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sparsegrad_lab.batches import count, forward, labels_of, take, tensors
 from sparsegrad_lab.labs._shared.calls import Call, call
-from sparsegrad_lab.labs._shared.recipe import models_own_loss
+from sparsegrad_lab.labs._shared.recipe import fashion, models_own_loss
 from sparsegrad_lab.labs._shared.results import Result, Settings, Table
 from sparsegrad_lab.labs._shared.workload import Workload
 from sparsegrad_lab.labs.per_sample import recipe
@@ -37,11 +37,13 @@ class PerSampleResult(Result):
         if spoilt := sorted(self.order[~np.isfinite(self.norms)].tolist()):
             raise ValueError(
                 f"batch must give finite gradients, got NaN or infinity for samples {spoilt[:10]}; "
-                "leave those out, or mend their inputs"
+                "leave those out, or correct their inputs"
             )
         self.images = call(_images, ranking).kept(4).run()
-        self.labels = _labels(ranked, CLASSES.split() if is_ours else None)
         self.planted = ranked.planted.cpu().numpy()
+        self.classes = CLASSES.split() if is_ours else []
+        self.labels = _labels(ranked, self.classes)
+        self._true = call(fashion, recipe.SAMPLES).kept(8).run()[1].tolist() if is_ours else []
         self.found = int(self.planted[: recipe.GALLERY].sum())
 
         self.rank, self.reduction = settings.rank, settings.reduction
@@ -52,6 +54,10 @@ class PerSampleResult(Result):
         self.max_norm, self.cosine = clipping.run()
         figures = call(recipe.describe, ranking, clipping)
         self.calls, self.figures = [figures, call(recipe.suspects, ranking)], figures.run()
+
+    def truth(self, index: int) -> str:
+        """Returns what the image of this rank really shows, if its label was planted."""
+        return self.classes[self._true[self.order[index]]] if self.planted[index] else ""
 
     def table(self) -> Table:
         yield "rank", "sample", "label", "planted", "norm", "clipped"
@@ -78,7 +84,7 @@ def _are_classes(labels: object) -> TypeGuard[Tensor]:
     return isinstance(labels, Tensor) and labels.dim() == 1 and not labels.is_floating_point()
 
 
-def _labels(ranked: recipe.Ranked, names: list[str] | None) -> list[str]:
+def _labels(ranked: recipe.Ranked, names: list[str]) -> list[str]:
     """Returns each sample's label as text. If it has no one label, its place stands in."""
     labels = labels_of(ranked.inputs, ranked.labels)
     if not _are_classes(labels):

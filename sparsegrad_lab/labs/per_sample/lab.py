@@ -24,9 +24,9 @@ class PerSampleLab(Lab[PerSampleResult]):
         self._workload = Workload(model, batch, None, fashion(SAMPLES))
         samples, losses = self._workload.samples, ["sum", "mean"]
         panel = {
-            "rank": controls.count("image", 1, 1, samples, "1 has the largest gradient"),
-            "clip": controls.share("clip share", 0.2, "The share of gradients to scale down"),
-            "reduction": controls.menu("loss", "sum", losses, "How the samples' losses are joined"),
+            "rank": controls.count("image", 1, 1, samples, "Image 1 has the largest gradient"),
+            "clip": controls.share("clip share", 0.2, "The share of the samples that is clipped"),
+            "reduction": controls.menu("loss", "sum", losses, "How the batch's loss is made"),
         }
         if model is None and batch is None:
             about = "How many labels were made wrong before training"

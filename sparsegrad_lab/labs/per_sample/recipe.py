@@ -49,7 +49,7 @@ class Ranked:
 
 
 def with_wrong_labels(planted: int) -> Ranked:
-    """Ranks the samples of an MLP trained on spoilt labels. In float64, all processors agree."""
+    """Ranks the samples of an MLP with some wrong labels. In float64, all processors agree."""
     images, labels = fashion(SAMPLES)
     seed()
     model, images = sg.models.mlp([48]).double(), images.double()

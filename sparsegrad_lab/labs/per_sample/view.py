@@ -13,7 +13,7 @@ from sparsegrad_lab.labs.per_sample.experiment import PerSampleResult
 from sparsegrad_lab.labs.per_sample.recipe import GALLERY
 
 MOST_INPUTS, MOST_CLASSES = 290, 150
-KINDS = {"whole": style.KEPT, "scaled down": style.DROPPED, "planted": style.WRONG}
+KINDS = {"not clipped": style.KEPT, "clipped": style.DROPPED, "wrong label": style.WRONG}
 
 
 def _histogram(result: PerSampleResult) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -36,20 +36,24 @@ class PerSampleView(View[PerSampleResult]):
         return result.norms.tobytes()
 
     def background(self, result: PerSampleResult) -> None:
-        self.input = self.blank((15, 85, 100, 100))
-        several = f"Head's largest g ⊗ activation, of {result.terms}"
-        title = several if result.terms > 1 else "Head's gradient = g ⊗ activation"
-        self.x = self.blank((185, 60, 290, 16), (185, 50, 360, 16), title=title)
-        self.g = self.blank((160, 85, 16, 150), (160, 75, 16, 110), ylabel="g, by class")
-        self.outer = self.blank((185, 85, 290, 150), (185, 75, 360, 110))
-        self.outer.set_xlabel("orange is positive, blue negative")
+        self.input = self.blank((10, 105, 90, 90), (10, 95, 90, 90))
+        title = "The last layer's gradient, g ⊗ x"
+        if result.terms > 1:
+            title = f"The largest of {result.terms} terms g ⊗ x"
+        self.x = self.blank((215, 60, 270, 16), (215, 50, 330, 16), title=title)
+        self.g = self.blank((190, 85, 16, 150), (190, 75, 16, 130), ylabel="g, by class")
+        self.outer = self.blank((215, 85, 270, 150), (215, 75, 330, 130))
+        if result.classes:
+            self.g.label_rows(result.classes)
+            self.g.set_ylabel("")
+        self.outer.set_xlabel("blue is positive, and orange negative")
         for panel in (self.x, self.g, self.outer):
             panel.frame()
 
         edges, counts, _ = _histogram(result)
-        self.norms = self.panel((565, 60, 320, 175), (62, 262, 483, 135), title="Clipping")
+        self.norms = self.panel((565, 60, 320, 175), (62, 277, 483, 125), title="Clipping")
         self.norms.set(xlim=(0, edges[-1]), xlabel="norm of a sample's gradient")
-        self.norms.set(ylim=(0, 1.1 * counts.max() ** 0.5), ylabel="samples (√ scale)")
+        self.norms.set(ylim=(0, 1.1 * counts.max() ** 0.5), ylabel="number of samples")
         ticks = [n for n in (0, 10, 50, 100, 200, 400, 800) if n <= counts.max()]
         self.norms.set_yticks(np.sqrt(ticks), list(map(str, ticks)))
         corner = "upper left" if np.median(result.norms) > edges[-1] / 2 else "upper right"
@@ -62,8 +66,8 @@ class PerSampleView(View[PerSampleResult]):
         gallery.set_title("The largest norms, with the labels that they were given")
         greys = style.shades(style.PAPER, style.DENSE)
         for index, image in enumerate(result.images[:GALLERY]):
-            left, top, width, height = self._square(index)
-            gallery.image(image, greys, extent=(left, left + width, top + height, top))
+            left, top, width, _ = square = self._square(index)
+            gallery.image(image, greys, box=square)
             row, column = divmod(index, GALLERY // 2)
             ink = style.WRONG if result.planted[index] else style.DENSE
             label = result.labels[index]
@@ -83,32 +87,34 @@ class PerSampleView(View[PerSampleResult]):
     def foreground(self, result: PerSampleResult) -> None:
         index = result.rank - 1
         self.input.image(result.images[index], style.shades(style.PAPER, style.DENSE))
-        label = result.labels[index] + " ✗" * int(result.planted[index])
-        self.input.caption(f"{label}\nnorm {result.norms[index]:.2g}")
-        (x, g), signed = _factors(result), style.shades(style.KEPT, style.PAPER, style.WRONG)
+        label = f"labelled\n{result.labels[index]}" + " ✗" * int(result.planted[index])
+        self.input.caption(label)
+        truth = f"really: {result.truth(index)}\n" * int(result.planted[index])
+        self.input.label(0, -0.05, f"{truth}norm {result.norms[index]:.2g}", va="top", size=9)
+        (x, g), signed = _factors(result), style.shades(style.WRONG, style.PAPER, style.KEPT)
         for panel, values in ((self.x, x), (self.g, g), (self.outer, g * x)):
             largest = np.abs(values).max() or 1
-            panel.image(values, signed, vmin=-largest, vmax=largest)
+            panel.image(values, signed, (-largest, largest))
         x_norm, g_norm = np.linalg.norm(result.activation), np.linalg.norm(result.gradient)
         count = len(result.norms)
         whole = f"{g_norm * count:.2g} ÷ {count} = " if result.reduction == "mean" else ""
-        self.x.caption(f"|activation| = {x_norm:.3g},  |g| = {whole}{g_norm:.2g}")
+        self.x.caption(f"‖x‖ = {x_norm:.3g},  ‖g‖ = {whole}{g_norm:.2g}")
 
         (edges, counts, planted), limit = _histogram(result), result.max_norm
         heights = np.sqrt(np.append(counts, 0))
-        self.norms.fill_steps(edges, heights, KINDS["scaled down"])
-        self.norms.fill_steps(np.minimum(edges, limit), heights, KINDS["whole"])
-        self.norms.fill_steps(edges, np.sqrt(np.append(planted, 0)), KINDS["planted"])
+        self.norms.fill_steps(edges, heights, KINDS["clipped"])
+        self.norms.fill_steps(np.minimum(edges, limit), heights, KINDS["not clipped"])
+        self.norms.fill_steps(edges, np.sqrt(np.append(planted, 0)), KINDS["wrong label"])
         self.norms.axvline(limit, color=style.DENSE, linestyle="--")
         self.norms.mark(result.norms[index], 0, CARETUP, 9)
-        self.norms.caption(f"At {limit:.2g}: cosine {result.cosine:.2f} to the plain sum")
+        self.norms.caption(f"Limit {limit:.2g}. Clipped and plain sum: cosine {result.cosine:.2f}")
         if index < GALLERY:
             self.gallery.outline(self._square(index), linewidth=2)
 
     def regions(self, result: PerSampleResult) -> Iterator[Region]:
         texts = [""] * GALLERY
         for i, norm in enumerate(result.norms[:GALLERY]):
-            label = result.labels[i] + ", which was planted" * int(result.planted[i])
+            label = result.labels[i] + f", but really: {result.truth(i)}" * int(result.planted[i])
             texts[i] = f"rank {i + 1}: sample {result.order[i]}\nlabelled {label}\nnorm {norm:.3g}"
         cells = range(GALLERY // 2 + 1), range(3)
         yield Region("images", self.gallery, *cells, texts, click=lambda i: {"rank": i + 1})
@@ -118,10 +124,12 @@ class PerSampleView(View[PerSampleResult]):
         texts = [""] * len(counts)
         for i in np.flatnonzero(counts).tolist():
             texts[i] = f"norms from {bins[i]:.3g} to {bins[i + 1]:.3g}\n{counts[i]} of the samples"
-            texts[i] += f", {planted[i]} of them planted" if result.planted.any() else ""
+            texts[i] += f", {planted[i]} with a wrong label" if result.planted.any() else ""
         yield strips("bars", self.norms, bins, texts, lambda i: {"rank": int(larger[i]) + 1})
 
         x, g = _factors(result)
         edges = np.linspace(0, 1, x.size + 1), np.linspace(1, 0, g.size + 1)
-        fields = np.arange(g.size)[:, None], np.arange(x.size), g, x, g * x
-        yield Region("product", self.outer, *edges, "class {0}, input {1}\n{2} × {3} = {4}", fields)
+        names = result.classes or [f"class {row}" for row in range(g.size)]
+        fields = (np.arange(g.size)[:, None], names), np.arange(x.size), g, x, g * x
+        text = "{0}, input {1}\ng × x = {2} × {3} = {4}"
+        yield Region("product", self.outer, *edges, text, fields)

@@ -23,9 +23,9 @@ class CostView(View[CostResult]):
 
     def background(self, result: CostResult) -> None:
         self.time = self.panel((70, 50, 355, 235), (66, 50, 205, 220))
-        self.time.set(title="Best time on this machine", ylabel="ms")
+        self.time.set(title="Best time on this machine", ylabel="ms (log scale)")
         self.memory = self.panel((525, 50, 355, 235), (345, 50, 205, 220))
-        self.memory.set(title="Peak memory", ylabel="MiB")
+        self.memory.set(title="Peak memory", ylabel="MiB (log scale)")
         for panel in (self.time, self.memory):
             panel.set(xlim=(3.3, 155), xlabel="batch size", ylim=(0.1, 1000), yscale="log")
             panel.log_axis("x", {size: str(size) for size in BATCH_SIZES})

@@ -24,10 +24,13 @@ from sparsegrad_lab.sparse.policies import PICKS, Fixed, Policy, TinyProp, check
 MODELS = CLASSIFIERS | {"wide CNN": call(built_in, wide_cnn)}
 TRAINED = 0.33  # any other share also ticks the frozen body
 ABOUT = {
-    "top": "Race the largest entries of each sample",
-    "random": "Race entries picked at random",
-    "sampled": "Race entries drawn by their size, and rescaled",
-    "shared": "Race the same units for the whole batch",
+    "top": "Add a run that keeps the largest entries of each sample",
+    "random": "Add a run that keeps entries at random",
+    "sampled": "Add a run that keeps entries at random, but the large ones more often",
+    "shared": "Add a run that keeps the same units for all samples of a batch",
+    "TinyProp": "Add a run that keeps more entries of a sample whose error is larger",
+    "frozen body": "Add a run that trains only the last layers",
+    "bfloat16": "Add a dense run that multiplies with numbers of 2 bytes",
 }
 
 
@@ -82,35 +85,51 @@ class RaceLab(RunningLab[RaceResult]):
         panel = {
             "model": controls.menu("model", work.name, work.models, "The network"),
             "epochs": controls.count("epochs", 1, 1, 3, "Passes over the training data"),
-            "seconds": controls.count("seconds", 0, 0, 30, "Each run's time; 0 counts epochs"),
-            "seeds": controls.count("seeds", 3, 1, 3, "Runs of each policy, with other batches"),
+            "seconds": controls.count(
+                "seconds",
+                0,
+                0,
+                30,
+                "Each run trains for this long. With 0, it trains for the epochs",
+            ),
+            "seeds": controls.count(
+                "seeds", 3, 1, 3, "How often each run is repeated, with other random numbers"
+            ),
             "batch_size": controls.ladder(
                 "batch", size, sorted({1, 8, 32, 128, size}), controls.BATCH
             ),
             "optimizer": controls.menu("optimizer", "Adam", OPTIMIZERS, "The rule of the update"),
             "lr": ladder("lr", work.rate, RATES, controls.RATE),
-            "share": ladder("share", 0.05, shares, "The share kept, and TinyProp's S_min"),
+            "share": ladder(
+                "share",
+                0.05,
+                shares,
+                "The share of entries that is kept. For TinyProp it is S_min, the least share",
+            ),
             "S_max": ladder("S_max", 0.8, shares, "TinyProp's largest share"),
             "zeta": ladder(
                 "zeta",
                 work.zeta,
                 [0.5, 0.7, 0.9, work.zeta, 1.0],
-                "TinyProp's factor for each later layer",
+                "TinyProp multiplies a layer's share by this, once for each layer after it",
             ),
             "decay": ladder(
-                "decay", 1.0, [0.9, 0.99, 1.0], "Multiplies TinyProp's Y_max each step"
+                "decay",
+                1.0,
+                [0.9, 0.99, 1.0],
+                "TinyProp's largest error so far, Y_max, is multiplied by this at each step",
             ),
             "trained": ladder(
                 "trained",
                 TRAINED,
                 [0.1, TRAINED, 0.5, 0.66],
-                "The share of the layers that a frozen body leaves to learn",
+                "The share of the layers that still learn beside a frozen body",
             ),
             "outlier": controls.tick("outlier", False, "Make one batch's gradient 32 times larger"),
             **{pick: controls.tick(pick, pick in ticked, ABOUT[pick]) for pick in PICKS},
-            "tinyprop": controls.tick("TinyProp", True, "Race a share that follows the error"),
-            "frozen": controls.tick("frozen body", False, "Race training only the last layers"),
-            "bfloat16": controls.tick("bfloat16", False, "Race dense products under autocast"),
+            "tinyprop": controls.tick("TinyProp", True, ABOUT["TinyProp"]),
+            "frozen": controls.tick("frozen body", False, ABOUT["frozen body"]),
+            "bfloat16": controls.tick("bfloat16", False, ABOUT["bfloat16"]),
             "dense_head": controls.tick("dense head", True, controls.DENSE_HEAD),
         }
         panel["batch_size"].disabled = data is not None and isinstance(data[0], DataLoader)

@@ -60,10 +60,10 @@ def _axis_end(result: RaceResult, field: str) -> float:
 
 def _floor(result: RaceResult) -> float:
     """Returns the bottom of the axes of accuracy."""
-    finals = [run.accuracy[-1] for label in result.runs for run in result.finished(label)]
-    seen = [run.accuracy.min() for runs in result.runs.values() for run in runs]
-    below_finals = min(0.5, math.floor(10 * min(finals, default=1) - 0.5) / 10)
-    return max(below_finals, min(math.floor(10 * min(seen, default=0)) / 10, 0.9))
+    runs = [run.accuracy for runs in result.runs.values() for run in runs]
+    trained = min((accuracy[1:].min(initial=1) for accuracy in runs), default=1)  # is always seen
+    seen = max(min((accuracy.min() for accuracy in runs), default=0) - 0.02, min(trained, 0))
+    return max(min(0.5, math.floor(10 * trained - 0.2) / 10), min(math.floor(10 * seen) / 10, 0.9))
 
 
 def _top(result: RaceResult) -> float:
@@ -103,7 +103,7 @@ def _score(result: RaceResult, label: str) -> str:
 class RaceView(View[RaceResult]):
     height, narrow_height = 560, 590
     about = "Test accuracy against backward work and against time, for each policy."
-    hint = "Point at a curve for its values. Lines are means, and bands span the seeds."
+    hint = "Point at a curve for its values. With several seeds, a band shows their range."
 
     def layout(self, result: RaceResult) -> Hashable:
         ends = _axis_end(result, "flops"), _axis_end(result, "seconds")
@@ -130,19 +130,21 @@ class RaceView(View[RaceResult]):
             panel.in_percent("xy" if row else "y")
             return panel
 
-        self.work = chart((75, 112, 355, 165), (68, 165, 190, 150), "For the arithmetic", 0)
+        self.work = chart((75, 112, 355, 165), (68, 165, 190, 150), "Against arithmetic", 0)
         self.work.set(xlim=(0, _axis_end(result, "flops") / 1e9), xlabel="backward work (GFLOP)")
-        self.time = chart((520, 112, 355, 165), (340, 165, 195, 150), "For the time", 0)
-        self.time.set(xlim=(0, _axis_end(result, "seconds")), xlabel="seconds of whole steps")
+        self.time = chart((520, 112, 355, 165), (340, 165, 195, 150), "Against time", 0)
+        self.time.set(xlim=(0, _axis_end(result, "seconds")), xlabel="training time (seconds)")
         for panel in (self.work, self.time):
             panel.set(ylim=(_floor(result), _top(result)), ylabel=result.measured)
             if panel.get_xlim()[1] < 0.1:  # such ticks have long labels
                 panel.locator_params("x", nbins=2 if self.narrow else 4)
         self.share = chart((75, 375, 355, 135), (68, 415, 190, 125), "Share kept in each layer", 1)
-        self.share.set(xlabel="training", ylabel="K / N", ylim=(0, _ceiling(result)))
+        self.share.set(
+            xlabel="progress of training", ylabel="entries kept", ylim=(0, _ceiling(result))
+        )
         self.units = chart((520, 375, 355, 135), (340, 415, 195, 125), "How often a unit learns", 1)
-        self.units.set(xlabel="first layer's units, busiest first", ylim=(0, 1.03))
-        self.units.set_ylabel("share of steps" if self.narrow else "steps that reach it")
+        self.units.set(xlabel="first layer's units, sorted", ylim=(0, 1.03))
+        self.units.set_ylabel("share of the steps")
         self.head = self.blank((15, 6, 870, 78 + extra), (10, 6, 540, 130 + extra))
         self.head.set_ylim(1 + extra / (130 if self.narrow else 78), 0)
 
@@ -161,7 +163,7 @@ class RaceView(View[RaceResult]):
         for index, label in enumerate(result.entrants):
             colour = next(own_colours) if label in result.own else COLOURS[label.split()[0]]
             name = style.shorten(" ".join(label.split()), 22) if label in result.own else label
-            name += f", {result.settings.trained:.0%} trained" * (label == "frozen body")
+            name += f", last {result.settings.trained:.0%} learn" * (label == "frozen body")
             x, y = index % across * 0.48, (1.7 + index // across) * down
             self.head.plot([x, x + 0.02], [y, y], color=colour, linewidth=4)
             self.head.text(x + 0.03, y, f"{name}: {_score(result, label)}", va="center", size=9)
@@ -218,12 +220,15 @@ class RaceView(View[RaceResult]):
             for name, kept in _kept(result, label).items():
                 for i, share in enumerate(kept):
                     tables[i] += f"\n{label}\tlayer {name}\t{share:.1%}"
-        texts = [t and f"K / N in tenth {i} of training{t}" for i, t in enumerate(tables, 1)]
+        texts = [
+            t and f"Entries kept, from {i / READINGS:.0%} of training on{t}"
+            for i, t in enumerate(tables)
+        ]
         yield strips("shares", self.share, np.linspace(0, 1, READINGS + 1), texts)
 
         edges, curves = np.linspace(0, 1, 51), {label: _updated(result, label) for label in labels}
         texts = [
-            f"The unit that {x:.0%} are busier than learns in"
+            f"A unit {x:.0%} of the way along the sorted list gets a gradient in"
             + "".join(f"\n{k}\t{y[int(x * len(y))]:.0%} of the steps" for k, y in curves.items())
             for x in edges[:-1]
         ]

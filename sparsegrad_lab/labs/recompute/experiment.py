@@ -17,7 +17,7 @@ FUNCTIONS = {
     "three parents": recipe.three_parents,
 }
 SWITCHES = [f"replay_{number}" for number in range(1, 8)]  # the controls, one for each op
-EVENTS = {"replay": "is replayed from its parents", "drop": "is needed no more, and is dropped"}
+EVENTS = {"replay": "is replayed from its parents", "drop": "is no longer needed, and is freed"}
 
 
 class Frame(NamedTuple):
@@ -55,6 +55,10 @@ def _frames(traced: recipe.Traced, ops: int) -> tuple[Frame, ...]:
     def add(active: int, text: str) -> None:
         frames.append(Frame(tuple(map(replace, now.values())), frozenset(replayed), active, text))
 
+    def name(number: int) -> str:
+        place = [*shown].index(number)
+        return f"node {place} ({shown[number].op})" if place else "x"
+
     latest = -1  # the op that forward ran last
     for index, (kind, number, n_required) in enumerate(traced.trace.events):
         if number not in shown:
@@ -63,7 +67,7 @@ def _frames(traced: recipe.Traced, ops: int) -> tuple[Frame, ...]:
         if is_backward and len(frames) <= ops:
             add(latest, "Forward is done. Backward will need the nodes that have a count.")
         if kind == "compute" and shown[number].parents:
-            add(latest, f"Forward has run {shown[latest].op}." if frames else "Forward starts.")
+            add(latest, f"Forward has run {name(latest)}." if frames else "Forward starts.")
             latest = number
         node = now.setdefault(number, replace(shown[number]))
         node.n_required = n_required
@@ -71,8 +75,8 @@ def _frames(traced: recipe.Traced, ops: int) -> tuple[Frame, ...]:
             node.state = COMPUTED
             replayed.add(number)
         if is_backward:
-            what = EVENTS.get(kind, "has been read: its count falls")
-            add(number, f"Backward: {node.op} {what}.")
+            what = EVENTS.get(kind, "has been read, so its count falls")
+            add(number, f"Backward: {name(number)} {what}.")
     return tuple(frames)
 
 

@@ -12,10 +12,11 @@ class RecomputeLab(Lab[RecomputeResult]):
     """Shows a function's op graph under `recompute`. `replay_1`, `replay_2`, ... switch each op."""
 
     def __init__(self, **settings: object) -> None:
-        names, switch = list(FUNCTIONS), "Keep this op's recipe in place of its result"
+        names, switch = list(FUNCTIONS), "Compute this op again in backward"
+        strategy = "balanced stores the costly ops and replays the cheap ones. none replays nothing"
         panel = {
             "function": controls.menu("function", names[0], names, "The formula to run"),
-            "strategy": controls.menu("strategy", STRATEGIES[0], STRATEGIES, "none stores it all"),
+            "strategy": controls.menu("strategy", STRATEGIES[0], STRATEGIES, strategy),
             **{name: controls.tick("", False, switch) for name in SWITCHES},
             "step": controls.count("step", 0, 0, 1, "The moment of forward or backward to draw"),
         }

@@ -14,7 +14,7 @@ from sparsegrad_lab.labs.recompute.experiment import Frame, Playback, RecomputeR
 
 LOOKS: dict[str, style.Look] = {
     "stored": {"facecolor": style.STORED, "edgecolor": style.STORED},
-    "a recipe only": {"facecolor": style.PAPER, "edgecolor": style.RECOMPUTED, "linestyle": "--"},
+    "to be replayed": {"facecolor": style.PAPER, "edgecolor": style.RECOMPUTED, "linestyle": "--"},
     "replayed": {"facecolor": style.RECOMPUTED, "edgecolor": style.RECOMPUTED},
     "not needed": {"facecolor": style.DROPPED, "edgecolor": style.DROPPED},
     "not run yet": {"facecolor": style.PAPER, "edgecolor": style.DROPPED},
@@ -28,7 +28,7 @@ def _state(node: Node | None, frame: Frame) -> str:
     if node is None or not node.n_required:
         return "not run yet" if node is None else "not needed"
     if node.state != COMPUTED:
-        return "a recipe only"
+        return "to be replayed"
     return "replayed" if node.id in frame.replayed else "stored"
 
 
@@ -41,18 +41,20 @@ def _times(playback: Playback) -> np.ndarray:
 class RecomputeView(View[RecomputeResult]):
     height, narrow_height = 470, 490
     about = "A graph of ops, each stored or replayed, and the memory that it holds over time."
-    hint = "Click a node to store or replay it, and a moment below to go there."
+    hint = "Click a node to store or replay it. Click in the lower chart to go to that moment."
 
     def background(self, result: RecomputeResult) -> None:
         self.graph = self.blank((15, 50, 870, 190), (6, 50, 548, 180), ylim=(-1.25, 1.1))
-        self.graph.set(title="The graph, with each node's n_required", xlim=(-0.5, COLUMNS - 0.5))
+        self.graph.set(title="The graph; × counts the reads to come", xlim=(-0.5, COLUMNS - 0.5))
         handles = [Patch(label=name, linewidth=1.5, **look) for name, look in LOOKS.items()]
         if self.narrow:
-            self.graph.legend(handles=handles, ncols=5, loc=(0, -0.12), handletextpad=0.4)
+            self.graph.legend(handles=handles, ncols=5, loc=(0, -0.12), handletextpad=0.3)
         else:
             self.figure.legend(handles=handles, ncols=5, loc="upper right")
         self.store = self.panel((60, 295, 825, 140), (50, 315, 500, 140), ylim=(0, MOST_MIB))
-        self.store.set(title="Held for backward. Dashed: plain autograd's most", ylabel="MiB")
+        self.store.set(
+            title="Memory held for backward; the dashed line is the plain peak", ylabel="MiB"
+        )
         self.store.label_spans([0, TURN, 1], ["forward", "backward"])
         self.store.axvspan(TURN, 1, color=style.PALE, linewidth=0)
 
@@ -74,7 +76,8 @@ class RecomputeView(View[RecomputeResult]):
             self.graph.centred(x, 0, name + count, color=ink)
             if node.parents:
                 plan = "store" if node.state == COMPUTED else "replay"
-                self.graph.text(x, -0.62, f"{x}: {plan}", ha="center", size=9)
+                ink = style.DENSE if node.n_required else style.MUTED  # or else it is never read
+                self.graph.label(x, -0.62, f"{x}: {plan}", ha="center", size=9, color=ink)
             if node.id == frame.active:
                 self.graph.mark(x, -0.9, "^", 9)
 
@@ -99,11 +102,11 @@ class RecomputeView(View[RecomputeResult]):
         now, texts = {node.id: node for node in frame.nodes}, []
         for x, node in enumerate(playback.nodes):
             current = now.get(node.id)
-            text = f"{node.op}, {node.bytes / MIB:g} MiB: {_state(current, frame)}"
+            text = f"node {x} ({node.op}), {node.bytes / MIB:g} MiB: {_state(current, frame)}"
             text += f"\nreads still to come: {current.n_required}" if current else ""
             if x and result.replays:
                 if result.replays[x - 1] and node.state == COMPUTED:
-                    text += "\nIt is stored even so: an operand needs no gradient"
+                    text += "\nIt must be stored, since one of its inputs needs no gradient"
                 text += f"\nClick to {'store' if result.replays[x - 1] else 'replay'} it"
             texts.append(text)
 

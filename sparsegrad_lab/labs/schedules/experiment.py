@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -53,7 +54,7 @@ class Frontiers:
                     "output layer; wrap any other with the next"
                 )
             self.profile = self.search.chains(math.inf)
-        n = len(self.profile.chain.stages)
+        self._plan, n = cache(self.search.plan), len(self.profile.chain.stages)
         self.plain_bytes = plain = self.point(store_all(n)).peak_bytes
         lean = leanest(self.profile.chain)[1]
         least = self.point(lean).peak_bytes
@@ -63,7 +64,7 @@ class Frontiers:
         revolves = [revolve(n, int(slots)) for slots in counts]
         if n <= SHORT:  # also plan at Revolve's leanest points, where the curves are steep
             budgets = [*self.budgets.values(), *(self.point(r).peak_bytes for r in revolves[:3])]
-            plans = [self.profile.best(budget).plan.schedule for budget in budgets]
+            plans = [self._plan(budget).schedule for budget in budgets]
         else:
             plans = frontier(self.profile.chain, len(self.budgets))
             plans += [lean, square_root(n), store_all(n)]
@@ -88,7 +89,7 @@ class Frontiers:
 
         def fit(model: nn.Module, x: Tensor, budget: int, loss_fn: object) -> nn.Module:
             if schedule is None:
-                return fitted(model, self.search.plan(budget))
+                return fitted(model, self._plan(budget))
             plan = self.profile.plan(schedule)
             return fitted(model, self.search.finished(plan, plan.predicted_peak_bytes))
 
@@ -100,26 +101,39 @@ def frontiers(work: Workload, name: str) -> Frontiers:
 
 
 class ScheduleResult(Result):
-    """Each strategy's `chosen` point, which is the cheapest that fits, or else the leanest.
+    """Each strategy's point for a budget, which is the cheapest that fits, or else the leanest.
 
-    `measured` has the peak of really running it.
+    `on_curves` has the points as they were planned when the lab opened, and a drag shows only
+    those. The rest is worked out when it is read: `chosen` has `fit_budget`'s own plan, which on a
+    long chain may be a little cheaper, and `measured` has the peak of really running each.
     """
 
     def __init__(self, work: Workload, settings: Settings) -> None:
-        known = frontiers(work, settings.chain)
+        self._known = known = frontiers(work, settings.chain)
         self.strategy, self.frontiers = settings.strategy, known.frontiers
         self.budgets, self.budget_bytes = known.budgets, known.plain_bytes * settings.budget // 100
-        fit = call(recipe.fit_and_measure, *work[settings.chain]).kept(128)
-        self.calls = [optimal := fit.having(budget_bytes=self.budget_bytes)]
-        best = optimal.run(planner=known.planner())
-        self.chosen = {"optimal": known.point(best.schedule)}
-        self.measured = {"optimal": best.measured_bytes}
+        self._fit = call(recipe.fit_and_measure, *work[settings.chain]).kept(128)
+        self.calls = [self._fit.having(budget_bytes=self.budget_bytes)]
+        self.on_curves = {
+            name: [lean, *(p for p in others if p.peak_bytes <= self.budget_bytes)][-1]
+            for name, (lean, *others) in self.frontiers.items()
+        }
+
+    @cached_property
+    def _runs(self) -> dict[str, recipe.Fitted]:
+        fit, planner = self._fit.having(budget_bytes=0), self._known.planner
+        runs = {"optimal": fit.having(budget_bytes=self.budget_bytes).run(planner=planner())}
         for rival in STRATEGIES[1:]:
-            lean, *others = self.frontiers[rival]
-            point = [lean, *(p for p in others if p.peak_bytes <= self.budget_bytes)][-1]
-            planner = call(known.planner, point.schedule)
-            run = fit.having(budget_bytes=0, planner=planner).run()
-            self.chosen[rival], self.measured[rival] = point, run.measured_bytes
+            runs[rival] = fit.having(planner=call(planner, self.on_curves[rival].schedule)).run()
+        return runs
+
+    @cached_property
+    def chosen(self) -> dict[str, Point]:
+        return self.on_curves | {"optimal": self._known.point(self._runs["optimal"].schedule)}
+
+    @cached_property
+    def measured(self) -> dict[str, int]:
+        return {name: run.measured_bytes for name, run in self._runs.items()}
 
     def table(self) -> Table:
         yield "strategy", "planned peak bytes", "work", "forward calls", "measured peak bytes"

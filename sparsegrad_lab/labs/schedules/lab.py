@@ -52,11 +52,11 @@ class ScheduleLab(Lab[ScheduleResult]):
             raise ValueError(
                 "batch and loss_fn need a model= to run on; the built-in chains make their own"
             )
-        work, percent = self._workload, "Memory to spend, in percent of the plain step's peak"
+        work, percent = self._workload, "The memory allowed, in percent of the plain step's peak"
         panel = {
-            "chain": controls.menu("chain", work.name, work.models, "The stages to reverse"),
+            "chain": controls.menu("chain", work.name, work.models, "The model to plan for"),
             "budget": controls.count("budget, %", 40, 0, 100, percent, PERCENT_STEP),
-            "strategy": controls.menu("draw", STRATEGIES[0], STRATEGIES, "Whose schedule to show"),
+            "strategy": controls.menu("draw", STRATEGIES[0], STRATEGIES, "The schedule to draw"),
         }
         super().__init__(panel, ScheduleView, settings)
 

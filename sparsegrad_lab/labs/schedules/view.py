@@ -22,7 +22,7 @@ WORK_TICKS = 1, 1.5, 2, 3, 5, 8, 12, 20, 50, 100
 class ScheduleView(View[ScheduleResult]):
     height, narrow_height = 440, 620
     about = "A schedule, as stages against time, and each strategy's work against its memory."
-    hint = "Click the frontier to choose a budget, and point at the schedule to follow its moves."
+    hint = "Click in the frontier to choose a budget. Point at the schedule to follow its moves."
 
     def layout(self, result: ScheduleResult) -> Hashable:
         return tuple(result.frontiers.items())
@@ -37,7 +37,9 @@ class ScheduleView(View[ScheduleResult]):
         widest = max(points[-1].peak_bytes for points in result.frontiers.values())
         panel = self.frontier = self.panel((605, 50, 280, 310), (56, 375, 490, 195))
         panel.set(xlim=(0, 1.08 * widest / self.unit), xlabel=f"peak memory ({self.unit_name})")
-        panel.set(ylim=(0.93, most), ylabel="forward work, in passes", title="Memory against work")
+        panel.set(
+            ylim=(0.93, most), ylabel="work, in forward passes (log scale)", title="The frontier"
+        )
         panel.log_axis("y", {tick: f"{tick:g}" for tick in WORK_TICKS if tick < most})
         key = {strategy: LOOKS[strategy] for strategy in result.frontiers}
         for strategy, points in result.frontiers.items():
@@ -53,20 +55,23 @@ class ScheduleView(View[ScheduleResult]):
         return f"{size_bytes / self.unit:.2f} {self.unit_name}"
 
     def foreground(self, result: ScheduleResult) -> None:
-        point = result.chosen[result.strategy]
+        point = (result.on_curves if self.is_draft else result.chosen)[result.strategy]
         draw_schedule(self.time, point.schedule)
-        measured, planned = self._size(result.measured[result.strategy]), point.peak_bytes
-        text = f"{result.strategy}: work {point.work:.2f}, peak {measured}"
-        text += f" ({planned / self.unit:.2f} planned)"
+        planned = point.peak_bytes
+        text = f"{result.strategy}: work {point.work:.2f}, peak {self._size(planned)} planned"
+        if not self.is_draft:
+            text += f", {result.measured[result.strategy] / self.unit:.2f} measured"
         over = planned > result.budget_bytes
-        self.time.caption(text + over * ", over budget", color=style.WRONG if over else style.DENSE)
+        self.time.caption(text, color=style.WRONG if over else style.DENSE)
+        if over:
+            self.time.remark("over the budget", 1, 0.95, ha="right", color=style.WRONG)
 
         budget = result.budget_bytes / self.unit
         under_legend = budget > 0.55 * self.frontier.get_xlim()[1]
         top = (0.45 if self.narrow else 0.66) if under_legend else 1
         self.frontier.axvline(budget, ymax=top, **style.DASHED)
         self.frontier.caption(f"Dashed: the budget, {self._size(result.budget_bytes)}")
-        for strategy, chosen in result.chosen.items():
+        for strategy, chosen in () if self.is_draft else result.chosen.items():
             width = 2.5 if strategy == result.strategy else 1
             ring: style.Look = {**RING, "color": LOOKS[strategy]["color"], "markeredgewidth": width}
             self.frontier.plot(result.measured[strategy] / self.unit, chosen.work, **ring)
@@ -83,7 +88,8 @@ class ScheduleView(View[ScheduleResult]):
                 points.append((point.peak_bytes / self.unit, point.work))
                 choices.append({"budget": percent, "strategy": strategy})
                 texts.append(
-                    f"{strategy}\nwork {point.work:.2f}, in {point.schedule.forward_calls} calls\n"
+                    f"{strategy}\nwork {point.work:.2f} times a plain forward pass\n"
+                    f"{point.schedule.forward_calls} forward calls of a stage\n"
                     f"peak {self._size(point.peak_bytes)}\n"
                     f"Click for a budget of {percent}%{', which fits a cheaper plan' * cheaper}"
                 )

@@ -15,11 +15,19 @@ class SpeedLab(RunningLab[SpeedResult]):
         widths, batches = [128, 256, 512, 1024, 2048], [1, 8, 32, 64, 128, 256]
         panel = {
             "kind": controls.menu("layer", KINDS[0], KINDS, "The kind of layer to time"),
-            "width": controls.ladder("width", 2048, widths, "Units, or 16 times the channels"),
+            "width": controls.ladder(
+                "width",
+                2048,
+                widths,
+                "The layer's inputs and outputs. A convolution has a sixteenth as many channels",
+            ),
             "batch_size": controls.ladder("batch", 128, batches, controls.BATCH),
             "pick": controls.menu("pick", "top", PICKS, controls.PICK),
             "precision": controls.menu(
-                "precision", "float32", PRECISIONS, "bfloat16 is autocast, for both sides"
+                "precision",
+                "float32",
+                PRECISIONS,
+                "The number format, for the sparse and for the dense layer",
             ),
         }
         super().__init__(panel, SpeedView, settings)

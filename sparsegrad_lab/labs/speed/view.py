@@ -11,6 +11,7 @@ from sparsegrad_lab.labs._shared.view import View
 from sparsegrad_lab.labs.speed.experiment import SHARES, SpeedResult
 
 MARKERS = {"kernel": "o", "narrow": "D", "masked": "s"}
+PATHS = {"kernel": "compiled loops", "narrow": "a narrower product", "masked": "a masked product"}
 MASKING: style.Look = {"color": style.DROPPED, "linewidth": 2.5}
 
 
@@ -21,12 +22,12 @@ class SpeedView(View[SpeedResult]):
 
     def background(self, result: SpeedResult) -> None:
         self.plot = self.panel((75, 50, 590, 295), (68, 50, 470, 265))
-        self.plot.set_title("Backward, selection included: best times on this machine")
+        self.plot.set_title("Speed of the backward pass, with choosing the entries")
         self.plot.set(xlabel="share kept", ylabel="speed, as a multiple of dense")
         speed_axes(self.plot)
-        key = {"the limit, 1 / share": LIMIT_LINE, "dense": DENSE_LINE}
-        key |= {f"path: {path}": {"color": style.KEPT, "marker": m} for path, m in MARKERS.items()}
-        key["plain torch, masking only"] = MASKING
+        key = {"ideal: 1 / share": LIMIT_LINE, "dense": DENSE_LINE}
+        key |= {PATHS[path]: {"color": style.KEPT, "marker": m} for path, m in MARKERS.items()}
+        key["a mask in plain PyTorch"] = MASKING
         loc, ncols = ((-0.08, -0.38), 3) if self.narrow else ((1.03, 0.45), 1)
         self.plot.key(key, loc=loc, ncols=ncols)
 
@@ -52,15 +53,15 @@ class SpeedView(View[SpeedResult]):
         if even := result.break_even:
             panel.plot([even, even], [SLOWEST, 1], "--", color=style.WRONG)
             side = "right" if even > 0.05 else "left"
-            panel.text(even, 1.3 * SLOWEST, f" break-even at {even:.0%} ", ha=side, **font)
+            panel.text(even, 1.3 * SLOWEST, f" as fast as dense at {even:.0%} ", ha=side, **font)
         elif max(speeds) < 1:
-            panel.text(0.05, 1.3 * SLOWEST, "slower than dense throughout", **font)
+            panel.text(0.05, 1.3 * SLOWEST, "always slower than dense", **font)
 
     def regions(self, result: SpeedResult) -> Iterator[Region]:
         texts = [
-            f"{point.share:.0%} kept, on the {point.path} path\n"
+            f"{point.share:.0%} kept, with {PATHS[point.path]}\n"
             f"sparse\t{point.speed:.2f}×\t{1e3 * point.dense_seconds / point.speed:.2f} ms\n"
-            f"masking only\t{point.masked_speed:.2f}×\t"
+            f"plain mask\t{point.masked_speed:.2f}×\t"
             f"{1e3 * point.dense_seconds / point.masked_speed:.2f} ms\n"
             f"dense\t1×\t{1e3 * point.dense_seconds:.2f} ms"
             for point in result.points

@@ -153,9 +153,9 @@ class SweepResult(SlowResult):
         what = "accurate" if self.measured == "test accuracy" else "of the loss removed"
         text = f"{score.accuracy:.1%} {what} for {score.work:.1%} of the work"
         if gain is not None:
-            text += f"\n{100 * gain:+z.1f} points against the fixed shares' line"
+            text += f"\n{100 * gain:+z.1f} points, compared with a fixed share of equal work"
         if score.seeds > 1:
-            text += f"\nits {score.seeds} seeds span {100 * score.spread:.1f} points"
+            text += f"\nits {score.seeds} seeds differ by up to {100 * score.spread:.1f} points"
         return text
 
     @property

@@ -74,15 +74,26 @@ class SweepLab(RunningLab[SweepResult]):
             "S_min": setting("S_min", 0.1, "The chosen point's share for a sample with no error"),
             "S_max": setting("S_max", 0.8, "The chosen point's share at the largest error"),
             "zeta": setting("zeta", work.zeta, "The chosen point's factor for each later layer"),
-            "map": controls.menu("map", next(iter(MAPS)), MAPS, "The map's two settings"),
+            "map": controls.menu(
+                "table", next(iter(MAPS)), MAPS, "The two settings that the coloured table compares"
+            ),
             "model": controls.menu("model", work.name, work.models, "The network"),
-            "seeds": controls.count("seeds", SEEDS if has_stored else 1, 1, SEEDS, "Runs of each"),
+            "seeds": controls.count(
+                "seeds",
+                SEEDS if has_stored else 1,
+                1,
+                SEEDS,
+                "How often each run is repeated, with other random numbers",
+            ),
             "epochs": controls.count("epochs", 1, 1, 3, "Passes over the training data"),
             "lr": controls.open_ladder("lr", work.rate, RATES, controls.RATE, settings),
         }
         if has_stored:
             about = "Show the sweep that comes with the package: one epoch at a rate of 0.003"
             panel["stored"] = controls.tick("stored sweep", True, about)
+            if isinstance(shown := settings.get("show"), list | str):  # it undoes what Run does
+                names = [shown] if isinstance(shown, str) else shown
+                settings["show"] = names if "stored" in names else [*names, "stored"]
         super().__init__(panel, SweepView, settings)
 
     @property

@@ -18,7 +18,7 @@ WORK_TICKS = 0.0001, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1
 DOT: style.Look = {"color": style.STORED, "linestyle": "", "marker": "o", "markersize": 4.5}
 LOOKS: dict[str, style.Look] = {
     "TinyProp": DOT | {"markerfacecolor": "none"},
-    "on the map": DOT,
+    "in the table": DOT,
     "fixed share": {"color": style.KEPT, "marker": "s", "markersize": 5},
     "Pareto front": {"color": style.RECOMPUTED, "drawstyle": "steps-post", "lw": 2, "alpha": 0.6},
     "dense": style.DASHED,
@@ -83,7 +83,7 @@ class SweepView(View[SweepResult]):
         self.head = self.blank((15, 6, 870, 24), (10, 6, 540, 24))
         (low, high), least = _limits(result), _least_work(result)
         plot = self.plot = self.panel((72, 72, 420, 290), (68, 92, 475, 220))
-        plot.set(xlim=(least, 1.1), xlabel="backward work of the sparse layers, against dense")
+        plot.set(xlim=(least, 1.1), xlabel="backward work, as a share of the dense work")
         plot.log_axis("x", {tick: f"{100 * tick:g}%" for tick in WORK_TICKS if tick > least})
         plot.set(ylim=(low, high), ylabel=result.measured)
         step = 0.05 if high - low > 0.13 else 0.02 if high - low > 0.07 else 0.01
@@ -97,7 +97,7 @@ class SweepView(View[SweepResult]):
         self.map.set(xlim=(-0.5, len(xs) - 0.5), ylim=(-0.5, len(ys) - 0.5))
         self.map.set_xticks(range(len(xs)), [f"{x:.3g}" for x in xs])
         self.map.set_yticks(range(len(ys)), [f"{y:.3g}" for y in ys])
-        self.map.caption("Bold cells are on the front", 19, color=style.MUTED, size=9)
+        self.map.caption("Bold cells are on the Pareto front", 19, color=style.MUTED, size=9)
 
         self.below = self.blank((15, 412, 870, 24), (10, 645, 540, 44))
         count = max(len(_masks(result)), 1)
@@ -108,7 +108,7 @@ class SweepView(View[SweepResult]):
             )
             for i in range(count)
         ]
-        self.layers[0].set_ylabel("samples, by error\nsmall to large", size=9)
+        self.layers[0].set_ylabel("samples, largest\nerror on top", size=9)
 
     def foreground(self, result: SweepResult) -> None:
         self.head.text(0, 0.5, result.title, weight="bold", va="center")
@@ -120,10 +120,10 @@ class SweepView(View[SweepResult]):
         if not _masks(result):
             self.layers[0].remark("Not run yet")
         for panel, masks in zip(self.layers, _masks(result), strict=False):
-            panel.image(masks.marks, style.shades(style.PALE, style.KEPT), vmin=0, vmax=1)
+            panel.image(masks.marks, style.shades(style.PALE, style.KEPT), (0, 1))
             name = style.shorten(masks.layer, 7 if self.narrow else 16)
             panel.caption(f"{name}: {masks.shares.mean():.1%} kept")
-            text = f"{masks.marks.shape[1]} of {masks.N:,} entries"
+            text = f"{masks.marks.shape[1]} of {masks.N:,} shown"
             panel.annotate(text, (0, 0), (0, -4), "data", "offset points", va="top", size=9)
 
     def _draw_points(self, result: SweepResult) -> None:
@@ -139,15 +139,15 @@ class SweepView(View[SweepResult]):
             "Pareto front": result.front,
             "fixed share": [point for point in result.scores if point.is_fixed],
             "TinyProp": [point for point in adapting if point not in mapped],
-            "on the map": [point for point in adapting if point in mapped],
+            "in the table": [point for point in adapting if point in mapped],
         }.items():
             scores = [result.scores[point] for point in points]
             plot.plot([s.work for s in scores], [s.accuracy for s in scores], **LOOKS[label])
         if lower := [point for point, score in result.scores.items() if score.accuracy < floor]:
-            plot.mark(*_places(result, lower), "v", 5, color=style.MUTED)
+            plot.mark(*_places(result, lower), "v", 5, style.MUTED)
             plot.remark(f"▼ {len(lower)} below {floor:.0%}", 1, 0.04, ha="right", color=style.MUTED)
         if result.chosen in result.scores:
-            plot.mark(*_places(result, [result.chosen]), "o", 12, markerfacecolor="none")
+            plot.mark(*_places(result, [result.chosen]), "o", 12, fill="none")
 
     def _draw_map(self, result: SweepResult) -> None:
         level = getattr(result.chosen, result.third)
@@ -161,7 +161,7 @@ class SweepView(View[SweepResult]):
                 continue
             box, score = (column - 0.5, row - 0.5, 1, 1), result.scores.get(point)
             fill = to_hex(colours(float(scale(score.accuracy)))) if score else style.PAPER
-            self.map.box(box, fill, edgecolor=style.PAPER)
+            self.map.box(box, fill, edge=style.PAPER)
             text = f"{100 * score.accuracy:.1f}" if score else "·"
             weight = "bold" if point in result.front else "normal"
             self.map.centred(column, row, text, size=9, weight=weight)
