@@ -41,7 +41,7 @@ notebooks: .venv/.dev
 		--ExecutePreprocessor.record_timing=False \
 		--coalesce-streams
 
-# The lessons and the manual as a static site, in site/html. A broken link is an error.
+# The lessons, the manual and the package as a static site, in site/html. A broken link is an error.
 site: .venv/.dev
 	$(BIN)/sphinx-build -M html . site -c docs/site --fresh-env --fail-on-warning --quiet
 

@@ -1,10 +1,13 @@
 """The website, built from a copy of the sources and read in a browser."""
 
+import io
 import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import threading
+import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
@@ -32,9 +35,10 @@ def site(tmp_path_factory, unavailable):
     if find_spec("myst_nb") is None:
         unavailable("needs the site extra")
     sources = tmp_path_factory.mktemp("sources")
-    for name in ("docs", "notebooks", "data", "examples"):
+    for name in ("docs", "notebooks", "data", "examples", "benchmarks", "sparsegrad_lab"):
         shutil.copytree(ROOT / name, sources / name)
-    for page in ROOT.glob("*.md"):
+    (sources / "grades.csv").write_text("private")
+    for page in [*ROOT.glob("*.md"), ROOT / "pyproject.toml", ROOT / ".gitignore"]:
         shutil.copy(page, sources)
     result = build(sources)
     assert result.returncode == 0, result.stderr
@@ -99,3 +103,38 @@ def test_search_finds_lessons_and_the_manual(page):
     expect(page.locator("ul.search a")).to_have_text(["06 · Schedules"])
     page.goto("search.html?q=formgrader")
     expect(page.locator("ul.search a").first).to_have_text("Homework")
+
+
+def test_the_install_line_and_the_copy_for_colab_have_the_address_of_the_wheel(page, site):
+    page.goto("/")
+    url = re.search(r"pip install (\S+)", page.locator(".from-this-site").inner_text())[1]
+    assert url.startswith(page.url)
+    with zipfile.ZipFile(io.BytesIO(page.request.get(url).body())) as wheel:
+        assert "sparsegrad_lab/_bundled/notebooks/glossary.md" in wheel.namelist()
+    page.goto(f"notebooks/{LESSONS[1].stem}.html")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="this lesson for Colab").click()
+    nbformat.validate(notebook := nbformat.read(download.value.path(), 4))
+    assert f"url = {url!r}" in notebook.cells[0].source
+    assert notebook.cells[1:] == nbformat.read(LESSONS[1], 4).cells
+    with tarfile.open(next(site.glob("downloads/*.tar.gz"))) as source:
+        names = {name.partition("/")[2] for name in source.getnames()}
+    assert ("examples/distributed.py" in names, "grades.csv" in names) == (True, False)
+
+
+def test_a_phone_opens_a_picture_at_full_size(page):
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.goto(f"notebooks/{LESSONS[0].stem}.html")
+    page.locator(".lab img").first.click()
+    assert page.locator("dialog img").bounding_box()["width"] == 900
+    assert page.locator("dialog").evaluate("box => (box.scrollLeft = 999, box.scrollLeft)") > 500
+    page.get_by_role("button", name="Close").click()
+    expect(page.locator("dialog")).to_have_count(0)
+
+
+def test_no_lesson_s_page_points_at_what_the_site_lacks(site):
+    for lesson in LESSONS:
+        text = (site / "notebooks" / f"{lesson.stem}.html").read_text("utf-8")
+        assert not re.search("Run All Cells|your (own )?machine|the repository", text), lesson.name
+        assert not re.search(r'(?<!">)<code[^>]*><span class="pre">(docs|examples)/', text)
+    assert "train_step" in (site / "notebooks/09_your_model.html").read_text("utf-8")
