@@ -27,7 +27,7 @@ from sparsegrad_lab.sparse.policies import Fixed, Policy, TinyProp
 from sparsegrad_lab.training import evaluate, fit
 from sparsegrad_lab.updates import step_in_backward
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BlockSparseLinear",

@@ -211,7 +211,7 @@ def test_a_copied_lesson_folder_is_kept_and_its_lessons_open(release, tmp_path):
     cli.main(["--copy-only", str(tmp_path)])
     assert {path: path.read_bytes() for path in before} == before
     assert tmp_path / cli.FIRST_LESSON in before
-    for path in before:
+    for path in [path for path in before if path.suffix == ".ipynb"]:
         nbformat.validate(notebook := nbformat.read(path, 4))
         assert not any(cell.get("outputs") for cell in notebook.cells)
 
@@ -221,7 +221,7 @@ def changed_lessons():
     current = [code_of(path.read_bytes()) for path in HERE.parents[1].glob("notebooks/*.ipynb")]
     for release in RELEASES[1:]:  # those of 0.1.0 need an import changed
         for path in zipfile.Path(release / "lessons.zip").iterdir():
-            if (cells := code_of(path.read_bytes())) not in current:
+            if path.suffix == ".ipynb" and (cells := code_of(path.read_bytes())) not in current:
                 yield pytest.param(cells, id=f"{release.name}-{path.name}")
 
 
