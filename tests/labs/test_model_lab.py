@@ -276,9 +276,9 @@ def test_repeated_samples_do_not_hide_what_micro_batches_do_to_batch_norm():
 def test_micro_batches_add_the_whole_batch_s_gradient_to_what_is_there(loss_fn):
     model, x = nn.Linear(5, 3), torch.randn(10, 5)
     labels = torch.tensor([0, 0, 0, 1, 2, 0, 2, 2, 1, 1])
-    loss_fn(model(x), labels).backward()
+    (loss := loss_fn(model(x), labels)).backward()
     expected = [2 * p.grad for p in model.parameters()]
-    micro_backward(model, x, labels, loss_fn)
+    torch.testing.assert_close(micro_backward(model, x, labels, loss_fn), loss.detach())
     torch.testing.assert_close([p.grad for p in model.parameters()], expected)
 
 

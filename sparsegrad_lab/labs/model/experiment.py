@@ -78,7 +78,7 @@ class SurveyResult(SlowResult):
         """Returns the chosen row as a short training step, or the plain one if it has none."""
         change, budget = self.recipe.change, self.rows[self.chosen].budget
         if change == take_home.FREEZING:
-            change = take_home.freezing(self.recipe.changed.run())
+            change = call(take_home.freezing, self.recipe.changed).kept().run()
         elif change.startswith(take_home.BUDGET) and not budget:
             return "# Press Run first. This row's budget comes from the measured plain step.\n"
         change, settings = (

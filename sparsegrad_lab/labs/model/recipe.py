@@ -30,7 +30,7 @@ def bfloat16_backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: 
 
 
 def micro_backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: LossFn) -> Tensor:
-    """Adds the batch's gradients to .grad, from up to four parts, and returns its mean loss.
+    """Adds the batch's gradients to .grad, from up to four parts, and returns the batch's loss.
 
     Each part is weighted by what its mean loss divides by, such as its tokens without padding.
     """
@@ -50,7 +50,7 @@ def micro_backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: Los
             parameter.grad /= total
         if grad is not None:
             parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
-    return torch.tensor(average.mean)
+    return torch.tensor(average.mean * (samples if average.is_a_sum else 1))
 
 
 def clipped_backward(model: nn.Module, inputs: Batch, targets: Batch, loss_fn: Any) -> Tensor:
