@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.artist import Artist
 from matplotlib.backend_bases import GraphicsContextBase, RendererBase
 from matplotlib.backends.backend_agg import RendererAgg
@@ -39,8 +40,9 @@ class Shape(Artist):
         super().__init__()
 
     def draw(self, renderer: RendererBase) -> None:
-        pen, fill = _pen(self, renderer), None if self.fill == "none" else to_rgba(self.fill)
-        pen.set_foreground(self.edge)
+        pen, ink = _pen(self, renderer), rcParams["text.color"]
+        fill = None if self.fill == "none" else _rgba(self.fill, ink)
+        pen.set_foreground(_rgba(self.edge, ink))
         pen.set_linewidth(self.linewidth * (self.edge != "none"))
         pen.set_joinstyle("miter")
         pen.set_dashes(0, [3.7, 1.6] if self.is_dashed else None)
@@ -53,6 +55,12 @@ class Shape(Artist):
             outline = _outline(self.marker, pixels)
             renderer.draw_markers(pen, outline, Affine2D(), Path(points), Affine2D(), fill)
         pen.restore()
+
+
+@lru_cache
+def _rgba(colour: str, ink: str) -> tuple[float, float, float, float]:
+    """Returns a colour of the palette as numbers. They depend on the theme, which `ink` tells."""
+    return to_rgba(colour)
 
 
 @lru_cache
@@ -90,7 +98,7 @@ class Label(Text):
     def draw(self, renderer: RendererBase) -> None:
         if not (isinstance(renderer, RendererAgg) and self.get_text().strip()):
             return super().draw(renderer)
-        look = self.get_fontproperties(), to_rgba(self.get_color())
+        look = self.get_fontproperties(), _rgba(self.get_color(), rcParams["text.color"])
         alignment = self.get_horizontalalignment(), self.get_verticalalignment()
         rgba, corner = _lettered(self.get_text(), *look, *alignment, renderer.dpi)
         x, y = self.get_transform().transform(self.get_position()).round() + corner

@@ -121,7 +121,7 @@ class View(ABC, Generic[Result]):
             for axes in self.figure.axes:
                 added = [artist for artist in axes.get_children() if artist not in fixed]
                 for artist in sorted(added, key=lambda artist: artist.get_zorder()):
-                    axes.draw_artist(artist)
+                    artist.draw(self.canvas.renderer)
                     artist.remove()
             self._kept = kept
             return _png(np.asarray(self.canvas.buffer_rgba()))

@@ -14,6 +14,7 @@ from sparsegrad_lab.labs.masks.result import MaskResult
 WIDE_BOX, NARROW_BOX = (195, 48, 690, 200), (52, 48, 498, 144)
 MOST_ROWS, MOST_UNITS, MOST_CHANNELS = 32, 345, 32
 NUMBERED_ROWS, NUMBERED_UNITS = 8, 12  # a gradient this narrow shows its values as numbers
+SHADES, RAMPS = 256, (style.DROPPED_SHADES, style.KEPT_SHADES)
 FATES = "dropped", "kept", "dropped, and 0 anyway", "kept, but 0"
 KEY = {"kept": style.KEPT, "kept, but 0": style.KEPT_ZERO, "dropped": style.DROPPED}
 
@@ -81,20 +82,19 @@ class GradientMap:
         left = 10 if view.narrow else WIDE_BOX[0]
         view.figure.text(left / view.width, 1 - 22 / view.height, title, weight="bold", size=10)
         view.key(KEY, handletextpad=0.4)
+        # The colours of dropped entries and of kept ones start at 0. A gap and NaN come last.
+        dropped, kept = (style.shades(*each)(range(SHADES)) for each in RAMPS)
+        table = [style.DROPPED_ZERO, *dropped, style.KEPT_ZERO, *kept, style.PAPER, style.WRONG]
+        self.colours = (255 * to_rgba_array(table)).round().astype(np.uint8)
 
     def draw(self, result: MaskResult) -> None:
         panel, part = self.panel, window(result)
         # The dense gradient sets the scale, so that it holds still while the sliders move.
         largest = result.dense_gradient[part].max() or 1
         values, mask = _flat(result.gradient[part] / largest, -1), _flat(result.mask[part], False)
-        ramp = np.sqrt(values.clip(0, 1))
-        kept = style.shades(*style.KEPT_SHADES)(ramp, bytes=True)
-        dropped = style.shades(*style.DROPPED_SHADES)(ramp, bytes=True)
-        flat = 255 * to_rgba_array([style.KEPT_ZERO, style.DROPPED_ZERO, style.PAPER])
-        kept[values == 0], dropped[values == 0], dropped[values < 0] = flat.round()
-        pixels = np.where(mask[..., None], kept, dropped)
-        pixels[_flat(np.isnan(result.signed[part]), False)] = 255 * to_rgba_array(style.WRONG)
-        panel.image(pixels)
+        places = np.ceil(SHADES * np.sqrt(values.clip(0, 1))).astype(int) + (1 + SHADES) * mask
+        places[values < 0], places[_flat(np.isnan(result.signed[part]), False)] = -2, -1
+        panel.image(self.colours.take(places, 0))
         if result.gradient.ndim > 2:
             return
         panel.outline((panel.get_xlim()[0], result.row - 0.5, values.shape[1], 1))

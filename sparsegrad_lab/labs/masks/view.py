@@ -146,7 +146,7 @@ class MaskView(View[MaskResult]):
         if result.settings.policy.pick == "top":  # the other picks make no clean cut
             self.cut.shape([K / N] * 2, (0, 1.04), edge=style.DENSE, is_dashed=True)
         held = magnitudes[mask].sum() / (magnitudes.sum() or 1)
-        self.cut.caption(f"The {K:,} kept hold {held:.0%} of the sum")
+        self.cut.caption(f"The {K:,} kept hold{'s' * (K == 1)} {held:.0%} of the sum")
         zeros = f"{(magnitudes == 0).mean():.0%} are zero"
         self.cut.label(0.97, 0.8, zeros, ha="right")
 
