@@ -84,6 +84,22 @@ def jupyter_arguments(
     return [*ours, *options]
 
 
+def send_without_delay() -> None:
+    """Turns off Nagle's algorithm between this process's server and its browsers.
+
+    A slider sends its next value only after the kernel has said that it is idle. That message is
+    small, so TCP would hold it until the frame before it is acknowledged, which can take 40 ms.
+    """
+    from jupyter_server.services.kernels.websocket import KernelWebsocketHandler
+
+    async def open_socket(handler: KernelWebsocketHandler, kernel_id: str) -> None:
+        handler.set_nodelay(True)
+        await jupyters_own(handler, kernel_id)
+
+    jupyters_own = KernelWebsocketHandler.open
+    KernelWebsocketHandler.open = open_socket  # type: ignore[method-assign, assignment]
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="sparsegrad-lab",
@@ -137,4 +153,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         if homework:
             os.chdir(folder)  # where nbgrader's pages look for its configuration
         opened = "source" if homework else FIRST_LESSON
+        send_without_delay()
         LabApp.launch_instance(jupyter_arguments(folder, options, opened))

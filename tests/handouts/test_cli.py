@@ -1,12 +1,14 @@
 import ast
+import asyncio
 import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, call
 
 import nbformat
 import pytest
+from jupyter_server.services.kernels.websocket import KernelWebsocketHandler
 
 from sparsegrad_lab import cli
 
@@ -53,6 +55,17 @@ def test_defaults_give_way_and_only_root_is_allowed_root(user, monkeypatch):
     assert "--ServerApp.ip=localhost" in arguments
     assert ("--ServerApp.allow_root=True" in arguments) == (user == 0)
     assert "--ServerApp.ip=localhost" not in cli.jupyter_arguments(Path("work"), ["--ip=127.0.0.1"])
+
+
+def test_the_server_turns_off_nagle_s_algorithm_before_it_connects_a_kernel(tmp_path, monkeypatch):
+    async def connect(handler, kernel_id):
+        handler.connect(kernel_id)
+
+    monkeypatch.setattr(KernelWebsocketHandler, "open", connect)
+    monkeypatch.setattr("jupyterlab.labapp.LabApp.launch_instance", lambda arguments: None)
+    cli.main([str(tmp_path)])
+    asyncio.run(KernelWebsocketHandler.open(handler := Mock(), kernel_id="first"))
+    assert handler.mock_calls == [call.set_nodelay(True), call.connect("first")]
 
 
 @pytest.mark.parametrize(
