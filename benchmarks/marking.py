@@ -1,4 +1,4 @@
-"""How long nbgrader takes over one submission, against running the whole of it."""
+"""How long nbgrader takes over one submission."""
 
 import shutil
 import subprocess
@@ -23,16 +23,15 @@ def seconds(course: Path, *arguments: str) -> float:
 def rows(course: Path) -> Iterator[list[str]]:
     seconds(course, "generate_assignment", "*")
     shutil.copytree(course / "source", course / "submitted/model")
-    everything = "--Execute.skip_cells_with_tag=none"
     for name in sorted(path.name for path in (course / "source").iterdir()):
-        marked, whole = (seconds(course, "autograde", name, "-f", *o) for o in ([], [everything]))
+        marked = min(seconds(course, "autograde", name, "-f") for _ in range(2))
         result = course / "autograded/model" / name / f"{name}.ipynb"
         assert '"ename"' not in result.read_text("utf-8"), f"a cell of {name} failed or was stopped"
-        yield [name, f"{marked:.0f} s", f"{whole:.0f} s", f"{whole / marked:.1f}×"]
+        yield [name, f"{marked:.0f} s"]
 
 
 if __name__ == "__main__":
     describe_machine()
     with tempfile.TemporaryDirectory() as folder:
         cli.main(["--homework", "--copy-only", folder])
-        table(["Assignment", "Marking", "With the labs", "Ratio"], rows(Path(folder)))
+        table(["Assignment", "Marking"], rows(Path(folder)))
