@@ -20,11 +20,12 @@ def chain(widths: tuple[int, ...]) -> nn.Sequential:
 
 def noise(samples: int, features: int) -> tuple[Tensor, Tensor]:
     seed()
-    return torch.randn(samples, features), torch.zeros(samples)
+    return torch.randn(samples, features), torch.full((samples,), 1 / samples)
 
 
-def mean(outputs: Tensor, targets: Tensor) -> Tensor:
-    return outputs.mean()
+def mean(outputs: Tensor, weights: Tensor) -> Tensor:
+    """Returns a weighted mean. Like a real loss, it has a gradient as large as the outputs."""
+    return (weights @ outputs).mean()
 
 
 def prepared(model: nn.Module, batch: Batch, loss_fn: LossFn) -> tuple[Any, Tensor, Any]:
