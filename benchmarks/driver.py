@@ -21,9 +21,12 @@ CHROMIUM = next(filter(None, map(shutil.which, NAMES)), None)
 TRACK, HANDLE = ".noUi-base, .ui-slider", ".noUi-handle, .ui-slider-handle"
 # JupyterLab logs many errors of its own. These are the ones that it logs for a widget's script.
 OURS = re.compile(r"blob:|Error setting state")
-# Two errors that others throw do no harm. anywidget complains of a slow page, and shows the widget
-# all the same. ipywidgets 7 calls an older MathJax than JupyterLab has.
-HARMLESS = re.compile(r"\[anywidget\] Failed to initialize model|reading 'Queue'")
+# Three errors that others throw do no harm. anywidget complains of a slow page, and shows the
+# widget all the same. ipywidgets 7 calls an older MathJax than JupyterLab has. JupyterLab 4.0's
+# table of contents can look up a cell's heading before it has found any.
+HARMLESS = re.compile(
+    r"\[anywidget\] Failed to initialize model|reading 'Queue'|_onCellInViewportChanged"
+)
 # Students have no nbgrader, and loading it takes longer than all the rest of the server's start.
 NBGRADER_PAGES = "formgrader", "validate_assignment", "assignment_list", "course_list"
 expect.set_options(timeout=PATIENCE * 1000)
@@ -104,7 +107,7 @@ class Notebook:
         self.wait_until_idle()
 
     def _thrown(self, error) -> None:
-        if not HARMLESS.search(error.message):
+        if not HARMLESS.search(f"{error.message} {error.stack}"):
             self.page_errors.append(error.stack or error.message)
 
     def _logged(self, message) -> None:

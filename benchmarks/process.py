@@ -226,10 +226,10 @@ def updates():
 
 def llama_7b():
     """Runs in a process of its own. transformers' default Llama has 6.7 billion parameters."""
-    import transformers
+    from transformers import LlamaConfig, LlamaForCausalLM  # torch 2.6 cannot load them on "meta"
 
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig())
+        model = LlamaForCausalLM(LlamaConfig())
     ids, start = torch.randint(32000, (4, 2048)), time.perf_counter()
     optimizer = torch.optim.AdamW(model.parameters())
     found = sg.estimate(model, {"input_ids": ids, "labels": ids}, optimizer=optimizer)
