@@ -16,6 +16,7 @@ from IPython.display import Markdown, display
 from sparsegrad_lab.exercises.pictures import SCREEN, Bars, Budgets, Grids, draw
 from sparsegrad_lab.labs._shared.script import UNBROKEN
 from sparsegrad_lab.labs._shared.style import DROPPED, RECOMPUTED, WRONG, in_hex
+from sparsegrad_lab.labs._shared.view import LEAST_NARROW
 
 Function = Callable[..., Any]  # an answer or a solution, which may take and return anything
 Picture = Bars | Budgets | Grids
@@ -23,7 +24,7 @@ Picture = Bars | Budgets | Grids
 # and turns dark with JupyterLab's theme.
 PICTURE = ".jp-OutputArea-child:has(.sg-verdict) + * img"
 RULES = (
-    f"<style>{PICTURE} {{ min-width: 495px }} [data-jp-theme-light=false] {PICTURE} "
+    f"<style>{PICTURE} {{ min-width: {LEAST_NARROW}px }} [data-jp-theme-light=false] {PICTURE} "
     "{ filter: invert(0.93) hue-rotate(180deg) }</style>"
 )
 

@@ -89,10 +89,8 @@ class RunningLab(Lab[Shown]):
                     self._run(settings).measure(self._found, progress)
                 self._progress.value = 1
             except KeyboardInterrupt as stop:
-                status, self._message.value = (
-                    "Stopped. What was finished is kept, and Run does the rest.",
-                    "",
-                )
+                status = "Stopped. What was finished is kept, and Run does the rest."
+                self._message.value = ""
                 if not in_notebook():  # Ctrl+C should end a script
                     raise
                 # The cell goes on to show the lab, but Jupyter then skips the cells that wait.

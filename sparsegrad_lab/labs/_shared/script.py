@@ -71,7 +71,7 @@ def script(*calls: Call[object]) -> str:
     yours = ", ".join(dict.fromkeys(leaf.name for call in calls for leaf in call.leaves(Yours)))
     if yours:
         lines.insert(0, f"# These names are yours, and stand for what you gave the lab: {yours}")
-    return "\n\n\n".join([source.imports(), *source.definitions, "\n".join(lines)]) + "\n"
+    return source.followed_by(lines)
 
 
 def completed(text: str, *modules: ModuleType, **values: object) -> str:
@@ -80,7 +80,7 @@ def completed(text: str, *modules: ModuleType, **values: object) -> str:
     lines = [f"{name} = {source.refer_to(value)}" for name, value in values.items()]
     for module in modules:
         source._add(module.__name__, _names(ast.parse(text), ast.Load))
-    return "\n\n\n".join([source.imports(), *source.definitions, "\n".join([*lines, text])]) + "\n"
+    return source.followed_by([*lines, text])
 
 
 def _wrapped(left: str, items: list[str], right: str) -> str:
@@ -139,6 +139,10 @@ class _Source:
                 self._add(origin, [alias.name])
             else:
                 self._imports[origin].add(ast.unparse(alias))
+
+    def followed_by(self, lines: list[str]) -> str:
+        """Returns a script that has the imports, the definitions and then these lines."""
+        return "\n\n\n".join([self.imports(), *self.definitions, "\n".join(lines)]) + "\n"
 
     def imports(self) -> str:
         """Returns the imports in three groups: Python's, other packages' and this library's."""

@@ -60,9 +60,8 @@ class Lab(ABC, Generic[Shown]):
         self._still = Still(self._picture)
         self._message = widgets.HTML()
         self._panel = widgets.Box([controls[name] for name in self._shown])
-        self._bar = widgets.HBox(
-            layout={"align_items": "center", "flex_flow": "wrap"}
-        )  # for buttons
+        # A subclass puts its buttons in this bar.
+        self._bar = widgets.HBox(layout={"align_items": "center", "flex_flow": "wrap"})
         self.widget = widgets.VBox(
             [self._panel, self._bar, self._message, with_stand_in(self._picture)],
             layout={"max_width": f"{WIDE + 4}px"},  # with the picture's margins

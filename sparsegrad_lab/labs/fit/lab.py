@@ -17,10 +17,10 @@ from sparsegrad_lab.labs.fit.view import FitView
 
 RAMS = 1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128
 ABOUT = {
-    "precision": "Autocast multiplies with 2-byte numbers. bfloat16 weights are also stored in 2",
+    "precision": "Autocast multiplies with 2-byte numbers, and bfloat16 weights take 2 bytes too",
     "optimizer": "For each weight AdamW keeps two numbers, Adafactor almost none, and SGD none",
     "trained": "What is trained. LoRA trains only thin matrices that it adds to each block",
-    "checkpoints": "Each block saves only its input, and is run again in backward",
+    "checkpoints": "Each block stores only its input, and is run again in backward",
     "tiles": "Compute the scores of only 128 tokens at a time",
     "in_backward": "Update each weight as soon as its gradient is complete",
 }
